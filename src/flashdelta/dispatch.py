@@ -1,0 +1,97 @@
+"""Which back end serves a call: a pure function of its shape and its device."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .call import MAX_HEAD_DIM, Phase
+from .device import Device
+from .pool import FLOAT_DTYPES
+
+BACKEND_VARIABLE = "FLASHDELTA_BACKEND"
+
+
+class BackendError(RuntimeError):
+    """A forced back end cannot serve the call."""
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """The back end that serves a call, why, and why each of the others that cannot serve it refuses."""
+
+    backend: str
+    reason: str
+    refusals: Mapping[str, str]
+
+
+class _Request(NamedTuple):
+    phase: Phase
+    dtype: torch.dtype
+    key_dim: int
+    value_dim: int
+    device: Device
+
+
+def _triton_refusal(request: _Request) -> str | None:
+    device = request.device
+    if not device.triton:
+        return "Triton is not installed"
+    if not device.is_gpu and not (device.interpreted and device.arch == "cpu"):
+        return f"it needs a GPU (or TRITON_INTERPRET=1), and the device is {device.arch}"
+    if device.arch.startswith("sm_") and int(device.arch[3:]) < 80:
+        return f"it needs sm_80 or newer, and the device is {device.arch}"
+    return None
+
+
+# Fastest first.
+_REFUSALS: dict[str, Callable[[_Request], str | None]] = {
+    "triton": _triton_refusal,
+    "torch": lambda _: None,
+}
+BACKENDS = tuple(_REFUSALS)
+
+
+def requested_backend(backend: str) -> str:
+    """The argument if it names a back end, else the environment's choice, else `"auto"`."""
+    return (os.environ.get(BACKEND_VARIABLE) or "auto") if backend == "auto" else backend
+
+
+def select_backend(
+    phase: Phase,
+    *,
+    device: Device | torch.device | str,
+    dtype: torch.dtype = torch.bfloat16,
+    key_dim: int = 128,
+    value_dim: int = 128,
+    backend: str = "auto",
+) -> Choice:
+    """Say which back end `prefill` or `decode` would use for activations of this dtype and head size, and why.
+
+    Raises:
+        BackendError: `backend`, or `FLASHDELTA_BACKEND`, forces one that cannot serve the call.
+    """
+    if phase not in ("prefill", "decode"):
+        raise ValueError(f"phase must be 'prefill' or 'decode', got {phase!r}")
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
+    for name, size in (("key_dim", key_dim), ("value_dim", value_dim)):
+        if not 1 <= size <= MAX_HEAD_DIM:
+            raise ValueError(f"{name} must be from 1 to {MAX_HEAD_DIM}, got {size}")
+    device = device if isinstance(device, Device) else Device.of(device)
+    request = _Request(phase, dtype, key_dim, value_dim, device)
+    refusals = {name: reason for name, refusal in _REFUSALS.items() if (reason := refusal(request))}
+
+    forced = requested_backend(backend)
+    if forced != "auto":
+        origin = BACKEND_VARIABLE if backend == "auto" else "backend"
+        if forced not in BACKENDS:
+            raise ValueError(f"{origin} must be one of auto, {', '.join(BACKENDS)}; got {forced!r}")
+        if forced in refusals:
+            raise BackendError(f"{origin}={forced} cannot serve this {phase} call: {refusals[forced]}")
+        return Choice(forced, f"forced by {origin}={forced}", refusals)
+    # The interpreter is a debugger, so only a forced call runs in it.
+    usable = [name for name in BACKENDS if name not in refusals and (device.is_gpu or name == "torch")]
+    return Choice(usable[0], f"the fastest back end for this {phase} call on {device.arch}", refusals)

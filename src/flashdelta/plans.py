@@ -1,0 +1,84 @@
+"""Runs a call. Validation, dispatch and launch set-up happen once for each distinct set of shapes and strides."""
+
+import importlib
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .audit import audit
+from .call import Operands, Options, Problem, Runner
+from .device import Device
+from .dispatch import requested_backend, select_backend
+from .validate import check_no_gradients, check_tensors, state_shape, validate
+
+CHECK_VARIABLE = "FLASHDELTA_CHECK"
+_MAX_PLANS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    problem: Problem
+    run: Runner
+
+
+# Keyed by what tensors look like, never by which tensors they are; it holds no tensor.
+_plans: dict[tuple[Any, ...], _Plan] = {}
+
+
+def execute(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+    """Run a call, and return its operands with `out` and `target` allocated."""
+    try:
+        signature = (
+            options,
+            requested_backend(backend),
+            *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x],
+        )
+    except (AttributeError, TypeError):
+        check_tensors(x)
+        raise
+    if torch.is_grad_enabled():
+        check_no_gradients(x)
+
+    plan = _plans.get(signature)
+    problem = validate(x, options) if plan is None else plan.problem
+    x = allocate(x, problem)
+    if plan is None:
+        plan = _Plan(problem, _runner(x, problem, backend))
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        _plans[signature] = plan
+    if check or os.environ.get(CHECK_VARIABLE) == "1":
+        audit(x, problem)
+    plan.run(x)
+    return x
+
+
+def allocate(x: Operands, problem: Problem) -> Operands:
+    """Fill in the results that the caller did not supply."""
+    target: Tensor | None = x.target
+    out: Tensor | None = x.out
+    if target is None:
+        target = x.v.new_empty(state_shape(problem, problem.rows), dtype=torch.float32)
+    if out is None:
+        out = torch.empty_like(x.v, memory_format=torch.contiguous_format)
+    return Operands._make((*x[:-2], target, out))
+
+
+def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
+    device = Device.of(x.q.device)
+    choice = select_backend(
+        problem.options.phase,
+        device=device,
+        dtype=x.q.dtype,
+        key_dim=problem.key_dim,
+        value_dim=problem.value_dim,
+        backend=backend,
+    )
+    if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":
+        warnings.warn(f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=5)
+    # Back ends load on first use, so importing flashdelta needs neither Triton nor a GPU.
+    return importlib.import_module(f".backends.{choice.backend}", __package__).build(x, problem, device)

@@ -1,0 +1,99 @@
+"""The definition of every call, as a float64 loop over tokens. No compute path imports it or shares its code."""
+
+import torch
+from torch import Tensor
+
+from .gates import ACTIVATED, Gates
+from .pool import Layout, StatePool
+
+
+@torch.no_grad()
+def reference(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    w: Tensor | None = None,
+    *,
+    gates: Gates | None = None,
+    state: StatePool | Tensor | None = None,
+    layout: Layout | None = None,
+    slots: Tensor | None = None,
+    write_slots: Tensor | None = None,
+    has_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    l2norm: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Return the float64 output and states that `prefill` or `decode` should give for these arguments.
+
+    Nothing is modified: with a pool, the second result is a float64 copy of the whole pool after the call.
+    """
+    token_shape = q.shape[:-2]
+    q, k, v, g, beta = (t.flatten(0, len(token_shape) - 1).double() for t in (q, k, v, g, beta))
+    tokens, heads, value_dim = v.shape
+    key_dim = q.shape[-1]
+    if l2norm:
+        q, k = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (q, k))
+    q, k = (t.repeat_interleave(heads // t.shape[1], dim=1) for t in (q, k))
+    q = q * (key_dim**-0.5 if scale is None else scale)
+    decay = _log_decay(g, gates or ACTIVATED).exp()
+    erase, write = _strengths(beta, None if w is None else w.reshape(v.shape).double(), gates or ACTIVATED)
+
+    spans = _spans(token_shape, cu_seqlens)
+    pool = state if isinstance(state, StatePool) else None
+    initial = state.tensor if isinstance(state, StatePool) else state
+    value_major = (pool.layout if pool is not None else layout or "vk") == "vk"
+    if initial is None:
+        initial = q.new_zeros(len(spans), heads, *((value_dim, key_dim) if value_major else (key_dim, value_dim)))
+    reads = list(range(len(spans))) if slots is None else slots.tolist()
+    writes = reads if write_slots is None else write_slots.tolist()
+    resumes = [True] * len(spans) if has_state is None else has_state.tolist()
+    first_live = int(pool is not None and pool.null_zero)
+
+    out, final = torch.zeros_like(v), initial.to(torch.float64, copy=True)
+    for span, read, destination, resume in zip(spans, reads, writes, resumes, strict=True):
+        if pool is not None and (span is None or not first_live <= read < len(pool) or destination >= len(pool)):
+            continue
+        s = initial[read].double() if resume else torch.zeros_like(final[read])
+        s = s.mT if value_major else s
+        for t in span or ():
+            s = decay[t, :, :, None] * s
+            update = write[t] * v[t] - ((erase[t] * k[t])[:, None] @ s)[:, 0]
+            s = s + k[t, :, :, None] * update[:, None]
+            out[t] = (q[t, :, None] @ s)[:, 0]
+        if destination >= first_live:
+            final[destination] = s.mT if value_major else s
+    return out.reshape(*token_shape, heads, value_dim), final
+
+
+def _log_decay(g: Tensor, gates: Gates) -> Tensor:
+    g = g if g.ndim == 3 else g[..., None]
+    if gates.dt_bias is not None:
+        g = g + gates.dt_bias.double().reshape(g.shape[1:])
+    rate = 1.0 if gates.A_log is None else gates.A_log.double().reshape(-1, 1).exp()
+    if gates.lower_bound is not None:
+        return gates.lower_bound * (rate * g).sigmoid()
+    return g if gates.A_log is None else -torch.nn.functional.softplus(g) * rate
+
+
+def _strengths(beta: Tensor, w: Tensor | None, gates: Gates) -> tuple[Tensor, Tensor]:
+    if gates.raw_beta:
+        beta = beta.sigmoid() * (2 if gates.allow_neg_eigval else 1)
+        w = None if w is None else w.sigmoid()
+    return (beta[..., None], beta[..., None]) if w is None else (beta, w)
+
+
+def _spans(token_shape: torch.Size, cu_seqlens: Tensor | None) -> list[range | None]:
+    """Each row's tokens, or None where its offsets are out of range or reach back into an earlier row."""
+    if cu_seqlens is None:
+        length = token_shape[1:].numel()
+        return [range(row * length, (row + 1) * length) for row in range(token_shape[0])]
+    offsets, claimed = cu_seqlens.tolist(), 0
+    spans: list[range | None] = []
+    for start, end in zip(offsets, offsets[1:], strict=False):
+        in_range = 0 <= start <= end <= token_shape.numel()
+        spans.append(range(start, end) if in_range and start >= claimed else None)
+        claimed = max(claimed, end) if in_range else claimed
+    return spans
