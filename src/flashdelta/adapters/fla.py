@@ -1,0 +1,306 @@
+"""The delta-rule calls of flash-linear-attention (FLA) 0.6, with its arguments, defaults and results.
+
+`q` and `k` are `[B, T, H, K]` and `v` is `[B, T, HV, V]`. States are `[N, HV, K, V]`, or `[N, HV, V, K]` with
+`state_v_first`. Each call returns the output, and the fp32 final states if `output_final_state` asks for them.
+
+Hints that cannot change a result are accepted: `cu_seqlens_cpu`, `chunk_indices`, `chunk_size`, `safe_gate`,
+`disable_recompute`, `use_graph` and `max_num_seqs`. Any other option is either served or refused by name.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from ..api import Result, decode, prefill
+from ..gates import Gates
+
+__all__ = [
+    "chunk_gated_delta_rule",
+    "chunk_gdn",
+    "chunk_gdn2",
+    "chunk_kda",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn",
+    "fused_recurrent_gdn2",
+    "fused_recurrent_kda",
+]
+
+_Returned = tuple[Tensor, Tensor | None]
+_PER_HEAD = ("B", "T", "HV")
+_PER_KEY_CHANNEL = (*_PER_HEAD, "K")
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> _Returned:
+    """GDN prefill. Also takes `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size` by keyword."""
+    _check_chunk_options(kwargs.pop("chunk_size", 64), (16, 32, 64), cp_context)
+    _check_axes("g", g, _PER_HEAD)
+    decay = kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    gates = _gates(*decay, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
+    return _run(prefill, (q, k, v, g, beta), gates, *common, kwargs)
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    **kwargs: Any,
+) -> _Returned:
+    """KDA prefill. Also takes `A_log`, `dt_bias` and `chunk_size` by keyword."""
+    _check_chunk_options(kwargs.pop("chunk_size", 64), (32, 64), cp_context, return_intermediate_states)
+    _check_axes("g", g, _PER_KEY_CHANNEL)
+    if safe_gate and use_gate_in_kernel:
+        _check_safe_bound(lower_bound)
+    decay = use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound
+    gates = _gates(*decay, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
+    return _run(prefill, (q, k, v, g, beta), gates, *common, kwargs)
+
+
+def chunk_gdn2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> _Returned:
+    """GDN-2 prefill; `b` and `w` arrive activated. Also takes `A_log`, `dt_bias` and `chunk_size` by keyword."""
+    _check_chunk_options(kwargs.pop("chunk_size", 64), (64,), cp_context, return_intermediate_states)
+    _check_axes("b", b, _PER_KEY_CHANNEL)
+    if safe_gate and use_gate_in_kernel:
+        _check_safe_bound(lower_bound)
+    gates = _gates(use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound)
+    common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
+    return _run(prefill, (q, k, v, g, b, w), gates, *common, kwargs)
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> _Returned:
+    """GDN, a token at a time. `gk` adds a log decay per key channel; without `g` or `gk` nothing decays."""
+    if gv is not None:
+        _refuse("gv", "states decay along the key axis only")
+    if use_gate_in_kernel and g is None:
+        raise ValueError("use_gate_in_kernel=True needs the raw g")
+    if g is not None:
+        _check_axes("g", g, _PER_HEAD)
+    if gk is not None:
+        _check_axes("gk", gk, _PER_KEY_CHANNEL)
+        if use_gate_in_kernel:
+            _refuse("gk with use_gate_in_kernel", "activate g first")
+        g = gk if g is None else gk + g[..., None].float()
+    if g is None:
+        g = v.new_zeros(v.shape[:-1])
+    if beta is None:
+        beta = v.new_ones(v.shape[:-1])
+    gates = _gates(use_gate_in_kernel, A_log, dt_bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
+    return _run(decode, (q, k, v, g, beta), gates, *common, kwargs)
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> _Returned:
+    """KDA, a token at a time."""
+    _check_axes("g", g, _PER_KEY_CHANNEL)
+    gates = _gates(use_gate_in_kernel, A_log, dt_bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
+    return _run(decode, (q, k, v, g, beta), gates, *common, kwargs)
+
+
+def fused_recurrent_gdn2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> _Returned:
+    """GDN-2, a token at a time; `b` and `w` arrive activated."""
+    _check_axes("b", b, _PER_KEY_CHANNEL)
+    gates = _gates(use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
+    return _run(decode, (q, k, v, g, b, w), gates, *common, kwargs)
+
+
+chunk_gdn = chunk_gated_delta_rule
+fused_recurrent_gdn = fused_recurrent_gated_delta_rule
+
+
+def _run(
+    call: Callable[..., Result],
+    inputs: tuple[Tensor, ...],
+    gates: Gates,
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    l2norm: bool,
+    state_v_first: bool,
+    cu_seqlens: Tensor | None,
+    leftovers: dict[str, Any],
+) -> _Returned:
+    if "transpose_state_layout" in leftovers:
+        if state_v_first:
+            raise ValueError("pass state_v_first or its deprecated name transpose_state_layout, not both")
+        warnings.warn("transpose_state_layout is deprecated: use state_v_first", DeprecationWarning, stacklevel=3)
+        state_v_first = leftovers.pop("transpose_state_layout")
+    if leftovers:
+        raise TypeError(f"flashdelta does not know the option {', '.join(leftovers)} for this call")
+    _check_axes("q", inputs[0], ("B", "T", "H", "K"))
+    out, state = call(
+        *inputs,
+        gates=gates,
+        state=initial_state,
+        layout="vk" if state_v_first else "kv",
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        l2norm=l2norm,
+    )
+    return out, state if output_final_state else None
+
+
+def _gates(
+    raw_decay: bool,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    raw_beta: bool = False,
+    allow_neg_eigval: bool = False,
+) -> Gates:
+    if allow_neg_eigval and not raw_beta:
+        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True")
+    if not raw_decay:  # as in FLA, the decay's parameters then have no effect
+        return Gates(raw_beta=raw_beta, allow_neg_eigval=allow_neg_eigval)
+    if A_log is None and lower_bound is None:
+        raise ValueError("use_gate_in_kernel=True needs A_log (or, for KDA and GDN-2, lower_bound)")
+    return Gates(
+        A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound, raw_beta=raw_beta, allow_neg_eigval=allow_neg_eigval
+    )
+
+
+def _check_axes(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
+    """The native calls infer the rule from shapes, so a gate of the wrong rank could select another rule."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.ndim != len(axes):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
+
+
+def _check_chunk_options(
+    chunk_size: int, allowed: tuple[int, ...], cp_context: object, return_intermediate_states: bool = False
+) -> None:
+    if chunk_size not in allowed:
+        raise ValueError(f"chunk_size must be {' or '.join(map(str, allowed))} for this rule, got {chunk_size}")
+    if cp_context is not None:
+        _refuse("cp_context", "a call runs on one device")
+    if return_intermediate_states:
+        _refuse("return_intermediate_states", "only final states are returned")
+
+
+def _check_safe_bound(lower_bound: float | None) -> None:
+    if lower_bound is None or not -5 <= lower_bound < 0:
+        raise ValueError(f"safe_gate=True with use_gate_in_kernel=True needs lower_bound in [-5, 0), got {lower_bound}")
+
+
+def _refuse(option: str, reason: str) -> NoReturn:
+    raise NotImplementedError(f"flashdelta does not serve {option}: {reason}")
