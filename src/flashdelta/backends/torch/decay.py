@@ -1,0 +1,40 @@
+"""Decay factors from base-2 logarithms, for any logarithm from 0 to -inf."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Smaller factors become zero. A product of two survivors is still a normal number, and CPUs crawl on subnormal ones.
+_NEGLIGIBLE_LOG2 = -60
+_NEGLIGIBLE = 2.0**_NEGLIGIBLE_LOG2
+_SLOW_LOG2 = -0.25
+
+
+def floored(log2_decay: Tensor) -> Tensor:
+    """A finite stand-in with the same `factor`, so that masking it by a product cannot make NaN."""
+    return log2_decay.clamp_min(_NEGLIGIBLE_LOG2 - 1)
+
+
+def factor(log2_decay: Tensor) -> Tensor:
+    return functional.threshold_(floored(log2_decay).exp2_(), _NEGLIGIBLE, 0.0)
+
+
+def flush_(decayed: Tensor) -> Tensor:
+    """Zero the negligible entries of a tensor that further decays will multiply."""
+    return torch.ops.aten.hardshrink.out(decayed, _NEGLIGIBLE, out=decayed)
+
+
+def split_factor(log2_decay: Tensor) -> tuple[Tensor, Tensor]:
+    """Two terms that sum to the factor.
+
+    A factor near 1 rounds the same way at every step, and the error piles up. `1 + expm1` keeps its low bits.
+    """
+    slow = log2_decay > _SLOW_LOG2
+    return factor(log2_decay).masked_fill_(slow, 1.0), torch.where(slow, (log2_decay * math.log(2)).expm1_(), 0.0)
+
+
+def decay_(state: Tensor, whole: Tensor, rest: Tensor) -> None:
+    """Multiply a state by the factor that `split_factor` gave. Wherever `rest` is not 0, `whole` is 1."""
+    state.mul_(whole).addcmul_(state, rest)
