@@ -1,0 +1,51 @@
+"""Rounding and matrix products that give the same answers on a GPU and in Triton's interpreter.
+
+The interpreter truncates when it converts to bf16, and multiplies bf16 values as if they were integers.
+"""
+
+import triton
+import triton.language as tl
+
+from . import launch
+
+INTERPRETED = tl.constexpr(launch.INTERPRETED)
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to nearest."""
+    if INTERPRETED and DTYPE.is_bf16():
+        x = x.to(tl.float32)
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
+def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor = None) -> None:
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def operand(x: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    """Convert to the dtype of matrix products. It is never fp16, whose range a state can exceed."""
+    return narrow(x, tl.float32 if VARIANT.wide else tl.bfloat16)
+
+
+@triton.jit
+def scaled(x: tl.tensor, factor: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    """`x * factor` as an operand. A bf16 `x` is multiplied in bf16, two elements an instruction."""
+    if x.dtype.is_bf16():
+        factor = narrow(factor, tl.bfloat16)
+    if INTERPRETED:
+        x, factor = x.to(tl.float32), factor.to(tl.float32)
+    return operand(x * factor, VARIANT)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, VARIANT: tl.constexpr, accumulator: tl.tensor = None) -> tl.tensor:
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, accumulator, input_precision=VARIANT.precision)

@@ -1,0 +1,60 @@
+"""The launches of a Triton prefill: schedule, prepare and scan, with a chain and a second scan if rows are cut."""
+
+import torch
+import triton
+
+from ...device import Device
+from .chain import chain_launch
+from .launch import Launch, Program
+from .prepare import prepare_kernel
+from .scan import scan_kernel
+from .schedule import Pass, add_schedule
+from .tiles import PrefillTiles, prefill_tiles
+from .variant import Variant
+from .views import Views
+
+
+def prefill_program(views: Views, device: Device, tiles: PrefillTiles | None = None) -> Program:
+    problem, variant, program = views.problem, Variant.of(views, device), Program()
+    tiles = tiles or prefill_tiles(views, device)
+    heads, group, chunk = problem.value_heads, problem.value_heads // problem.key_heads, tiles.chunk
+    lanes = tiles.resident_scans * device.multiprocessors // (heads * triton.cdiv(problem.value_dim, tiles.values))
+    schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=True)
+    if problem.rows == 0:
+        return program
+
+    records, dtype = schedule.chunk_count * heads, torch.float32 if variant.wide else torch.bfloat16
+    prepared = (
+        program.scratch(dtype, records * variant.channel_decay, 3, chunk, variant.keys),
+        program.scratch(dtype, records, 2 if variant.wide else 3, chunk, chunk),
+        program.scratch(torch.float32, records, 3 * chunk + (variant.keys if variant.channel_decay else 4)),
+    )
+    prepare = Launch(
+        prepare_kernel,
+        grid=(records, 1),
+        pointers=(*views.pointers("q k g beta A_log dt_bias"), schedule.chunks, *prepared),
+        arguments=(
+            *views.strides_of("q k g beta"),
+            *(heads, group, problem.scale, float(problem.options.lower_bound or 0)),
+            *(variant, tiles),
+        ),
+        warps=tiles.prepare_warps,
+        stages=tiles.prepare_stages,
+    )
+
+    def scan(work: Pass) -> Launch:
+        # A transition matrix has K rows where a state has V.
+        value_tiles = triton.cdiv(max(problem.value_dim, problem.key_dim if schedule.cuts else 0), tiles.values)
+        return Launch(
+            scan_kernel,
+            grid=(work.pieces * heads * value_tiles, 1),
+            pointers=(*views.pointers("q k v w out source target"), work.table, schedule.carries, *prepared),
+            arguments=(*views.strides_of("q k v w out source target"), heads, group, value_tiles, variant, tiles),
+            warps=tiles.scan_warps,
+            stages=tiles.scan_stages,
+        )
+
+    program.steps += [prepare, scan(schedule.passes[0])]
+    if schedule.cuts:
+        program.steps += [chain_launch(views, device, schedule), scan(schedule.passes[1])]
+    return program

@@ -1,0 +1,57 @@
+"""Everything that a kernel is specialised on, apart from dtypes and alignment."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+
+from ...device import Device
+from .views import Views
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """The rule and its options. Head counts, lengths and strides are run-time values and never appear here."""
+
+    channel_decay: bool  # KDA and GDN-2
+    channel_gates: bool  # GDN-2
+    bounded: bool
+    raw_beta: bool
+    doubled_beta: bool
+    l2norm: bool
+    key_dim: int
+    value_dim: int
+    keys: int  # key_dim, padded to a tile
+    key_major: bool
+    wide: bool  # matrix products take fp32 operands, not bf16
+    precision: str  # how products of fp32 operands are computed
+
+    @classmethod
+    def of(cls, views: Views, device: Device) -> Self:
+        problem, options = views.problem, views.problem.options
+        wide = views.dtype("q") == torch.float32
+        return cls(
+            channel_decay=problem.rule != "gdn",
+            channel_gates=problem.rule == "gdn2",
+            bounded=options.lower_bound is not None,
+            raw_beta=options.raw_beta,
+            doubled_beta=options.allow_neg_eigval,
+            l2norm=options.l2norm,
+            key_dim=problem.key_dim,
+            value_dim=problem.value_dim,
+            keys=padded(problem.key_dim),
+            key_major=views.key_major,
+            wide=wide,
+            precision=dot_precision(device, exact=wide and not options.allow_tf32),
+        )
+
+
+def padded(size: int) -> int:
+    return max(16, triton.next_power_of_2(size))
+
+
+def dot_precision(device: Device, *, exact: bool) -> str:
+    if not device.arch.startswith("sm_"):
+        return "ieee"
+    return "tf32x3" if exact else "tf32"

@@ -1,0 +1,133 @@
+"""How kernels address a call's tensors: a pointer and strides each, with the batch folded into the token axis."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...call import Operands, Problem, Runner
+from .launch import Pointer, Strides
+
+_log = logging.getLogger("flashdelta")
+_VECTOR_BYTES = 16
+_TOKEN_TENSORS = ("q", "k", "v", "g", "beta", "w", "out")
+_ROW_TENSORS = ("cu_seqlens", "slots", "write_slots", "has_state")
+
+
+@dataclass(frozen=True, slots=True)
+class Views:
+    problem: Problem
+    pointer: dict[str, Pointer | None]
+    # (token, head) for activations, (slot, head) for states, and for "rows" the stride of each index tensor.
+    strides: dict[str, Strides]
+    slot_count: int
+    key_major: bool  # a state's value axis is the contiguous one
+
+    def pointers(self, names: str) -> list[Pointer | None]:
+        return [self.pointer[name] for name in names.split()]
+
+    def strides_of(self, names: str) -> list[Strides]:
+        return [self.strides[name] for name in names.split()]
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        pointer = self.pointer[name]
+        return None if pointer is None else pointer.dtype
+
+
+def with_loadable_views(x: Operands, problem: Problem, build: Callable[[Views], Runner]) -> Runner:
+    """Build a runner, staging through dense copies any views that kernels cannot load with wide accesses.
+
+    A copy costs less than narrow loads would, needs no further kernel variant, and gives the same bits as dense
+    input. A pool is never copied.
+    """
+    staged = [name for name, tensor in x._asdict().items() if not _is_loadable(name, tensor, x, problem)]
+    if not staged:
+        return build(describe(x, problem))
+    _log.info("copying %s on each call: not 16-byte aligned, or not dense along the last axis", ", ".join(staged))
+
+    def blank_copies(x: Operands) -> Operands:
+        copies = {name: torch.empty_like(getattr(x, name), memory_format=torch.contiguous_format) for name in staged}
+        return x._replace(**copies)
+
+    run = build(describe(blank_copies(x), problem))
+
+    def run_staged(x: Operands) -> None:
+        dense = blank_copies(x)
+        for name in staged:
+            if name != "out":
+                getattr(dense, name).copy_(getattr(x, name))
+        run(dense)
+        if "out" in staged:
+            x.out.copy_(dense.out)
+
+    return run_staged
+
+
+def describe(x: Operands, problem: Problem) -> Views:
+    pointer: dict[str, Pointer | None] = {}
+    strides = {"rows": Strides(tuple(0 if (t := getattr(x, name)) is None else t.stride(0) for name in _ROW_TENSORS))}
+    for index, (name, tensor) in enumerate(zip(x._fields, x, strict=True)):
+        if tensor is None:
+            pointer[name], strides[name] = None, Strides((0, 0))
+            continue
+        multiple = 1
+        if name in _TOKEN_TENSORS:
+            multiple = _vector_length(tensor, problem)
+            strides[name] = Strides(_token_strides(tensor, problem), multiple)
+        elif name in ("source", "target"):
+            multiple = _state_vector_length(tensor)
+            strides[name] = Strides(tensor.stride()[:2], multiple)
+        pointer[name] = Pointer(index, tensor.dtype, multiple * tensor.itemsize)
+    key_major = _by_rows(x.target) == (problem.options.layout == "kv")
+    return Views(problem, pointer, strides, len(x.target), key_major)
+
+
+def _is_loadable(name: str, tensor: Tensor | None, x: Operands, problem: Problem) -> bool:
+    if tensor is None or tensor.numel() == 0:
+        return True
+    if name in ("A_log", "dt_bias"):
+        return tensor.is_contiguous()
+    if name == "source" and not problem.options.pooled:
+        return tensor[0, 0].is_contiguous()
+    if name not in _TOKEN_TENSORS:
+        return True
+    if problem.token_axes == 2 and min(tensor.shape[:2]) > 1 and tensor.stride(0) != tensor.size(1) * tensor.stride(1):
+        return False
+    if tensor.ndim == problem.token_axes + 1:
+        return True
+    multiple = _vector_length(tensor, problem)
+    return (
+        (tensor.stride(-1) == 1 or tensor.size(-1) == 1)
+        and tensor.data_ptr() % (multiple * tensor.itemsize) == 0
+        and all(stride > 0 and stride % multiple == 0 for stride in _token_strides(tensor, problem))
+    )
+
+
+def _vector_length(tensor: Tensor, problem: Problem) -> int:
+    """The elements in the widest access that a dense tensor of this shape allows."""
+    per_head = tensor.ndim == problem.token_axes + 1
+    return 1 if per_head else math.gcd(tensor.size(-1), _VECTOR_BYTES // tensor.itemsize)
+
+
+def _token_strides(tensor: Tensor, problem: Problem) -> tuple[int, int]:
+    heads = problem.token_axes
+    tokens = heads - 1 if tensor.size(heads - 1) > 1 else 0
+    # An axis of one element may carry any stride, so give it an aligned one.
+    row = math.prod(tensor.shape[heads + 1 :])
+    return (
+        tensor.stride(tokens) if tensor.size(tokens) > 1 else row * tensor.size(heads),
+        tensor.stride(heads) if tensor.size(heads) > 1 else row,
+    )
+
+
+def _state_vector_length(states: Tensor) -> int:
+    full = _VECTOR_BYTES // states.itemsize
+    aligned = states.data_ptr() % _VECTOR_BYTES == 0 and all(stride % full == 0 for stride in states.stride()[:2])
+    return full if aligned else 1
+
+
+def _by_rows(states: Tensor) -> bool:
+    return states.stride(3) == 1 or states.size(3) == 1
