@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 # Smaller factors become zero. A product of two survivors is still a normal number, and CPUs crawl on subnormal ones.
 _NEGLIGIBLE_LOG2 = -60
@@ -18,7 +17,7 @@ def floored(log2_decay: Tensor) -> Tensor:
 
 
 def factor(log2_decay: Tensor) -> Tensor:
-    return functional.threshold_(floored(log2_decay).exp2_(), _NEGLIGIBLE, 0.0)
+    return torch.threshold_(floored(log2_decay).exp2_(), _NEGLIGIBLE, 0.0)
 
 
 def flush_(decayed: Tensor) -> Tensor:

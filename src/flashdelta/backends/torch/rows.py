@@ -35,7 +35,7 @@ class Rows(NamedTuple):
         return cls(start * live, length * live, read * loads, write * stores, loads, stores)
 
     def between(self, first: int, last: int) -> Self:
-        return self._make(column[first:last] for column in self)
+        return type(self)(*(column[first:last] for column in self))
 
 
 def _spans(x: Operands, problem: Problem, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
