@@ -1,0 +1,142 @@
+"""Choosing a back end, and what importing the package needs."""
+
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from cases import make_case
+from harness import same_bits
+
+import flashdelta as fd
+from flashdelta import plans
+from flashdelta.dispatch import BACKENDS
+
+PACKAGE = Path(fd.__file__).parent
+A100, H100, CPU = fd.Device(arch="sm_80"), fd.Device(arch="sm_90"), fd.Device(arch="cpu")
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        (A100, "triton"),
+        (fd.Device(arch="sm_120"), "triton"),
+        (fd.Device(arch="gfx942"), "triton"),
+        (fd.Device(arch="sm_90", nvrtc=False), "triton"),
+        (fd.Device(arch="sm_75"), "torch"),
+        (fd.Device(arch="sm_80", triton=False), "torch"),
+        (fd.Device(arch="mps"), "torch"),
+        (fd.Device(arch="cpu", interpreted=True), "torch"),
+        (CPU, "torch"),
+        ("cpu", "torch"),
+    ],
+)
+def test_auto_picks_the_fastest_back_end_that_serves_the_device(phase, device, expected):
+    choice = fd.select_backend(phase, device=device)
+    assert choice.backend == expected
+    assert "fastest" in choice.reason
+    assert expected not in choice.refusals
+
+
+def test_hopper_prefills_with_the_fastest_back_end_of_all():
+    assert fd.select_backend("prefill", device=H100).backend == BACKENDS[0]
+
+
+@pytest.mark.parametrize(
+    ("phase", "shape"),
+    [("decode", {}), ("prefill", {"dtype": torch.float32}), ("prefill", {"key_dim": 96, "value_dim": 192})],
+)
+def test_triton_serves_every_other_call_on_hopper(phase, shape):
+    assert fd.select_backend(phase, device=H100, **shape).backend == "triton"
+
+
+@pytest.mark.parametrize(
+    ("device", "reason"),
+    [
+        (CPU, "needs a GPU"),
+        (fd.Device(arch="sm_75"), "sm_80 or newer"),
+        (fd.Device(arch="sm_90", triton=False), "not installed"),
+    ],
+)
+def test_a_refusal_gives_its_reason(phase, device, reason):
+    assert reason in fd.select_backend(phase, device=device).refusals["triton"]
+    with pytest.raises(fd.BackendError, match=f"^backend=triton.*{reason}"):
+        fd.select_backend(phase, device=device, backend="triton")
+
+
+def test_the_environment_forces_a_back_end_and_the_argument_overrides_it(phase, monkeypatch):
+    monkeypatch.setenv("FLASHDELTA_BACKEND", "torch")
+    choice = fd.select_backend(phase, device=A100)
+    assert (choice.backend, choice.reason) == ("torch", "forced by FLASHDELTA_BACKEND=torch")
+    assert fd.select_backend(phase, device=A100, backend="triton").backend == "triton"
+
+
+def test_an_empty_variable_means_auto(monkeypatch):
+    monkeypatch.setenv("FLASHDELTA_BACKEND", "")
+    assert fd.select_backend("decode", device=A100).backend == "triton"
+
+
+@pytest.mark.parametrize(("forced", "error"), [("triton", fd.BackendError), ("fastest", ValueError)])
+def test_a_call_obeys_the_environment_even_after_an_earlier_call(phase, forced, error, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(plans, "_plans", {})
+    case = make_case(lengths=[3])
+    before = getattr(fd, phase)(**case).state.clone()
+    monkeypatch.setenv("FLASHDELTA_BACKEND", forced)
+    with pytest.raises(error, match=f"^FLASHDELTA_BACKEND.*{forced}"):
+        getattr(fd, phase)(**case)
+    assert same_bits(case["state"].tensor, before)
+
+
+def test_falling_back_to_torch_on_a_gpu_warns(monkeypatch):
+    monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="sm_80", triton=False))
+    monkeypatch.setattr(plans, "_plans", {})
+    with pytest.warns(UserWarning, match="slow torch back end.*Triton is not installed"):
+        fd.prefill(**make_case(lengths=[3]))
+
+
+@pytest.mark.parametrize(
+    ("question", "error"),
+    [({"phase": "train"}, ValueError), ({"dtype": torch.float64}, TypeError), ({"key_dim": 257}, ValueError)],
+)
+def test_a_bad_question_is_named(question, error):
+    with pytest.raises(error, match=f"^{next(iter(question))} must be"):
+        fd.select_backend(**{"phase": "prefill", "device": H100} | question)
+
+
+WITHOUT_TRITON = """
+import sys
+sys.modules["triton"] = sys.modules["cuda"] = None
+import torch
+import flashdelta as fd
+
+assert "not installed" in fd.select_backend("prefill", device="cpu").refusals["triton"]
+inputs = *torch.randn(3, 1, 70, 2, 16), -torch.rand(1, 70, 2), torch.rand(1, 70, 2)
+for call in (fd.prefill, fd.decode):
+    torch.testing.assert_close(call(*inputs).out, fd.reference(*inputs)[0].float())
+assert not torch.cuda.is_initialized()
+"""
+
+
+def test_the_package_needs_neither_triton_nor_a_gpu():
+    environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent), "CUDA_VISIBLE_DEVICES": ""}
+    process = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+
+
+def imports_the_reference(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            if any("reference" in name.split(".") for name in names):
+                return True
+    return False
+
+
+def test_no_compute_path_imports_the_reference():
+    tools = {"cli", "bench"}  # they measure errors against it
+    modules = [path for path in PACKAGE.rglob("*.py") if tools.isdisjoint(path.relative_to(PACKAGE).parts)]
+    assert [path for path in modules if imports_the_reference(path)] == [PACKAGE / "__init__.py"]
