@@ -1,0 +1,1 @@
+"""The machinery of `flashdelta bench`: cases, contenders, checks, timing and reports."""

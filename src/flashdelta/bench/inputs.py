@@ -1,0 +1,110 @@
+"""Random inputs for a case: raw projections, with gate parameters as the models initialise them."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..gates import Gates
+from .cases import DTYPES, LOWER_BOUND, Case
+
+# Decode steps rotate through this much state, so that no step finds its own in a cache.
+_ROTATION_BYTES = {"cuda": 400_000_000, "cpu": 64_000_000}
+_BIAS_SHIFT = {"normal": 0, "strong": 6, "nodecay": -12, "repeated": -12}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A case's tensors. Activations are `[tokens, heads, ...]` and states are `[rows, HV, V, K]`.
+
+    Attributes:
+        beta: Logits, except for GDN-2, whose `beta` and `w` are activated.
+        state: The initial states, or for decode the pool, whose slot 0 is spare because some engines reserve it.
+        rotation: For decode, the int32 slots of successive steps. No two steps share a slot.
+    """
+
+    case: Case
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    w: Tensor | None
+    A_log: Tensor
+    dt_bias: Tensor
+    state: Tensor
+    rotation: list[Tensor]
+
+    @classmethod
+    def draw(cls, case: Case, device: torch.device) -> Self:
+        generator = torch.Generator(device).manual_seed(0)
+        heads, key_dim, value_dim = case.value_heads, case.key_dim, case.value_dim
+
+        def normal(*shape: int, dtype: str = case.dtype) -> Tensor:
+            return torch.randn(shape, dtype=DTYPES[dtype], device=device, generator=generator)
+
+        def uniform(low: float, high: float, *shape: int) -> Tensor:
+            return torch.empty(shape, device=device).uniform_(low, high, generator=generator)
+
+        q, k = (normal(case.tokens, case.key_heads, key_dim) for _ in "qk")
+        v = normal(case.tokens, heads, value_dim)
+        decays = (heads,) if case.rule == "gdn" else (heads, key_dim)
+        g = normal(case.tokens, *decays)
+        if case.rule == "gdn2":
+            beta, w = normal(*g.shape).sigmoid(), normal(*v.shape).sigmoid()
+        else:
+            beta, w = normal(case.tokens, heads), None
+        A_log = uniform(1, 2 if case.bounded else 16, heads).log()
+        time_step = uniform(math.log(1e-3), math.log(1e-1), *decays).exp()
+        dt_bias = time_step.expm1().log() + _BIAS_SHIFT[case.flavour]
+        if case.flavour == "strong":
+            g *= 4
+        if case.flavour == "repeated":
+            k = k[0] + 0.02 * k
+            beta.fill_(0.98 if case.rule == "gdn2" else 4.0)  # the same strength, activated or as a logit
+
+        if case.kind != "decode":
+            state = 0.1 * normal(case.rows, heads, value_dim, key_dim, dtype="float32")
+            return cls(case, q, k, v, g, beta, w, A_log, dt_bias, state, [])
+        slots = case.rows * min(max(_ROTATION_BYTES[device.type] // case.state_bytes, 4), 128)
+        pool = normal(1 + slots, heads, value_dim, key_dim, dtype=case.state_dtype)
+        order = 1 + torch.randperm(slots, dtype=torch.int32, device=device, generator=generator)
+        # Each step gets its own allocation: views at differing alignments would compile differing kernels.
+        return cls(case, q, k, v, g, beta, w, A_log, dt_bias, pool, [step.clone() for step in order.split(case.rows)])
+
+    @property
+    def activations(self) -> list[Tensor]:
+        return [t for t in (self.q, self.k, self.v, self.g, self.beta, self.w) if t is not None]
+
+    @property
+    def batched(self) -> list[Tensor]:
+        """The activations as `[1, T, ...]` if the case is packed, and otherwise as `[B, T, ...]`."""
+        return [t.unflatten(0, (1 if self.case.packed else self.case.rows, -1)) for t in self.activations]
+
+    @property
+    def gates(self) -> Gates:
+        return Gates(
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            lower_bound=LOWER_BOUND if self.case.bounded else None,
+            raw_beta=self.w is None,
+            allow_neg_eigval=self.case.neg_eigval,
+        )
+
+    def offsets(self, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor([0, *itertools.accumulate(self.case.lengths)], dtype=dtype, device=self.q.device)
+
+    def log_decay(self) -> Tensor:
+        """The activated `g` in fp32, for rivals that cannot activate it themselves."""
+        rate = self.A_log.exp() if self.case.rule == "gdn" else self.A_log.exp()[:, None]
+        biased = self.g.float() + self.dt_bias
+        if self.case.bounded:
+            return LOWER_BOUND * (rate * biased).sigmoid()
+        return -rate * torch.nn.functional.softplus(biased)
+
+    def strength(self) -> Tensor:
+        """The activated `beta` of GDN or KDA in fp32, for the same rivals."""
+        return self.beta.float().sigmoid() * (2 if self.case.neg_eigval else 1)
