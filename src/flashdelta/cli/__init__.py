@@ -1,0 +1,33 @@
+"""The `flashdelta` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..bench.results import ResultsError
+from ..dispatch import BackendError
+from . import bench, demo, generate, info
+from .common import CommandError
+
+__all__ = ["main"]
+
+_COMMANDS = {"demo": demo, "generate": generate, "bench": bench, "info": info}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status: 0 on success, 1 on an error, 2 on flags that do not parse."""
+    parser = argparse.ArgumentParser(prog="flashdelta", description="Inference kernels for GDN, KDA and GDN-2.")
+    parser.add_argument("--version", action="version", version=f"flashdelta {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    args = parser.parse_args(argv)
+    try:
+        _COMMANDS[args.command].run(args)
+    except (CommandError, BackendError, ResultsError, OSError) as error:
+        print(f"flashdelta {args.command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,199 @@
+"""Time flashdelta against the memory floor and the rivals that are installed."""
+
+import argparse
+import dataclasses
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from ..bench import machine, report
+from ..bench.cases import DTYPES, FLAVOURS, RULES, Case, Kind
+from ..bench.contenders import Contender, flashdelta
+from ..bench.measure import measure
+from ..bench.presets import PRESETS
+from ..bench.results import Results
+from ..bench.rivals import RIVALS, installed_rivals
+from ..dispatch import BACKENDS
+from .common import CommandError, add_device_argument, open_device, positive_int, print_table, require_extra, size_pair
+
+_DEFAULT_PRESETS = {"cuda": ["prefill", "decode"], "cpu": ["cpu"]}
+_SHAPE_FLAGS = ("rule", "heads", "head_size", "bounded", "flavour", "state_dtype")
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    cases = parser.add_argument_group("cases")
+    cases.add_argument("--preset", nargs="+", choices=PRESETS, help="default: prefill and decode on a GPU, else cpu")
+    cases.add_argument("--filter", nargs="+", metavar="TEXT", help="keep the cases whose name has any of these")
+    cases.add_argument("--dtype", choices=DTYPES, help="change every case's activations")
+    cases.add_argument("--list", action="store_true", help="print the cases' names and stop")
+
+    shapes = parser.add_argument_group("cases by shape")
+    shapes.add_argument("--prefill", nargs="+", type=_lengths, metavar="LENGTHS", help="8192, 8x1024 or 300,77,1024")
+    shapes.add_argument("--decode", nargs="+", type=positive_int, metavar="BATCH", help="rows of one token")
+    shapes.add_argument("--rule", nargs="+", choices=RULES, help="default: all three")
+    shapes.add_argument("--heads", type=size_pair, metavar="H[:HV]", help="key and value heads (default: 16)")
+    shapes.add_argument("--head-size", type=size_pair, metavar="K[:V]", help="default: 128")
+    shapes.add_argument("--bounded", action="store_true", help="use the bounded gate for KDA and GDN-2")
+    shapes.add_argument("--flavour", choices=FLAVOURS, help="the distribution of gates and keys (default: normal)")
+    shapes.add_argument("--state-dtype", choices=DTYPES, help="the decode pool's dtype (default: float32)")
+
+    timing = parser.add_argument_group("contenders and timing")
+    add_device_argument(timing)
+    timing.add_argument("--backend", nargs="+", choices=("auto", *BACKENDS), default=["auto"], help="a column each")
+    timing.add_argument("--batch-invariant", action="store_true", help="add a batch-invariant column per back end")
+    rivals = [rival.name for group in RIVALS.values() for rival in group]
+    timing.add_argument("--rivals", nargs="+", choices=(*rivals, "none"), help="default: all that are installed")
+    timing.add_argument("--seconds", type=_seconds, default=0.6, help="timing per case (default: 0.6); 0 only checks")
+    timing.add_argument("--stages", action="store_true", help="also time each kernel of a call")
+
+    files = parser.add_argument_group("files")
+    files.add_argument("--json", type=Path, metavar="FILE", help="write the results, again after each case")
+    files.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables")
+    files.add_argument("--chart", type=Path, metavar="FILE", help=f"draw the chart ({', '.join(_CHART_SUFFIXES)})")
+    files.add_argument("--from", dest="stored", nargs="+", type=Path, metavar="FILE", help="report on stored results")
+
+
+def run(args: argparse.Namespace) -> None:
+    _check_outputs(args)
+    if args.stored:
+        _present(_stored_results(args), args)
+        return
+    device = open_device(args.device)
+    cases = _select_cases(args, device)
+    if args.list:
+        print("\n".join(case.name for case in cases))
+        return
+    results = _measure_all(cases, _contenders(args, device), device, args)
+    _present(results, args)
+    ours = [row for row in results.rows if row.ours]
+    if broken := [row for row in ours if row.broken]:
+        raise CommandError(f"{len(broken)} of flashdelta's results failed or were wrong; the first: {broken[0].note}")
+    if all(row.status == "unsupported" for row in ours):
+        raise CommandError(ours[0].note)
+
+
+def _lengths(text: str) -> tuple[int, ...]:
+    if "x" in text:
+        rows, _, tokens = text.partition("x")
+        return (positive_int(tokens),) * positive_int(rows)
+    return tuple(map(positive_int, text.split(",")))
+
+
+def _seconds(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected zero or more seconds, got {text!r}")
+    return float(text)
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after the whole run."""
+    for path in filter(None, (args.json, args.markdown, args.chart)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise CommandError(f"cannot write {path}: it must be a file in a folder that exists")
+    if args.chart:
+        require_extra("matplotlib", "chart")
+        if args.chart.suffix not in _CHART_SUFFIXES:
+            raise CommandError(f"--chart must end in one of {', '.join(_CHART_SUFFIXES)}")
+
+
+def _kept(name: str, args: argparse.Namespace) -> bool:
+    return not args.filter or any(text in name for text in args.filter)
+
+
+def _stored_results(args: argparse.Namespace) -> Results:
+    if args.preset or args.prefill or args.decode:
+        raise CommandError("--from runs nothing, so it takes no cases; choose among its rows with --filter")
+    results = Results.load(args.stored)
+    results.rows = [row for row in results.rows if _kept(row.case, args)]
+    if not results.rows:
+        raise CommandError("no stored case matches --filter" if args.filter else "the stored results have no rows")
+    if args.json:
+        results.save(args.json)
+    return results
+
+
+def _select_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+    try:
+        shaped = list(_shaped_cases(args))
+    except ValueError as error:
+        raise CommandError(error) from None
+    if not shaped and (flag := next((flag for flag in _SHAPE_FLAGS if getattr(args, flag)), None)):
+        raise CommandError(f"--{flag.replace('_', '-')} needs --prefill or --decode; narrow a preset with --filter")
+    presets = args.preset or ([] if shaped else _DEFAULT_PRESETS[device.type])
+    cases = [*(case for preset in presets for case in PRESETS[preset]), *shaped]
+    if args.dtype:
+        cases = [dataclasses.replace(case, dtype=args.dtype) for case in cases]
+    distinct = {(case.kind, case.name): case for case in cases if _kept(case.name, args)}
+    if not distinct:
+        raise CommandError("no case matches --filter; without it, --list shows their names")
+    return list(distinct.values())
+
+
+def _shaped_cases(args: argparse.Namespace) -> Iterator[Case]:
+    shapes: list[tuple[Kind, tuple[int, ...], str]] = [
+        ("prefill", lengths, "float32") for lengths in args.prefill or ()
+    ]
+    shapes += [("decode", (1,) * batch, args.state_dtype or "float32") for batch in args.decode or ()]
+    heads: tuple[int, int] = args.heads or (16, 16)
+    sizes: tuple[int, int] = args.head_size or (128, 128)
+    flavour = args.flavour or "normal"
+    for kind, lengths, state_dtype in shapes:
+        for rule in args.rule or RULES:
+            bounded = args.bounded and rule != "gdn"
+            yield Case(kind, rule, lengths, *heads, *sizes, bounded=bounded, flavour=flavour, state_dtype=state_dtype)
+
+
+def _contenders(args: argparse.Namespace, device: torch.device) -> list[Contender]:
+    modes = (False, True) if args.batch_invariant else (False,)
+    ours = [flashdelta(backend, invariant) for backend in dict.fromkeys(args.backend) for invariant in modes]
+    rivals = {rival.name: rival for rival in installed_rivals(device)}
+    wanted = [name for name in dict.fromkeys(args.rivals or rivals) if name != "none"]
+    if missing := [name for name in wanted if name not in rivals]:
+        raise CommandError(f"the rival {missing[0]} is not installed, or does not run on {device.type}")
+    return ours + [rivals[name] for name in wanted]
+
+
+def _measure_all(
+    cases: list[Case], contenders: list[Contender], device: torch.device, args: argparse.Namespace
+) -> Results:
+    rate = machine.copy_rate(device)
+    results = Results(machine.device_name(device), rate / 1e3, machine.versions())
+    for case in _with_progress(cases):
+        results.rows += measure(case, contenders, device, copy_rate=rate, seconds=args.seconds, stages=args.stages)
+        if args.json:
+            results.save(args.json)
+    return results
+
+
+def _with_progress(cases: list[Case]) -> Iterator[Case]:
+    """A bar on a terminal, and a line per case in a log."""
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    # A thread that redraws the bar would take the interpreter from the calls being timed.
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            bar.update(task, completed=done, description=case.name, refresh=True)
+            if not console.is_terminal:
+                print(f"[{done + 1}/{len(cases)}] {case.kind} {case.name}", file=sys.stderr)
+            yield case
+
+
+def _present(results: Results, args: argparse.Namespace) -> None:
+    print(report.caption(results))
+    for table in report.tables(results):
+        print_table(table)
+    if args.markdown:
+        args.markdown.write_text(report.markdown(results), encoding="utf-8")
+    if args.chart:
+        from ..bench.chart import save_chart  # matplotlib is an extra
+
+        save_chart(results, args.chart)

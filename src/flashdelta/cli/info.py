@@ -1,0 +1,50 @@
+"""Show the device, the versions, and which back ends can run here."""
+
+import argparse
+
+import torch
+
+from ..bench.cases import DTYPES
+from ..bench.machine import device_name, versions
+from ..bench.report import Table
+from ..call import Phase
+from ..device import Device
+from ..dispatch import BACKENDS, BackendError
+from .common import add_device_argument, choose_backend, open_device, print_table, size_pair
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_argument(parser)
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="the activations to ask about")
+    parser.add_argument("--head-size", type=size_pair, default=(128, 128), metavar="K[:V]", help="default: 128")
+
+
+def run(args: argparse.Namespace) -> None:
+    device = open_device(args.device)
+    print(f"Device: {_describe(device)}")
+    print_table(Table("Versions", ["package", "version"], [list(entry) for entry in versions().items()], 2))
+    phases: tuple[Phase, ...] = ("prefill", "decode")
+    lines = [line for phase in phases for line in _verdicts(phase, device, DTYPES[args.dtype], args.head_size)]
+    title = f"Back ends for {args.dtype} with K={args.head_size[0]}, V={args.head_size[1]}"
+    print_table(Table(title, ["call", "back end", "status", "why"], lines, 4))
+
+
+def _describe(device: torch.device) -> str:
+    card = Device.of(device)
+    if not card.is_gpu:
+        return device_name(device)
+    memory = torch.cuda.get_device_properties(device).total_memory / 2**30
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return f"{device_name(device)} ({card.arch}, {card.multiprocessors} multiprocessors, {memory:.0f} GiB, {runtime})"
+
+
+def _verdicts(phase: Phase, device: torch.device, dtype: torch.dtype, sizes: tuple[int, int]) -> list[list[str]]:
+    # torch serves every call, so asking for it yields the others' refusals whatever the environment forces.
+    refusals = choose_backend(phase, device, dtype, sizes, backend="torch").refusals
+    verdicts = {name: ["unusable", refusals[name]] if name in refusals else ["usable", ""] for name in BACKENDS}
+    try:
+        choice = choose_backend(phase, device, dtype, sizes)
+        verdicts[choice.backend] = ["chosen", choice.reason]
+    except BackendError as refusal:
+        verdicts["none"] = ["chosen", str(refusal)]
+    return [[phase, name, *verdict] for name, verdict in verdicts.items()]
