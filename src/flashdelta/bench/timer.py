@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 _MIN_ROUNDS = 2
 _MAX_ROUNDS = 25
+_PROFILED_CALLS = 8
 
 
 class Timing(NamedTuple):
@@ -54,14 +55,16 @@ class Sweep:
 
     def stages(self) -> dict[str, float]:
         """Microseconds per call in each kernel, in launch order; on a CPU, in each torch operation."""
-        on_gpu = self._graph is not None
-        with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu], acc_events=True) as trace:
-            self._run()
+        on_gpu, calls = self._graph is not None, self._calls[:_PROFILED_CALLS]
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+        with profile(activities=activities, acc_events=True) as trace:
+            for call in calls:
+                call()
             synchronize(self._device)
         stages: dict[str, float] = defaultdict(float)
         for event in sorted(trace.events() or [], key=lambda event: event.time_range.start):
-            if event.device_type == DeviceType.CUDA if on_gpu else event.cpu_parent is None:
-                stages[event.name] += event.time_range.elapsed_us() / len(self._calls)
+            if (event.device_type == DeviceType.CUDA) if on_gpu else (event.cpu_parent is None):
+                stages[event.name] += event.time_range.elapsed_us() / len(calls)
         return dict(stages)
 
     def allocation(self) -> tuple[int, int] | None:

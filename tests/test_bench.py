@@ -1,0 +1,217 @@
+"""The benchmark's cases, checks, order of timing, results file and reports."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from flashdelta.bench import check, report
+from flashdelta.bench.cases import RULES, Case
+from flashdelta.bench.contenders import Contender, flashdelta
+from flashdelta.bench.inputs import Inputs
+from flashdelta.bench.measure import measure
+from flashdelta.bench.presets import PRESETS
+from flashdelta.bench.results import VERSION, Results, ResultsError, Row
+from flashdelta.bench.rivals import installed_rivals
+from flashdelta.bench.timer import Timing, interleave
+
+CPU = torch.device("cpu")
+OURS = flashdelta()
+PREFILL = Case("prefill", "gdn", (40, 7, 70), 1, 2, key_dim=16, value_dim=8, dtype="float32")
+DECODE = dataclasses.replace(PREFILL, kind="decode", lengths=(1, 1, 1), key_dim=128, value_dim=128, value_heads=16)
+
+
+def rows_of(case, *contenders, device=CPU, seconds=1e-3, stages=False):
+    return measure(case, contenders, device, copy_rate=1e4, seconds=seconds, stages=stages)
+
+
+def tampered(change):
+    """A rival that is flashdelta's prefill with `change(out, state)` applied to its results."""
+
+    def prepare(x):
+        out, state = OURS.prepare(x)()
+        change(out, state)
+        return lambda: (out, state)
+
+    return Contender("rival", prepare)
+
+
+def row(case, contender, us, **fields):
+    return Row("prefill", "gdn", case, contender, contender.startswith("flashdelta"), 10.0, graph_us=us, **fields)
+
+
+def results(*rows, device="A card"):
+    return Results(device, 3000.0, {"torch": "2.11"}, list(rows))
+
+
+def test_presets_have_distinct_names():
+    for cases in PRESETS.values():
+        assert len({(case.kind, case.name) for case in cases}) == len(cases)
+
+
+@pytest.mark.parametrize(
+    ("preset", "name", "floor_bytes"),
+    [
+        ("prefill", "gdn/mixed8192/h16:32/d128", 227_540_992),
+        ("prefill", "kda-bounded/1x16384/h12:12/d128/strong", 253_624_320),
+        ("prefill", "gdn2-softplus/8x1024/h8:8/d64", 60_817_408),
+        ("decode", "gdn/b128/w1/h16:32/bfloat16", 268_435_456),
+    ],
+)
+def test_names_and_floors(preset, name, floor_bytes):
+    assert {case.name: case.floor_bytes for case in PRESETS[preset]}[name] == floor_bytes
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_prefill_floor_is_the_size_of_the_inputs_and_results(rule):
+    x = Inputs.draw(dataclasses.replace(PREFILL, rule=rule), CPU)
+    assert x.case.floor_bytes == sum(t.nbytes for t in (*x.activations, x.state, *OURS.prepare(x)()))
+
+
+def test_decode_steps_rotate_through_disjoint_slots():
+    x = Inputs.draw(DECODE, CPU)
+    assert len(x.rotation) > 4
+    assert sorted(torch.cat(x.rotation).tolist()) == list(range(1, len(x.state)))
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("case", [PREFILL, DECODE], ids=["prefill", "decode"])
+def test_right_results_are_timed(case, rule):
+    for measured in rows_of(dataclasses.replace(case, rule=rule), OURS, flashdelta("torch")):
+        assert (measured.status, measured.note) == ("ok", "")
+        assert max(measured.out_error, measured.state_error) < 1e-5
+        assert measured.us > 0
+
+
+def test_accuracy_cases_are_not_timed():
+    (measured,) = rows_of(dataclasses.replace(PREFILL, kind="accuracy", dtype="bfloat16", flavour="repeated"), OURS)
+    assert 1e-4 < measured.out_error < 1e-2  # the output's rounding to bf16
+    assert measured.us is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda out, state: out[0, -1].zero_(),
+        lambda out, state: out[0, 40:47].mul_(1.02),
+        lambda out, state: out[0, 100, 0, 0].fill_(torch.nan),
+        lambda out, state: state[1, 0].neg_(),
+    ],
+    ids=["last token", "a short sequence", "NaN", "one state"],
+)
+def test_a_wrong_result_is_reported_and_not_timed(change, tmp_path):
+    rival, ours = rows_of(PREFILL, tampered(change), OURS)
+    assert (rival.status, rival.us, ours.status) == ("wrong", None, "ok")
+    results(rival).save(tmp_path / "run.json")
+    assert Results.load([tmp_path / "run.json"]).rows == [rival]
+
+
+def test_a_step_that_does_not_write_its_state_is_wrong():
+    def prepare(x):
+        step = OURS.prepare(dataclasses.replace(x, state=x.state.clone()))
+        return lambda slots: (step(slots)[0], x.state)
+
+    assert [row.status for row in rows_of(DECODE, OURS, Contender("rival", decode=prepare))] == ["ok", "wrong"]
+
+
+def test_a_failing_or_absent_rival_does_not_stop_the_case():
+    failing, absent, ours = rows_of(PREFILL, tampered(lambda out, state: 1 / 0), Contender("decoder"), OURS)
+    assert (failing.status, absent.status, ours.status) == ("failed", "unsupported", "ok")
+    assert "ZeroDivisionError" in failing.note
+    assert ours.us > 0
+
+
+def test_nothing_is_timed_when_the_recurrent_judge_is_wrong(monkeypatch):
+    decode = check.decode
+    monkeypatch.setattr(check, "decode", lambda *inputs, **options: decode(*inputs, **options, scale=0.251))
+    (measured,) = rows_of(PREFILL, OURS)
+    assert (measured.status, measured.us) == ("failed", None)
+    assert "float64" in measured.note
+
+
+@pytest.mark.parametrize(("rule", "bounded"), [("gdn", False), ("kda", False), ("kda", True)])
+def test_transformers_is_given_the_same_problem(rule, bounded):
+    pytest.importorskip("transformers")
+    case = dataclasses.replace(PREFILL, rule=rule, bounded=bounded, lengths=(70, 70), neg_eigval=True)
+    (measured,) = rows_of(case, *installed_rivals(CPU), seconds=0)
+    assert measured.contender == "transformers"
+    assert max(measured.out_error, measured.state_error) < 1e-4
+
+
+def test_samples_are_taken_in_abba_order_and_reduced_to_medians():
+    order = []
+
+    class Scripted:
+        def __init__(self, name, *times):
+            self.name, self.times = name, iter(times)
+
+        def sample(self):
+            order.append(self.name)
+            return Timing(next(self.times))
+
+    assert interleave([Scripted("A", 1, 900, 3, 1), Scripted("B", 5, 5, 7, 7)], -1) == [Timing(2), Timing(6)]
+    assert "".join(order) == "ABBAABBA"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [Case("prefill", "gdn", (512,), 16, 32), Case("decode", "gdn", (1,) * 8, 16, 32)])
+def test_a_gpu_adds_graphs_host_time_allocation_and_kernels(case):
+    (measured,) = rows_of(case, OURS, device=torch.device("cuda", 0), stages=True)
+    assert (measured.status, measured.note) == ("ok", "")
+    assert min(measured.graph_us, measured.host_us) > 0
+    result_mb = (512 * 32 * 128 * 2 + case.state_bytes) / 1e6 if case.kind == "prefill" else 0
+    assert measured.peak_mb - measured.scratch_mb == pytest.approx(result_mb, abs=2.2)  # the allocator rounds up
+    assert measured.stages
+
+
+def test_later_files_replace_the_rows_that_they_repeat(tmp_path):
+    paths = [tmp_path / "first.json", tmp_path / "second.json"]
+    results(row("a", "flashdelta", 30.0), row("a", "fla", 90.0)).save(paths[0])
+    results(row("a", "flashdelta", 20.0)).save(paths[1])
+    assert Results.load(paths) == results(row("a", "flashdelta", 20.0), row("a", "fla", 90.0))
+
+    results(device="Another card").save(paths[1])
+    with pytest.raises(ResultsError, match=r"Another card.*A card"):
+        Results.load(paths)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text[:100], "damaged or is not JSON"),
+        (lambda text: "[]", "not written by flashdelta bench"),
+        (lambda text: text.replace("flashdelta-bench", "other"), "not written by flashdelta bench"),
+        (lambda text: json.dumps(json.loads(text) | {"version": VERSION + 1}), "newer"),
+        (lambda text: json.dumps(json.loads(text) | {"version": None}), "damaged.*version"),
+        (lambda text: json.dumps(json.loads(text) | {"rows": [7]}), "damaged"),
+        (lambda text: text.replace('"floor_us": 10.0,', ""), "damaged.*floor_us"),
+        (lambda text: text.replace("30.0", '"fast"'), "damaged.*graph_us"),
+        (lambda text: text.replace('"gdn"', '"lstm"'), "damaged.*rule"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(spoil, message, tmp_path):
+    path = tmp_path / "run.json"
+    results(row("a", "flashdelta", 30.0)).save(path)
+    path.write_text(spoil(path.read_text()))
+    with pytest.raises(ResultsError, match=message):
+        Results.load([path])
+
+
+def test_the_report_ranks_us_against_the_best_rival_that_was_right():
+    text = report.markdown(
+        results(
+            row("a", "flashdelta", 20.0),
+            row("a", "fla", 90.0),
+            row("a", "cudnn", 40.0),
+            row("b", "flashdelta", 15.0),
+            row("b", "fla", 120.0),
+            row("b", "cudnn", None, status="wrong", note="off\nby | far"),
+            row("b", "vllm", None, status="unsupported"),
+        )
+    )
+    assert "| case | flashdelta | fla | cudnn | floor | over floor | speed-up |" in text
+    assert "| a | 20.0 | 90.0 | 40.0 | 10.0 | 2.00x | 2.00x |" in text
+    assert "| b | 15.0 | 120.0 | wrong | 10.0 | 1.50x | 8.00x |" in text
+    assert "| prefill | GDN | flashdelta | 2 | 4.00x | 2.00x |" in text
+    assert "| b | cudnn | wrong: off by \\| far |" in text
