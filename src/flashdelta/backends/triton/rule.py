@@ -20,7 +20,8 @@ def at_least(x: tl.tensor, floor: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp2(-LOG2_E * x))
+    root = tl.rsqrt(1.0 + tl.exp2(-LOG2_E * x))  # a division would add range checks
+    return root * root
 
 
 @triton.jit
