@@ -27,6 +27,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "heavy: too large for Triton's interpreter and the sync-free torch path on a CPU"
     )
+    config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.runtime.interpreter")
 
 
 def pytest_runtest_setup(item):

@@ -47,10 +47,15 @@ class Kernel:
     def size(self, full, *, interpreted):
         return interpreted if self.backend.interpreted else full
 
+    def length(self, tokens):
+        """Decode has no chunks, so in the interpreter, where every token is slow, a few reach all of its code."""
+        return min(tokens, 4) if self.backend.interpreted and self.phase == "decode" else tokens
+
     def case(self, rule="gdn", *, dims=None, dtype=torch.bfloat16, **options):
         """`make_case` on this back end's device. Skips the test if the back end refuses such a call."""
         name, device = self.backend
-        key_dim, value_dim = dims = dims or ((128, 128) if self.on_card else (32, 64))
+        key_dim, value_dim = dims = dims or ((128, 128) if self.on_card else self.size((32, 64), interpreted=(32, 8)))
+        options.setdefault("heads", self.size((1, 2), interpreted=(1, 1)))
         try:
             fd.select_backend(
                 self.phase, device=device, dtype=dtype, key_dim=key_dim, value_dim=value_dim, backend=name

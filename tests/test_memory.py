@@ -29,7 +29,7 @@ def reversed_axes(tensor):
 @pytest.mark.parametrize("pack_gates", [side_by_side, interleaved])
 @pytest.mark.parametrize("group", [1, 3])
 def test_slices_of_fused_projections_give_the_same_bits(kernel, group, pack_gates):
-    key_heads = kernel.size(16, interpreted=2)
+    key_heads = kernel.size(16, interpreted=1)
     options = {"gates": "softplus", "gate_dtype": torch.bfloat16, "state_dtype": torch.bfloat16}
     case = kernel.case(lengths=[5], heads=(key_heads, key_heads * group), **options)
     compact = kernel.run(with_pool(case, case["state"].tensor.contiguous()))
@@ -45,7 +45,7 @@ def test_slices_of_fused_projections_give_the_same_bits(kernel, group, pack_gate
 )
 @pytest.mark.parametrize("rule", ["gdn", "gdn2"])
 def test_any_view_gives_the_same_bits(kernel, rule, view):
-    case = kernel.case(rule, shape=(2, kernel.size(37, interpreted=6)), heads=(2, 2))
+    case = kernel.case(rule, shape=(2, kernel.length(37)), heads=(2, 2))
     compact = kernel.run(fork(case))
     case |= {name: view(tensor) for name, tensor in token_inputs(case).items()}
     assert_same_bits(kernel.check(case, out=view(torch.full_like(case["v"], math.nan))), compact)
@@ -75,7 +75,7 @@ def test_indices_may_be_columns_of_a_table(kernel):
 @pytest.mark.parametrize(("key_dim", "layout"), [(60, "vk"), (100, "kv")])
 def test_odd_head_sizes_stay_inside_their_rows(kernel, key_dim, layout):
     heads = kernel.size(12, interpreted=1)
-    case = kernel.case("kda", lengths=[33], heads=(heads, heads), dims=(key_dim, key_dim), layout=layout)
+    case = kernel.case("kda", lengths=[kernel.length(33)], heads=(heads, heads), dims=(key_dim, key_dim), layout=layout)
     case |= {name: surrounded(tensor, 8) for name, tensor in token_inputs(case).items()}
     kernel.check(case, out=surrounded(torch.full_like(case["v"], math.nan), 8))
 
@@ -91,7 +91,7 @@ def test_odd_head_sizes_stay_inside_their_rows(kernel, key_dim, layout):
     ids=["unaligned_slots", "heads_outermost", "padded_heads", "transposed_matrices"],
 )
 def test_a_strided_pool_is_updated_in_place(kernel, view):
-    case = kernel.case(lengths=[9, 2])
+    case = kernel.case(lengths=[kernel.length(9), 2], heads=(1, 2))
     kernel.check(with_pool(case, view(case["state"].tensor)))
 
 
@@ -125,7 +125,9 @@ def test_slots_beyond_2_to_the_31_elements(kernel):
 
 
 def test_tokens_beyond_2_to_the_31_elements(kernel):
-    case = kernel.case(shape=(2112,), cu_seqlens=[0 if kernel.on_card else 2040, 2112], heads=(1, 1))
+    case = kernel.case(
+        shape=(2112,), cu_seqlens=[0 if kernel.on_card else 2112 - kernel.length(72), 2112], heads=(1, 1)
+    )
     compact = kernel.run(fork(case))
     rows = case["q"].new_empty(2112, 1, 2**20)
     for column, name in enumerate("qkv"):

@@ -12,13 +12,18 @@ import flashdelta as fd
 ONE_HEAD = {"heads": (1, 1), "pool_slots": 1, "slots": [0]}
 
 
+def wide_keys(kernel):
+    return 128, kernel.size(128, interpreted=8)
+
+
 def set_strength(case, value):
     for name in {"beta", "w"} & case.keys():
         case[name].fill_(value)
 
 
 def check_moving_average(kernel, rule, beta, tokens):
-    case = kernel.case(rule, lengths=[tokens], scale=1.0, **ONE_HEAD)
+    # Only V entries of the state are not zero, and a handful would be too few to measure an error by.
+    case = kernel.case(rule, lengths=[tokens], dims=None if kernel.on_card else (32, 64), scale=1.0, **ONE_HEAD)
     for name in "qk":
         set_basis(case[name], 0)
     case["g"].zero_()
@@ -36,7 +41,7 @@ def check_moving_average(kernel, rule, beta, tokens):
 @pytest.mark.parametrize("beta", [0.9, 0.99, 1.0])
 @pytest.mark.parametrize("rule", RULES)
 def test_one_repeated_key_gives_a_moving_average(kernel, rule, beta):
-    check_moving_average(kernel, rule, beta, tokens=64)
+    check_moving_average(kernel, rule, beta, tokens=kernel.length(64))
 
 
 @pytest.mark.heavy
@@ -59,7 +64,7 @@ def test_nearly_equal_keys(prefill, rule, beta):
 @pytest.mark.parametrize("log_decay", [0, -3, -5, -6, -30, -2661, -math.inf])
 @pytest.mark.parametrize("rule", RULES)
 def test_any_constant_decay(kernel, rule, log_decay):
-    tokens = kernel.size(129, interpreted=65 if kernel.phase == "prefill" else 5)
+    tokens = kernel.length(kernel.size(129, interpreted=65))
     case = kernel.case(rule, lengths=[tokens], **ONE_HEAD)
     case["g"].fill_(log_decay)
     kernel.check(case)
@@ -67,7 +72,7 @@ def test_any_constant_decay(kernel, rule, log_decay):
 
 @pytest.mark.parametrize("log_decay", [-30, -2661])
 def test_a_total_decay_leaves_only_the_current_token(kernel, log_decay):
-    case = kernel.case("kda", lengths=[kernel.size(129, interpreted=33)], scale=1.0, **ONE_HEAD)
+    case = kernel.case("kda", lengths=[kernel.length(129)], scale=1.0, **ONE_HEAD)
     case["g"].fill_(log_decay)
     similarity = torch.cosine_similarity(case["q"].double(), case["k"].double(), dim=-1)
     assert_close(kernel.run(case).out, (case["beta"] * similarity)[..., None] * case["v"], kernel.tolerance(case))
@@ -75,7 +80,7 @@ def test_a_total_decay_leaves_only_the_current_token(kernel, log_decay):
 
 @pytest.mark.parametrize("rule", ["kda", "gdn2"])
 def test_channels_that_never_decay_beside_channels_that_reset(kernel, rule):
-    case = kernel.case(rule, lengths=[kernel.size(129, interpreted=65)], **ONE_HEAD)
+    case = kernel.case(rule, lengths=[kernel.length(129)], **ONE_HEAD)
     case["g"].zero_()[..., ::2] = -2661
     kernel.check(case)
 
@@ -100,14 +105,14 @@ def test_saturated_raw_gates(kernel, gates, rule):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_partial_last_chunk_with_fast_decay(kernel, rule):
-    lengths = [1, 15, 17] if kernel.backend.interpreted and kernel.phase == "decode" else [1, 15, 17, 63, 65, 100]
+    lengths = [kernel.length(n) for n in (1, 15, 17, 63, 65, 100)]
     case = kernel.case(rule, lengths=lengths, heads=(1, 1))
     case["g"].fill_(-10)
     kernel.check(case)
 
 
 def large_state_case(kernel, tokens, value, beta):
-    case = kernel.case(lengths=[tokens], dims=(128, 128), dtype=torch.float16, **ONE_HEAD)
+    case = kernel.case(lengths=[kernel.length(tokens)], dims=wide_keys(kernel), dtype=torch.float16, **ONE_HEAD)
     set_basis(case["q"], 0)
     case["g"].zero_()
     case["beta"].fill_(beta)
@@ -162,7 +167,7 @@ def test_the_sigmoid_of_a_bf16_beta_is_not_rounded(kernel, dtype):
 )
 def test_the_norm_adds_its_epsilon_under_the_root_in_fp32(kernel, first, rest, unit_first, unit_rest):
     # fp16 rounds 1e-3 to 1.0004e-3, so the tiny key comes out just above the root of a half.
-    case = kernel.case(lengths=[1], dims=(128, 128), dtype=torch.float16, **ONE_HEAD)
+    case = kernel.case(lengths=[1], dims=wide_keys(kernel), dtype=torch.float16, **ONE_HEAD)
     case["k"].fill_(rest)[..., 0] = first
     case["beta"].fill_(1)
     state = write_one_token(kernel, case)
@@ -175,6 +180,7 @@ def test_g_is_a_log_decay_and_is_applied_exactly_once(kernel, rule):
     # No other test has this pool size, so the call also builds a new plan.
     case = kernel.case(rule, lengths=[1], pool_slots=11, slots=[7])
     case["state"].tensor.fill_(1)
+    set_basis(case["q"], 0)
     case["g"].fill_(-1)
     set_strength(case, 0)
     assert_close(kernel.check(case).state[7], 0.367879, DECODE_TOLERANCE)

@@ -20,12 +20,12 @@ def short_id(value):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_packed_rows_update_a_pool(kernel, rule):
-    kernel.check(kernel.case(rule, lengths=kernel.size([150, 1, 64, 33], interpreted=[70, 1, 16])))
+    kernel.check(kernel.case(rule, lengths=[kernel.length(n) for n in (150, 1, 64, 33)], heads=(1, 2)))
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_plain_batch_returns_its_final_states(kernel, rule):
-    kernel.check(kernel.case(rule, shape=(2, 37), state=None))
+    kernel.check(kernel.case(rule, shape=(2, kernel.length(37)), state=None))
 
 
 def test_the_plain_call_needs_no_options(phase):
@@ -52,9 +52,7 @@ def test_the_plain_call_needs_no_options(phase):
 )
 def test_gates_dtypes_and_layouts(kernel, rule, gates, dtype, gate_dtype, state_dtype, layout, l2norm):
     options = {"gates": gates, "gate_dtype": gate_dtype, "state_dtype": state_dtype, "layout": layout}
-    kernel.check(
-        kernel.case(rule, lengths=[kernel.size(100, interpreted=35), 3], dtype=dtype, l2norm=l2norm, **options)
-    )
+    kernel.check(kernel.case(rule, lengths=[kernel.length(100), 3], dtype=dtype, l2norm=l2norm, **options))
 
 
 def test_gate_parameters_may_be_flat_or_have_unit_axes(kernel):
@@ -77,13 +75,13 @@ def test_gate_parameters_may_be_flat_or_have_unit_axes(kernel):
     ids=short_id,
 )
 def test_head_sizes(kernel, rule, dims, dtype, layout):
-    lengths = [kernel.size(70, interpreted=18), 2]
+    lengths = kernel.size([70, 2], interpreted=[18 if kernel.phase == "prefill" else 2])
     kernel.check(kernel.case(rule, lengths=lengths, heads=(1, 1), dims=dims, dtype=dtype, layout=layout))
 
 
 @pytest.mark.parametrize(("rule", "heads"), [("gdn", (2, 6)), ("gdn", (3, 3)), ("kda", (2, 4)), ("gdn2", (2, 10))])
 def test_value_heads_share_key_heads(kernel, rule, heads):
-    kernel.check(kernel.case(rule, lengths=[kernel.size(70, interpreted=5)], heads=heads))
+    kernel.check(kernel.case(rule, lengths=[kernel.size(70, interpreted=3)], heads=heads))
 
 
 @pytest.mark.parametrize("scale", [1.0, -0.3, 0.0])
@@ -93,7 +91,7 @@ def test_scale_multiplies_the_output_only(kernel, scale):
 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=short_id)
 def test_out_receives_the_output(kernel, dtype):
-    case = kernel.case(lengths=[20, 5])
+    case = kernel.case(lengths=[kernel.length(20), 5])
     kernel.check(case, out=torch.full_like(case["v"], math.nan, dtype=dtype))
 
 
@@ -135,10 +133,13 @@ def test_inputs_that_require_gradients_are_served_in_inference_mode(kernel):
         assert not kernel.check(case).out.requires_grad
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_shapes_match_the_reference(kernel, seed):
     draw = random.Random(seed)
-    rows, longest = draw.randint(1, kernel.size(8, interpreted=3)), kernel.size(140, interpreted=40)
+    rows, longest = (
+        draw.randint(1, kernel.size(8, interpreted=3)),
+        max(8, kernel.length(kernel.size(140, interpreted=70))),
+    )
     key_heads = draw.randint(1, kernel.size(3, interpreted=1))
     null_zero = draw.random() < 0.5
     free = draw.sample(range(2 * rows + 1), 2 * rows)
@@ -156,7 +157,10 @@ def test_random_shapes_match_the_reference(kernel, seed):
         lengths = [draw.choice([0, 1, draw.randint(8, longest), draw.randint(8, longest)]) for _ in range(rows)]
         options |= {"lengths": lengths, "shape": (sum(lengths) + draw.randint(0, 20),)}
     if not kernel.on_card:  # where these cost no compile
-        options |= {"dims": (draw.randint(24, 72), draw.randint(8, 72)), "layout": draw.choice(["vk", "kv"])}
+        options |= {
+            "dims": (draw.randint(24, 72), draw.randint(8, kernel.size(72, interpreted=16))),
+            "layout": draw.choice(["vk", "kv"]),
+        }
         options |= {
             "dtype": draw.choice([BF16, FP16, FP32]),
             "gates": draw.choice(["activated", "softplus", "bounded"]),

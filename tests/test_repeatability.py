@@ -23,7 +23,7 @@ def run_in_two_calls(prefill, case, cut):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_second_run_gives_the_same_bits(kernel, rule):
-    case = kernel.case(rule, lengths=[kernel.size(100, interpreted=20), 3])
+    case = kernel.case(rule, lengths=[kernel.length(100), 3])
     assert_same_bits(kernel.run(fork(case)), kernel.run(fork(case)))
 
 

@@ -17,9 +17,9 @@ def changed_slots(kernel, case):
 
 
 @pytest.mark.parametrize("state", ["pool", "tensor", None])
-@pytest.mark.parametrize("cu_seqlens", [[0, 0, 65, 65, 65, 130, 130], [0, 0, 0]], ids=["some", "all"])
-def test_empty_rows_keep_their_states(kernel, cu_seqlens, state):
-    case = kernel.case(shape=(cu_seqlens[-1],), cu_seqlens=cu_seqlens, heads=(1, 1), state=state)
+@pytest.mark.parametrize("lengths", [[0, 65, 0, 0, 65, 0], [0, 0]], ids=["some", "all"])
+def test_empty_rows_keep_their_states(kernel, lengths, state):
+    case = kernel.case(lengths=[kernel.length(n) for n in lengths], state=state)
     result = kernel.check(case)
     if state != "pool":
         assert same_bits(result.state[0], case["state"][0] if state else torch.zeros_like(result.state[0]))
@@ -99,8 +99,8 @@ def test_nan_in_null_rows_reaches_nothing(kernel, packed):
 @pytest.mark.parametrize("start", [0, 5])
 @pytest.mark.parametrize("rule", RULES)
 def test_nan_in_padding_reaches_nothing(kernel, rule, start):
-    end = kernel.size(70, interpreted=20)
-    case = kernel.case(rule, shape=(128,), cu_seqlens=[start, end], heads=(1, 1))
+    end = start + kernel.length(70)
+    case = kernel.case(rule, shape=(end + kernel.length(58),), cu_seqlens=[start, end])
     clean = kernel.run(fork(case))
     for tensor in token_inputs(case).values():
         tensor[:start], tensor[end:] = math.nan, math.nan
@@ -110,14 +110,14 @@ def test_nan_in_padding_reaches_nothing(kernel, rule, start):
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize("rule", RULES)
 def test_one_rows_nan_never_reaches_another(kernel, rule, poison):
-    case = kernel.case(rule, lengths=[11, 11, 19], heads=(1, 1))
+    case = kernel.case(rule, lengths=[3, 3, kernel.length(40)])
     clean = kernel.run(fork(case))
-    for tensor in token_inputs(take_tokens(case, slice(11, 22))).values():
+    for tensor in token_inputs(take_tokens(case, slice(3, 6))).values():
         tensor.fill_(poison)
     case["state"].tensor[2] = poison
     out, state = kernel.run(case)
-    assert not out[11:22].isfinite().any()
-    for tokens, slot in ((slice(11), 3), (slice(22, None), 1)):
+    assert not out[3:6].isfinite().any()
+    for tokens, slot in ((slice(3), 3), (slice(6, None), 1)):
         assert same_bits(out[tokens], clean.out[tokens])
         assert same_bits(state[slot], clean.state[slot])
 
@@ -166,7 +166,7 @@ def test_64_bit_indices_are_not_truncated(kernel):
     ids=lambda offsets: ",".join(map(str, offsets)),
 )
 def test_bad_offsets_make_their_rows_null(kernel, cu_seqlens, state):
-    kernel.check(kernel.case(shape=(40,), cu_seqlens=cu_seqlens, heads=(1, 1), state=state))
+    kernel.check(kernel.case(shape=(40,), cu_seqlens=cu_seqlens, state=state))
 
 
 @pytest.mark.heavy
