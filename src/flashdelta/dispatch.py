@@ -46,8 +46,26 @@ def _triton_refusal(request: _Request) -> str | None:
     return None
 
 
+def _sm90_refusal(request: _Request) -> str | None:
+    device = request.device
+    if device.arch != "sm_90":
+        return f"it needs an H100 or H200 (sm_90), and the device is {device.arch}"
+    if not device.nvrtc:
+        return "NVRTC or cuda-bindings is not installed"
+    if not device.triton or device.interpreted:
+        return "its schedule needs Triton, installed and not in the interpreter"
+    if request.phase != "prefill":
+        return "it only has a prefill kernel"
+    if request.dtype == torch.float32:
+        return "it needs bf16 or fp16 activations"
+    if request.key_dim != 128 or request.value_dim != 128:
+        return f"it needs K = V = 128, and the call has K = {request.key_dim}, V = {request.value_dim}"
+    return None
+
+
 # Fastest first.
 _REFUSALS: dict[str, Callable[[_Request], str | None]] = {
+    "sm90": _sm90_refusal,
     "triton": _triton_refusal,
     "torch": lambda _: None,
 }

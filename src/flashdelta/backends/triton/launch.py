@@ -133,6 +133,15 @@ class Program:
                 step.load()(tensors, 0)
 
 
+def settle_cache_keys(*kernels: Any) -> list[str]:
+    """Hash kernels in a fixed order.
+
+    Triton's hash of a kernel depends on which of its helpers were hashed before. Left to the order of a program's
+    calls, it would miss the disk cache in another process.
+    """
+    return [] if INTERPRETED else [kernel.cache_key for kernel in kernels]
+
+
 def _declare(argument: Any) -> tuple[Any, Any]:
     if isinstance(argument, Pointer):
         return "*" + _TYPE_NAMES[argument.dtype], argument.alignment

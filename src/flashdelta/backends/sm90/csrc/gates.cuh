@@ -1,0 +1,37 @@
+// The gates and norms of the three rules.
+#pragma once
+
+#include "fragment.cuh"
+#include "params.cuh"
+
+constexpr float kLog2E = 1.4426950409f;
+constexpr float kL2Epsilon = 1e-6f;
+
+// One head's decay gate. It returns the log2 decay times a constant factor.
+struct DecayGate {
+  float input_scale, output_scale;
+
+  DEVICE DecayGate(const Params& params, int head, float factor) {
+    const float rate = params.A_log ? fast_exp2(kLog2E * to_float(params.A_log[head])) : 1.f;
+    input_scale = kBounded ? -kLog2E * rate : kLog2E;
+    output_scale = kBounded ? fast_reciprocal(kLog2E * params.lower_bound * factor) : kSoftplus ? -rate * factor : kLog2E * factor;
+  }
+
+  DEVICE float bias(const Params& params, int index) const {
+    return params.dt_bias ? input_scale * to_float(params.dt_bias[index]) : 0.f;
+  }
+
+  DEVICE float operator()(float g, float bias) const {
+    if constexpr (!kBounded && !kSoftplus) return g * output_scale;
+    const float x = fmaf(g, input_scale, bias);
+    if constexpr (kBounded) return fast_reciprocal(fmaf(fast_exp2(x), output_scale, output_scale));
+    // A minimax fit of log2(1 + e) / e on [0, 1], within 7e-5. The hardware logarithm would lose slow decays.
+    const float e = fast_exp2(-fabsf(x));
+    const float series = kLog2E + e * (-0.71813675f + e * (0.44611677f + e * (-0.23279721f + e * 0.06218894f)));
+    return fmaf(series, e, fmaxf(x, 0.f)) * output_scale;
+  }
+};
+
+DEVICE float write_gate(float w) { return kRawBeta ? fast_reciprocal(1.f + fast_exp2(-kLog2E * w)) : w; }
+DEVICE float erase_gate(const Params& params, float beta) { return kRawBeta ? params.beta_factor * write_gate(beta) : beta; }
+DEVICE float inverse_norm(const Params& params, float squares) { return params.l2norm ? fast_rsqrt(squares + kL2Epsilon) : 1.f; }

@@ -1,0 +1,35 @@
+// The fused Hopper prefill: one persistent block on each SM, with three warp roles around a ring of chunks.
+//
+//   warp 15      loader    TMA: device memory -> tiles            waits `released`, signals `loaded`
+//   warps 8-14   prepare   gates, norms, products, inverse        waits `loaded`, signals `prepared`
+//   warps 0-7    scan      state in wgmma accumulators, output    waits `prepared`, signals `released`
+#include "loader.cuh"
+#include "prepare.cuh"
+#include "scan.cuh"
+
+constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + 1);
+constexpr int kScanRegisters = SCAN_REGISTERS, kPrepareRegisters = 256 - kScanRegisters;
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    fused_prefill(const __grid_constant__ Maps maps, const __grid_constant__ Params params) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x < kLoadedBarriers) initialize(shared.loaded[threadIdx.x], 1);
+  if (threadIdx.x < kStages) initialize(shared.prepared[threadIdx.x], 1), initialize(shared.released[threadIdx.x], kScanWarps);
+  fence_async_proxy();
+  __syncthreads();
+
+  const int warp = from_lane(threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
+  if (warp < kScanWarps) {
+    grow_registers<kScanRegisters>();
+    scan_jobs(params, shared, warp);
+  } else {
+    shrink_registers<kPrepareRegisters>();
+    if (warp == kScanWarps + kPrepareWarps) {
+      if (elect_one()) Loader(maps, params, shared).run();
+    } else if constexpr (kChannelDecay) {
+      prepare_chunks<ChannelDecay>(params, shared, warp - kScanWarps);
+    } else {
+      prepare_chunks<ScalarDecay>(params, shared, warp - kScanWarps);
+    }
+  }
+}

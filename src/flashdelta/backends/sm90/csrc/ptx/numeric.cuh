@@ -1,0 +1,54 @@
+// Conversions, packed arithmetic and the special-function unit.
+#pragma once
+
+template <class T> DEVICE float2 unpack(u32 pair) {
+  if constexpr (kSame<T, bf16>) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  float2 x;
+  asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(x.x), "=f"(x.y) : "r"(pair));
+  return x;
+}
+
+template <class T> DEVICE u32 pack(float2 x) {
+  u32 pair;
+  if constexpr (kSame<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x.x), "f"(x.y));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x.x), "f"(x.y));
+  return pair;
+}
+
+// Infinities become the largest finite values. NaN stays NaN.
+DEVICE u32 pack_finite_f16(float2 x) {
+  u32 pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x.x), "f"(x.y));
+  return pair;
+}
+
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Both maximums pass NaN on.
+DEVICE u32 maximum_f16(u32 a, u32 b) {
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}

@@ -1,0 +1,59 @@
+"""Runs the sm90 back end on CPU tensors: its CUDA source compiled by g++, and its Triton kernels interpreted."""
+
+import contextlib
+import ctypes
+import functools
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from flashdelta import Device, dispatch, plans
+from flashdelta.backends.sm90 import kernel, nvrtc
+
+HERE = Path(__file__).parent
+COMPILER = shutil.which("g++")
+_HOPPER = Device(arch="sm_90")
+_TENSOR_MAP = struct.Struct("Q4q88x")
+
+
+@functools.cache
+def _library(source, macros):
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "kernel.so")
+        flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-Wno-psabi", "-shared", "-fPIC", f"-I{HERE}", f"-I{nvrtc.SOURCES}"]
+        defines = [f"-DKERNEL_SOURCE=<{source}>"] + [f"-D{name}={value}" for name, value in macros]
+        subprocess.run([COMPILER, *flags, *defines, HERE / "launch.cpp", "-o", binary], check=True)
+        library = ctypes.CDLL(binary)
+    library.launch.restype = ctypes.c_bool
+    return library
+
+
+@contextlib.contextmanager
+def standing_in(enabled=True):
+    """Within this context the sm90 back end takes the CPU for a Hopper card."""
+    if enabled and COMPILER is None:
+        pytest.skip("the emulator needs g++")
+    refusal = dispatch._REFUSALS["sm90"]
+    with pytest.MonkeyPatch.context() as patch:
+        if enabled:
+            patch.setitem(dispatch._REFUSALS, "sm90", lambda request: refusal(request._replace(device=_HOPPER)))
+            patch.setattr(kernel.FusedLaunch, "load", _load)
+            patch.setattr(plans, "_plans", {})
+        yield
+
+
+def _load(launch):
+    library = _library(launch.source, launch.macros())
+
+    def run(tensors, _stream):
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        maps = bytearray(6 * _TENSOR_MAP.size)
+        for index, shape in launch.tensor_maps().items():
+            _TENSOR_MAP.pack_into(maps, index * _TENSOR_MAP.size, addresses[index], shape.sizes[0], *shape.strides, shape.itemsize)
+        assert library.launch(bytes(maps), launch.params().pack(addresses), launch.blocks), "the kernel deadlocked"
+
+    return run

@@ -1,0 +1,236 @@
+// Stands in for the kernel's ptx.cuh, so that its CUDA source runs on a CPU.
+//
+// Each thread of a block is a fiber. Warp instructions meet at a rendezvous and follow the PTX manual's fragment
+// layouts. Copies and wgmma complete at once, so this checks indexing, arithmetic and deadlock, but not fences.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+
+#include "types.cuh"
+
+#define DEVICE inline
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+using std::min;
+
+struct Index { unsigned x; };
+inline Index threadIdx, blockIdx, gridDim;
+
+namespace emulator {
+
+constexpr int kThreads = 512;
+inline ucontext_t scheduler, fibers[kThreads];
+inline long progress;  // stops growing in a deadlock
+alignas(1024) inline char shared[227 * 1024];
+
+template <class F> void block_until(F ready) {
+  while (!ready()) swapcontext(&fibers[threadIdx.x], &scheduler);
+  ++progress;
+}
+
+// Returns every lane's value. Two buffers suffice, as no lane gets more than one exchange ahead.
+template <class T> const T* exchange(const T& value) {
+  alignas(16) static char values[kThreads / 32][2][32 * 64];
+  static long arrivals[kThreads / 32];
+  static_assert(sizeof(T) <= 64);
+  const int warp = threadIdx.x / 32;
+  const long round = arrivals[warp]++ / 32;
+  ++progress;
+  T* all = reinterpret_cast<T*>(values[warp][round % 2]);
+  all[threadIdx.x % 32] = value;
+  block_until([&] { return arrivals[warp] >= 32 * (round + 1); });
+  return all;
+}
+
+inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
+
+struct BarrierState { int bytes; char expected, pending, parity; };
+struct Tensor { const char* base; i64 tokens, token_stride, head_stride, itemsize; };
+
+inline void settle(Barrier& barrier, int arrivals, int bytes) {
+  auto& state = reinterpret_cast<BarrierState&>(barrier);
+  state.pending -= arrivals, state.bytes += bytes;
+  if (state.pending == 0 && state.bytes == 0) state.pending = state.expected, state.parity ^= 1;
+}
+
+}  // namespace emulator
+
+inline int lane() { return threadIdx.x % 32; }
+inline float __uint_as_float(u32 x) { return std::bit_cast<float>(x); }
+inline u32 __float_as_uint(float x) { return std::bit_cast<u32>(x); }
+inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
+inline void __syncwarp() { emulator::exchange(0); }
+template <class T> T __shfl_sync(u32, T x, int source) { return emulator::exchange(x)[source & 31]; }
+template <class T> T __shfl_xor_sync(u32, T x, int mask) { return emulator::exchange(x)[lane() ^ mask]; }
+
+inline bool __all_sync(u32, bool x) {
+  const bool* all = emulator::exchange(x);
+  return std::count(all, all + 32, true) == 32;
+}
+
+inline void __syncthreads() {
+  static long arrivals;
+  const long round = arrivals++ / emulator::kThreads;
+  ++emulator::progress;
+  emulator::block_until([&] { return arrivals >= emulator::kThreads * (round + 1); });
+}
+
+// numeric.cuh
+
+template <class T> float widen(u16 x) {
+  return kSame<T, bf16> ? __uint_as_float(u32(x) << 16) : float(std::bit_cast<_Float16>(x));
+}
+
+template <class T> u32 narrow(float x) {
+  if (!kSame<T, bf16>) return std::bit_cast<u16>(_Float16(x));
+  const u32 bits = __float_as_uint(x);
+  return std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T> float2 unpack(u32 pair) { return {widen<T>(pair), widen<T>(pair >> 16)}; }
+template <class T> u32 pack(float2 x) { return narrow<T>(x.x) | narrow<T>(x.y) << 16; }
+inline float maximum(float a, float b) { return std::isnan(a) || a > b ? a : b; }
+inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0.f : x; }
+inline float fast_exp2(float x) { return flushed(std::exp2(x)); }
+inline float fast_reciprocal(float x) { return flushed(1 / x); }
+inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
+
+inline u32 pack_finite_f16(float2 x) {
+  return pack<f16>({std::clamp(x.x, -65504.f, 65504.f), std::clamp(x.y, -65504.f, 65504.f)});
+}
+
+inline u32 multiply_bf16(u32 a, u32 b) {
+  const float2 x = unpack<bf16>(a), y = unpack<bf16>(b);
+  return pack<bf16>({x.x * y.x, x.y * y.y});
+}
+
+inline u32 maximum_f16(u32 a, u32 b) {
+  const float2 x = unpack<f16>(a), y = unpack<f16>(b);
+  return pack<f16>({maximum(x.x, y.x), maximum(x.y, y.y)});
+}
+
+// sync.cuh
+
+template <class T> T& shared_memory() { return *reinterpret_cast<T*>(emulator::shared); }
+inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared; }
+inline void arrive(Barrier& barrier) { emulator::settle(barrier, 1, 0); }
+inline void arrive_expecting(Barrier& barrier, int bytes) { emulator::settle(barrier, 1, bytes); }
+inline void fence_async_proxy() {}
+inline bool elect_one() { return lane() == 0; }
+template <int> void grow_registers() {}
+template <int> void shrink_registers() {}
+
+inline void initialize(Barrier& barrier, int arrivals) {
+  reinterpret_cast<emulator::BarrierState&>(barrier) = {0, char(arrivals), char(arrivals), 0};
+}
+
+inline void wait(Barrier& barrier, int parity) {
+  emulator::block_until([&] { return reinterpret_cast<emulator::BarrierState&>(barrier).parity != parity; });
+}
+
+// tma.cuh
+
+inline void load_box(void* box, const TensorMap& map, int token, int head, int channel, Barrier& landed) {
+  const auto& tensor = reinterpret_cast<const emulator::Tensor&>(map);
+  for (int row = 0; row < 16; ++row, ++token) {
+    const i64 start = (token * tensor.token_stride + head * tensor.head_stride + channel) * tensor.itemsize;
+    for (int byte = 0; byte < 128; ++byte)
+      emulator::shared[emulator::swizzled(shared_address(box) + 128 * row + byte)] =
+          token >= 0 && token < tensor.tokens ? tensor.base[start + byte] : 0;
+  }
+  emulator::settle(landed, 0, -16 * 128);
+}
+
+inline void prefetch_to_l2(const void*, int) {}
+
+// mma.cuh
+
+template <bool kTransposed> u16& block_element(u16* const* rows, int block, int which) {
+  const int row = lane() / 4, column = lane() % 4 * 2 + which;
+  return kTransposed ? rows[8 * block + column][row] : rows[8 * block + row][column];
+}
+
+template <bool kTransposed = false> Packed load_blocks(void* row) {
+  u16* const* rows = emulator::exchange(static_cast<u16*>(row));
+  Packed x;
+  for (int b = 0; b < 4; ++b)
+    x.block[b] = block_element<kTransposed>(rows, b, 0) | u32(block_element<kTransposed>(rows, b, 1)) << 16;
+  __syncwarp();
+  return x;
+}
+
+template <bool kTransposed = false> void store_blocks(void* row, const Packed& x) {
+  u16* const* rows = emulator::exchange(static_cast<u16*>(row));
+  for (int b = 0; b < 4; ++b)
+    for (int which = 0; which < 2; ++which) block_element<kTransposed>(rows, b, which) = x.block[b] >> 16 * which;
+}
+
+// sum + a b^T for this lane's four entries, given a(row, k) and b(column, k).
+template <class A, class B> Stacked multiply(int depth, A a, B b, Stacked sum) {
+  const int row = lane() / 4, column = lane() % 4 * 2;
+  for (int k = 0; k < depth; ++k) {
+    const float top = a(row, k), bottom = a(row + 8, k), left = b(column, k), right = b(column + 1, k);
+    sum.top.x += top * left, sum.top.y += top * right, sum.bottom.x += bottom * left, sum.bottom.y += bottom * right;
+  }
+  return sum;
+}
+
+template <class T> float entry(const Packed& held, int row, int k) { return widen<T>(held.block[row / 8 + k / 8 * 2] >> k % 2 * 16); }
+inline int holder(int row, int k) { return row % 8 * 4 + k % 8 / 2; }
+
+template <class T> Stacked mma(const Packed& a, u32 left, u32 right, Stacked sum = {}) {
+  struct Operands { Packed a, b; };
+  const Operands* all = emulator::exchange(Operands{a, {left, 0, right, 0}});
+  return multiply(16, [&](int i, int k) { return entry<T>(all[holder(i, k)].a, i, k); },
+                  [&](int j, int k) { return entry<T>(all[holder(j, k)].b, j, k); }, sum);
+}
+
+inline Stacked mma_tf32(const Stacked& a, float2 b, Stacked sum = {}) {
+  struct Operands { Stacked a; float2 b; };
+  const Operands* all = emulator::exchange(Operands{a, b});
+  const auto tf32 = [](float2 pair, int k) { return __uint_as_float(__float_as_uint(k % 2 ? pair.y : pair.x) & ~0x1fff); };
+  return multiply(8, [&](int i, int k) { return tf32(i < 8 ? all[holder(i, k)].a.top : all[holder(i, k)].a.bottom, k); },
+                  [&](int j, int k) { return tf32(all[holder(j, k)].b, k); }, sum);
+}
+
+// wgmma.cuh
+
+inline u64 describe_operand(const void* start, int next_columns) { return u64(next_columns) << 32 | shared_address(start); }
+inline u64 advance_operand(u64 operand, int bytes) { return operand + bytes; }
+inline void begin_products() {}
+inline void commit_products() {}
+template <class T> void pin(T&) {}
+template <class T> void await_products(T&) {}
+
+inline float operand_entry(u64 operand, int row, int column) {
+  const u32 address = u32(operand) + column / 64 * (operand >> 32) + 128 * row + column % 64 * 2;
+  return widen<bf16>(*reinterpret_cast<u16*>(emulator::shared + emulator::swizzled(address)));
+}
+
+template <int kCount, class B> void multiply_async(Stacked (&sums)[kCount], const Packed& a, B b) {
+  const Packed* all = emulator::exchange(a);
+  for (int n = 0; n < kCount; ++n)
+    sums[n] = multiply(16, [&](int i, int k) { return entry<bf16>(all[holder(i, k)], i, k); },
+                       [&](int j, int k) { return b(8 * n + j, k); }, sums[n]);
+}
+
+template <bool kAccumulate> void multiply_by_rows(Stacked (&sums)[4], const Packed& a, u64 b) {
+  if (!kAccumulate) std::fill_n(sums, 4, Stacked{});
+  multiply_async(sums, a, [&](int j, int k) { return operand_entry(b, j, k); });
+}
+
+inline void multiply_by_columns(Stacked (&sums)[16], const Packed& a, u64 b) {
+  multiply_async(sums, a, [&](int j, int k) { return operand_entry(b, k, j); });
+}
