@@ -17,7 +17,7 @@ from flashdelta.backends.sm90 import kernel, nvrtc
 HERE = Path(__file__).parent
 COMPILER = shutil.which("g++")
 _HOPPER = Device(arch="sm_90")
-_TENSOR_MAP = struct.Struct("Q4q88x")
+_TENSOR_MAP = struct.Struct("Q5q80x")
 
 
 @functools.cache
@@ -46,14 +46,19 @@ def standing_in(enabled=True):
         yield
 
 
+def _tensor_map(mapped, addresses):
+    if mapped is None:
+        return bytes(_TENSOR_MAP.size)
+    index, shape = mapped
+    return _TENSOR_MAP.pack(addresses[index], shape.sizes[0], *shape.strides, shape.itemsize, shape.box_tokens)
+
+
 def _load(launch):
     library = _library(launch.source, launch.macros())
 
     def run(tensors, _stream):
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        maps = bytearray(6 * _TENSOR_MAP.size)
-        for index, shape in launch.tensor_maps().items():
-            _TENSOR_MAP.pack_into(maps, index * _TENSOR_MAP.size, addresses[index], shape.sizes[0], *shape.strides, shape.itemsize)
-        assert library.launch(bytes(maps), launch.params().pack(addresses), launch.blocks), "the kernel deadlocked"
+        maps = b"".join(_tensor_map(mapped, addresses) for mapped in launch.tensor_maps())
+        assert library.launch(maps, launch.params().pack(addresses), launch.blocks), "the kernel deadlocked"
 
     return run

@@ -57,7 +57,7 @@ template <class T> const T* exchange(const T& value) {
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
 struct BarrierState { int bytes; char expected, pending, parity; };
-struct Tensor { const char* base; i64 tokens, token_stride, head_stride, itemsize; };
+struct Tensor { char* base; i64 tokens, token_stride, head_stride, itemsize, box_tokens; };
 
 inline void settle(Barrier& barrier, int arrivals, int bytes) {
   auto& state = reinterpret_cast<BarrierState&>(barrier);
@@ -111,6 +111,13 @@ inline u32 pack_finite_f16(float2 x) {
   return pack<f16>({std::clamp(x.x, -65504.f, 65504.f), std::clamp(x.y, -65504.f, 65504.f)});
 }
 
+inline float truncate_to_tf32(float x) { return __uint_as_float(__float_as_uint(x) & ~0x1fff); }
+
+inline float round_to_tf32(float x) {
+  const u32 bits = __float_as_uint(x);
+  return std::isnan(x) ? x : truncate_to_tf32(__uint_as_float(bits + 0xfff + (bits >> 13 & 1)));
+}
+
 inline u32 multiply_bf16(u32 a, u32 b) {
   const float2 x = unpack<bf16>(a), y = unpack<bf16>(b);
   return pack<bf16>({x.x * y.x, x.y * y.y});
@@ -128,6 +135,7 @@ inline u32 shared_address(const void* pointer) { return static_cast<const char*>
 inline void arrive(Barrier& barrier) { emulator::settle(barrier, 1, 0); }
 inline void arrive_expecting(Barrier& barrier, int bytes) { emulator::settle(barrier, 1, bytes); }
 inline void fence_async_proxy() {}
+inline void follow_previous_kernel() {}
 inline bool elect_one() { return lane() == 0; }
 template <int> void grow_registers() {}
 template <int> void shrink_registers() {}
@@ -142,17 +150,28 @@ inline void wait(Barrier& barrier, int parity) {
 
 // tma.cuh
 
-inline void load_box(void* box, const TensorMap& map, int token, int head, int channel, Barrier& landed) {
+// Calls visit(byte in shared memory, byte in the tensor or null) over a box, and returns its size.
+template <class F> int for_each_byte(const void* box, const TensorMap& map, int token, int head, int channel, F visit) {
   const auto& tensor = reinterpret_cast<const emulator::Tensor&>(map);
-  for (int row = 0; row < 16; ++row, ++token) {
-    const i64 start = (token * tensor.token_stride + head * tensor.head_stride + channel) * tensor.itemsize;
+  for (int row = 0; row < tensor.box_tokens; ++row, ++token) {
+    char* start = tensor.base + (token * tensor.token_stride + head * tensor.head_stride + channel) * tensor.itemsize;
     for (int byte = 0; byte < 128; ++byte)
-      emulator::shared[emulator::swizzled(shared_address(box) + 128 * row + byte)] =
-          token >= 0 && token < tensor.tokens ? tensor.base[start + byte] : 0;
+      visit(emulator::shared[emulator::swizzled(shared_address(box) + 128 * row + byte)],
+            token >= 0 && token < tensor.tokens ? start + byte : nullptr);
   }
-  emulator::settle(landed, 0, -16 * 128);
+  return tensor.box_tokens * 128;
 }
 
+inline void load_box(void* box, const TensorMap& map, int token, int head, int channel, Barrier& landed) {
+  const auto copy = [](char& to, char* from) { to = from ? *from : 0; };
+  emulator::settle(landed, 0, -for_each_byte(box, map, token, head, channel, copy));
+}
+
+inline void store_box(const void* box, const TensorMap& map, int token, int head, int channel) {
+  for_each_byte(box, map, token, head, channel, [](char from, char* to) { *to = from; });
+}
+
+inline void await_stores() {}
 inline void prefetch_to_l2(const void*, int) {}
 
 // mma.cuh
@@ -197,25 +216,34 @@ template <class T> Stacked mma(const Packed& a, u32 left, u32 right, Stacked sum
                   [&](int j, int k) { return entry<T>(all[holder(j, k)].b, j, k); }, sum);
 }
 
+inline Stacked mma_blocks(u32 top, u32 bottom, u32 b, Stacked sum) { return mma<bf16>({top, bottom, 0, 0}, b, 0, sum); }
+
+inline float tf32_entry(float2 held, int k) { return truncate_to_tf32(k % 2 ? held.y : held.x); }
+inline float tf32_entry(const Stacked& held, int row, int k) { return tf32_entry(row < 8 ? held.top : held.bottom, k); }
+
 inline Stacked mma_tf32(const Stacked& a, float2 b, Stacked sum = {}) {
   struct Operands { Stacked a; float2 b; };
   const Operands* all = emulator::exchange(Operands{a, b});
-  const auto tf32 = [](float2 pair, int k) { return __uint_as_float(__float_as_uint(k % 2 ? pair.y : pair.x) & ~0x1fff); };
-  return multiply(8, [&](int i, int k) { return tf32(i < 8 ? all[holder(i, k)].a.top : all[holder(i, k)].a.bottom, k); },
-                  [&](int j, int k) { return tf32(all[holder(j, k)].b, k); }, sum);
+  return multiply(8, [&](int i, int k) { return tf32_entry(all[holder(i, k)].a, i, k); },
+                  [&](int j, int k) { return tf32_entry(all[holder(j, k)].b, k); }, sum);
 }
 
 // wgmma.cuh
 
-inline u64 describe_operand(const void* start, int next_columns) { return u64(next_columns) << 32 | shared_address(start); }
-inline u64 advance_operand(u64 operand, int bytes) { return operand + bytes; }
+struct Operand {
+  u32 start, next_columns;
+  Operand operator+(int bytes) const { return {start + bytes, next_columns}; }
+};
+
+inline Operand describe_tile(const void* start, u32 next_columns) { return {shared_address(start), next_columns}; }
+inline Operand describe_blocks(const void* start) { return {shared_address(start), 0}; }
 inline void begin_products() {}
 inline void commit_products() {}
 template <class T> void pin(T&) {}
 template <class T> void await_products(T&) {}
 
-inline float operand_entry(u64 operand, int row, int column) {
-  const u32 address = u32(operand) + column / 64 * (operand >> 32) + 128 * row + column % 64 * 2;
+inline float operand_entry(Operand operand, int row, int column) {
+  const u32 address = operand.start + column / 64 * operand.next_columns + 128 * row + column % 64 * 2;
   return widen<bf16>(*reinterpret_cast<u16*>(emulator::shared + emulator::swizzled(address)));
 }
 
@@ -226,11 +254,20 @@ template <int kCount, class B> void multiply_async(Stacked (&sums)[kCount], cons
                        [&](int j, int k) { return b(8 * n + j, k); }, sums[n]);
 }
 
-template <bool kAccumulate> void multiply_by_rows(Stacked (&sums)[4], const Packed& a, u64 b) {
-  if (!kAccumulate) std::fill_n(sums, 4, Stacked{});
+template <int kCount> void multiply_tf32(Stacked (&sums)[kCount], const Stacked& a, Operand b, bool accumulate) {
+  if (!accumulate) std::fill_n(sums, kCount, Stacked{});
+  const Stacked* all = emulator::exchange(a);
+  const float* blocks = reinterpret_cast<const float*>(emulator::shared + b.start);
+  for (int n = 0; n < kCount; ++n)
+    sums[n] = multiply(8, [&](int i, int k) { return tf32_entry(all[holder(i, k)], i, k); },
+                       [&](int j, int k) { return truncate_to_tf32(blocks[64 * n + k % 2 * 32 + holder(j, k)]); }, sums[n]);
+}
+
+template <int kCount> void multiply_by_rows(Stacked (&sums)[kCount], const Packed& a, Operand b, bool accumulate) {
+  if (!accumulate) std::fill_n(sums, kCount, Stacked{});
   multiply_async(sums, a, [&](int j, int k) { return operand_entry(b, j, k); });
 }
 
-inline void multiply_by_columns(Stacked (&sums)[16], const Packed& a, u64 b) {
+inline void multiply_by_columns(Stacked (&sums)[16], const Packed& a, Operand b) {
   multiply_async(sums, a, [&](int j, int k) { return operand_entry(b, k, j); });
 }

@@ -1,12 +1,14 @@
-"""The fused prefill for Hopper. It shares its schedule and its chain with the Triton back end."""
+"""The fused prefill for Hopper. It shares its schedule and its split with the Triton back end."""
+
+import functools
 
 from ...call import Operands, Problem, Runner
 from ...device import Device
-from ..triton.chain import chain_launch
 from ..triton.launch import Program
 from ..triton.schedule import add_schedule
+from ..triton.split import add_passes, usable_lanes
 from ..triton.views import Views, with_loadable_views
-from .kernel import CHUNK, FusedLaunch
+from .kernel import FusedLaunch, chunk_length
 
 
 def build(x: Operands, problem: Problem, device: Device) -> Runner:
@@ -14,12 +16,10 @@ def build(x: Operands, problem: Problem, device: Device) -> Runner:
 
 
 def prefill_program(views: Views, device: Device) -> Program:
-    program = Program()
-    lanes = device.multiprocessors // views.problem.value_heads
-    schedule = add_schedule(program, views, device, chunk=CHUNK, lanes=lanes, list_chunks=False)
-    first, *second = (FusedLaunch(views, device, work, schedule.carries) for work in schedule.passes)
+    program, chunk = Program(), chunk_length(views.problem)
+    lanes = usable_lanes(views, device.multiprocessors // views.problem.value_heads)
+    schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=False)
     if views.problem.rows:
-        program.steps.append(first)
-    if second:
-        program.steps += [chain_launch(views, device, schedule), *second]
+        run_jobs = functools.partial(FusedLaunch, views, device, schedule.snapshot_slots)
+        add_passes(program, views, device, schedule, chunk=chunk, lanes=lanes, run_jobs=run_jobs)
     return program

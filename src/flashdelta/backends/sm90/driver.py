@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
@@ -24,22 +24,27 @@ class TensorShape(NamedTuple):
     box_tokens: int
 
 
+# The index of a tensor among a launch's addresses, and its shape.
+Mapped = tuple[int, TensorShape]
+
+
 class Launch:
     """A kernel's grid and parameter buffer. Tensor maps are encoded once, and each launch only readdresses them."""
 
-    def __init__(
-        self, function: Any, blocks: int, threads: int, shared_bytes: int, maps: Mapping[int, TensorShape], map_count: int
-    ) -> None:
-        self._configuration = (function, blocks, 1, 1, threads, 1, 1, shared_bytes)
-        self._buffer = ctypes.create_string_buffer((map_count + 1) * _MAP_BYTES + _MAX_STRUCT_BYTES)
+    def __init__(self, function: Any, blocks: int, threads: int, shared_bytes: int, maps: Sequence[Mapped | None]) -> None:
+        self._function = function
+        self._configuration = _configure(blocks, threads, shared_bytes)
+        self._buffer = ctypes.create_string_buffer((len(maps) + 1) * _MAP_BYTES + _MAX_STRUCT_BYTES)
         first_map = -(-ctypes.addressof(self._buffer) // _MAP_BYTES) * _MAP_BYTES
-        self._struct = first_map + map_count * _MAP_BYTES
+        self._struct = first_map + len(maps) * _MAP_BYTES
         self._parameters = (ctypes.c_void_p * 2)(first_map, self._struct)
         self._maps = []
-        for index, shape in maps.items():
-            encoded = _encode(shape, placeholder=_MAP_BYTES << 20)
-            ctypes.memmove(first_map + index * _MAP_BYTES, encoded.getPtr(), _MAP_BYTES)
-            self._maps.append((index, cuda.CUtensorMap(_ptr=first_map + index * _MAP_BYTES)))
+        for address, mapped in zip(range(first_map, self._struct, _MAP_BYTES), maps, strict=True):
+            if mapped is not None:
+                index, shape = mapped
+                encoded = _encode(shape, placeholder=_MAP_BYTES << 20)
+                ctypes.memmove(address, encoded.getPtr(), _MAP_BYTES)
+                self._maps.append((index, cuda.CUtensorMap(_ptr=address)))
         self._lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
 
     def __call__(self, addresses: Sequence[int], struct: bytes, stream: int) -> None:
@@ -47,7 +52,20 @@ class Launch:
             for index, tensor_map in self._maps:
                 _checked(cuda.cuTensorMapReplaceAddress(tensor_map, addresses[index]))
             ctypes.memmove(self._struct, struct, len(struct))
-            _checked(cuda.cuLaunchKernel(*self._configuration, stream, ctypes.addressof(self._parameters), 0))
+            self._configuration.hStream = stream
+            _checked(cuda.cuLaunchKernelEx(self._configuration, self._function, ctypes.addressof(self._parameters), 0))
+
+
+def _configure(blocks: int, threads: int, shared_bytes: int) -> Any:
+    overlap = cuda.CUlaunchAttribute()
+    overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    configuration = cuda.CUlaunchConfig()
+    configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = blocks, 1, 1
+    configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1
+    configuration.sharedMemBytes = shared_bytes
+    configuration.attrs, configuration.numAttrs = [overlap], 1
+    return configuration
 
 
 @functools.cache

@@ -9,9 +9,10 @@ from .prefill import prefill_program
 from .prepare import prepare_kernel
 from .scan import scan_kernel
 from .schedule import schedule_kernel
+from .split import split_kernel
 from .views import with_loadable_views
 
-settle_cache_keys(schedule_kernel, prepare_kernel, scan_kernel, chain_kernel, decode_kernel)
+settle_cache_keys(schedule_kernel, split_kernel, prepare_kernel, scan_kernel, chain_kernel, decode_kernel)
 
 
 def build(x: Operands, problem: Problem, device: Device) -> Runner:

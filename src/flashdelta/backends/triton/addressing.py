@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .arithmetic import store
 from .views import Views
 
 ROW_BLOCK = tl.constexpr(256)
@@ -100,7 +101,21 @@ def load_state(
     states: tl.tensor, strides: tl.tuple, slot: tl.tensor, head: tl.tensor, values: tl.tensor, VARIANT: tl.constexpr
 ) -> tl.tensor:
     if states is None:
-        return tl.zeros([values.shape[0], VARIANT.keys], tl.float32)
+        return tl.zeros([values.shape[0], tl.constexpr(VARIANT.keys)], tl.float32)
     else:
         pointers, mask = state_tile(states, strides, slot, head, values, VARIANT)
         return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_state(
+    states: tl.tensor,
+    strides: tl.tuple,
+    slot: tl.tensor,
+    head: tl.tensor,
+    values: tl.tensor,
+    state: tl.tensor,
+    VARIANT: tl.constexpr,
+) -> None:
+    pointers, mask = state_tile(states, strides, slot, head, values, VARIANT)
+    store(pointers, state, mask)

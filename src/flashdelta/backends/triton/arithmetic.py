@@ -35,6 +35,20 @@ def operand(x: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def remainder(x: tl.tensor) -> tl.tensor:
+    """What rounding to bf16 drops, as a second bf16."""
+    return narrow(x - narrow(x, tl.bfloat16).to(tl.float32), tl.bfloat16)
+
+
+@triton.jit
+def unbiased(x: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    """Make a tf32 product round this operand to nearest. Left alone it truncates."""
+    if VARIANT.precision == "tf32":
+        x = (x.to(tl.uint32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
+    return x
+
+
+@triton.jit
 def scaled(x: tl.tensor, factor: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
     """`x * factor` as an operand. A bf16 `x` is multiplied in bf16, two elements an instruction."""
     if x.dtype.is_bf16():

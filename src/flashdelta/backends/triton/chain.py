@@ -1,4 +1,4 @@
-"""Composes the summaries of a cut row's pieces into the state at each cut. See `schedule`."""
+"""Composes the summaries of a split row's parts into the state at each cut. See `split`."""
 
 from dataclasses import dataclass
 
@@ -6,56 +6,80 @@ import triton
 import triton.language as tl
 
 from ...device import Device
+from .addressing import within
 from .arithmetic import dot
-from .launch import Launch
-from .schedule import LOCAL, PIECE_FIELDS, Schedule, carry_tile
+from .jobs import carry_rows
+from .launch import Launch, Pointer, follow_previous_kernel
 from .variant import dot_precision, padded
 from .views import Views
 
-_ROWS = tl.constexpr(16)
+_ROOMY_BYTES = 200 * 1024
+TUNE = {"warps": 8, "stages": 3, "block": 128, "precision": "bf16x3", "values": 0}
 
 
 @dataclass(frozen=True, slots=True)
 class _Shape:
     key_dim: int
     value_dim: int
-    keys: int
-    columns: int  # of a transition matrix, at a time
+    block: int  # keys at a time
+    blocks: int
+    values: int  # state rows in one program
+    stages: int
     precision: str
 
 
-def chain_launch(views: Views, device: Device, schedule: Schedule) -> Launch:
-    problem = views.problem
-    keys = padded(problem.key_dim)
-    columns = max(16, min(keys, device.shared_memory // 8 // keys // 32 * 32))
-    shape = _Shape(problem.key_dim, problem.value_dim, keys, 1 << columns.bit_length() - 1, dot_precision(device, exact=True))
+def chain_launch(views: Views, device: Device, links: Pointer, rows: int, carries: Pointer) -> Launch:
+    """`links` holds, for each of these rows and each head, its first lane and the summaries that follow it."""
+    problem, roomy = views.problem, device.shared_memory >= _ROOMY_BYTES
+    block = min(padded(problem.key_dim), TUNE["block"] if roomy else 64)
+    blocks = triton.cdiv(problem.key_dim, block)
+    stages = TUNE["stages"] if roomy and problem.key_dim <= 128 else 1
+    values = TUNE["values"] or (16 if problem.value_heads * problem.value_dim <= 16 * device.multiprocessors else 32)
+    shape = _Shape(problem.key_dim, problem.value_dim, block, blocks, values, stages, TUNE["precision"] if device.is_gpu else dot_precision(device, exact=True))
     return Launch(
         chain_kernel,
-        grid=(problem.value_heads * triton.cdiv(problem.value_dim, _ROWS.value), 1),
-        pointers=(schedule.passes[0].table, schedule.carries),
-        arguments=(problem.rows, problem.value_heads, schedule.cuts, shape),
-        warps=8,
+        grid=(rows * problem.value_heads, triton.cdiv(problem.value_dim, values)),
+        pointers=(links, carries),
+        arguments=(problem.value_heads, shape),
+        warps=TUNE["warps"],
     )
 
 
 @triton.jit
+def _tile(rows: tl.tensor, is_row: tl.tensor, BLOCK: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
+    """The addresses and mask of one block of keys of some rows, transposed."""
+    keys = BLOCK * SHAPE.block + tl.arange(0, SHAPE.block)
+    return rows[None, :] + keys[:, None], is_row[None, :] & within(keys, SHAPE.key_dim, SHAPE.block)[:, None]
+
+
+@triton.jit
 def chain_kernel(
-    first_pass: tl.tensor, carries: tl.tensor, rows: tl.tensor, heads: tl.tensor, cuts: tl.tensor, SHAPE: tl.constexpr
+    links: tl.tensor, carries: tl.tensor, heads: tl.tensor, SHAPE: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
-    K: tl.constexpr = SHAPE.key_dim
-    V: tl.constexpr = SHAPE.value_dim
+    follow_previous_kernel(OVERLAP)
+    BLOCKS: tl.constexpr = SHAPE.blocks
+    first_lane, count = tl.load(links + 2 * tl.program_id(0)), tl.load(links + 2 * tl.program_id(0) + 1)
+    if count == 0:
+        return
     head = tl.program_id(0) % heads
-    values = tl.program_id(0) // heads * _ROWS + tl.arange(0, _ROWS)
-    keys = tl.arange(0, SHAPE.keys)
-    is_value = (values < V)[:, None]
-    for cut in range(1, cuts):
-        if tl.load(first_pass + (rows + 2 * cut) * PIECE_FIELDS) == LOCAL:
-            previous = carry_tile(carries, 2 * cut - 2, head, heads, values, K, V)
-            state = tl.load(previous + keys[None, :], is_value & (keys < K)[None, :], 0.0)
-            for block in range(0, K, SHAPE.columns):
-                columns = block + tl.arange(0, SHAPE.columns)[None, :]
-                transition = carry_tile(carries, 2 * cut + 1, head, heads, keys, K, V) + columns
-                local = carry_tile(carries, 2 * cut, head, heads, values, K, V) + columns
-                transition = tl.load(transition, (keys < K)[:, None] & (columns < K), 0.0)
-                tl.store(local, dot(state, transition, SHAPE, tl.load(local, is_value & (columns < K), 0.0)), is_value & (columns < K))
-            tl.debug_barrier()  # the next step reads what other threads have just stored
+    values = tl.program_id(1) * SHAPE.values + tl.arange(0, SHAPE.values)
+    is_value = within(values, SHAPE.value_dim, SHAPE.values)
+
+    # The state is transposed, which makes the large transition the operand that goes straight to registers.
+    state: tl.tuple = ()
+    for i in tl.static_range(BLOCKS):
+        pointers, mask = _tile(carry_rows(carries, 2 * first_lane, head, heads, values, SHAPE), is_value, i, SHAPE)
+        state += (tl.load(pointers, mask, 0.0),)
+    for lane in tl.range(first_lane + 1, first_lane + 1 + count, num_stages=SHAPE.stages):
+        following: tl.tuple = ()
+        for j in tl.static_range(BLOCKS):
+            pointers, mask = _tile(carry_rows(carries, 2 * lane, head, heads, values, SHAPE), is_value, j, SHAPE)
+            total = tl.load(pointers, mask, 0.0)
+            keys = j * SHAPE.block + tl.arange(0, SHAPE.block)
+            rows = carry_rows(carries, 2 * lane + 1, head, heads, keys, SHAPE)
+            for i in tl.static_range(BLOCKS):
+                transition, is_entry = _tile(rows, within(keys, SHAPE.key_dim, SHAPE.block), i, SHAPE)
+                total = dot(tl.load(transition, is_entry, 0.0).T, state[i], SHAPE, total)
+            tl.store(pointers, total, mask)
+            following += (total,)
+        state = following

@@ -6,7 +6,7 @@ import triton.language as tl
 from ...device import Device
 from .addressing import at, load_state, row_bounds, row_slots, row_tokens, state_tile, within
 from .arithmetic import store
-from .launch import Launch, Program
+from .launch import Launch, Program, follow_previous_kernel
 from .rule import LOG2_E, erase_gate, inverse_norm, log2_decay, sum_of_squares, write_gate
 from .tiles import DecodeTiles, decode_tiles
 from .variant import Variant
@@ -90,7 +90,9 @@ def decode_kernel(
     TILES: tl.constexpr,
     POOLED: tl.constexpr,
     ONE_TOKEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    follow_previous_kernel(OVERLAP)
     VALUE_TILES: tl.constexpr = (VARIANT.value_dim + TILES.values - 1) // TILES.values
     row, head = tl.program_id(0) // VALUE_TILES // heads, tl.program_id(0) // VALUE_TILES % heads
     values = tl.program_id(0) % VALUE_TILES * TILES.values + tl.arange(0, TILES.values)

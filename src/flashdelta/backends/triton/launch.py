@@ -14,8 +14,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...call import Operands, Runner
 
@@ -32,6 +34,7 @@ _TYPE_NAMES = {
 
 # Takes the addresses of a call's operands and scratch buffers, and a stream.
 Launcher = Callable[[Sequence[Any], int], None]
+_Settings = tuple[int, int, bool]
 
 
 class Pointer(NamedTuple):
@@ -56,7 +59,10 @@ class Step(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """A Triton kernel with its grid and arguments. Its pointers come first; `None` stands for an absent one."""
+    """A Triton kernel with its grid and arguments.
+
+    Its pointers come first; `None` stands for an absent one. Its last parameter is for `follow_previous_kernel`.
+    """
 
     kernel: Any
     grid: tuple[int, int]
@@ -64,21 +70,25 @@ class Launch:
     arguments: Sequence[Any]
     warps: int
     stages: int = 1
+    overlap: bool = True  # an early launch places programs wherever there is room first, not evenly
 
     def compile(self, target: GPUTarget) -> CompiledKernel:
         """Compile for any target. This needs no GPU."""
-        return _compile(self.kernel, self._declarations(), self.warps, self.stages, target)
+        return _compile(self.kernel, self._declarations(), self._settings(), target)
 
     def load(self) -> Launcher:
-        values = tuple(a.values if isinstance(a, Strides) else a for a in self.arguments)
+        values = (*(a.values if isinstance(a, Strides) else a for a in self.arguments), False)
         # An absent pointer is a compile-time constant, so any address may stand in its place.
         pick = operator.itemgetter(*(0 if p is None else p.index for p in self.pointers))
         if INTERPRETED:
             return lambda tensors, _: self.kernel[self.grid](*(p and tensors[p.index] for p in self.pointers), *values)
-        kernel = _loaded(self.kernel, self._declarations(), self.warps, self.stages, torch.cuda.current_device())
+        kernel = _loaded(self.kernel, self._declarations(), self._settings(), torch.cuda.current_device())
         run, (width, height) = kernel.run, self.grid
         handles = (kernel.function, kernel.packed_metadata, None, None, None)  # no launch hooks
         return lambda addresses, stream: run(width, height, 1, stream, *handles, *pick(addresses), *values)
+
+    def _settings(self) -> _Settings:
+        return self.warps, self.stages, self.overlap
 
     def _declarations(self) -> tuple[tuple[Any, Any], ...]:
         """Each argument's type, with its alignment or, for a constant, its value."""
@@ -133,6 +143,14 @@ class Program:
                 step.load()(tensors, 0)
 
 
+@triton.jit
+def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Every kernel's first step. From Hopper on, a kernel is launched while the one before it runs, and waits here."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
 def settle_cache_keys(*kernels: Any) -> list[str]:
     """Hash kernels in a fixed order.
 
@@ -153,8 +171,11 @@ def _declare(argument: Any) -> tuple[Any, Any]:
 
 
 def _compile(
-    kernel: Any, declarations: tuple[tuple[Any, Any], ...], warps: int, stages: int, target: GPUTarget
+    kernel: Any, declarations: tuple[tuple[Any, Any], ...], settings: _Settings, target: GPUTarget
 ) -> CompiledKernel:
+    warps, stages, overlap = settings
+    overlap = overlap and target.backend == "cuda" and target.arch >= 90
+    declarations = (*declarations, _declare(overlap))
     signature, constants, hints = {}, {}, {}
     for position, (name, (kind, detail)) in enumerate(zip(kernel.arg_names, declarations, strict=True)):
         signature[name] = kind
@@ -164,11 +185,12 @@ def _compile(
             paths = [(position, i) for i in range(len(kind))] if isinstance(kind, tuple) else [(position,)]
             hints |= {path: [["tt.divisibility", detail]] for path in paths}
     source = ASTSource(kernel, signature, constants, hints)
-    return triton.compile(source, target=target, options={"num_warps": warps, "num_stages": stages})
+    options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if overlap else {})
+    return triton.compile(source, target=target, options=options)
 
 
 @functools.cache
 def _loaded(
-    kernel: Any, declarations: tuple[tuple[Any, Any], ...], warps: int, stages: int, device_index: int
+    kernel: Any, declarations: tuple[tuple[Any, Any], ...], settings: _Settings, device_index: int
 ) -> CompiledKernel:
-    return _compile(kernel, declarations, warps, stages, triton.runtime.driver.active.get_current_target())
+    return _compile(kernel, declarations, settings, triton.runtime.driver.active.get_current_target())

@@ -1,14 +1,15 @@
-"""The launches of a Triton prefill: schedule, prepare and scan, with a chain and a second scan if rows are cut."""
+"""The launches of a Triton prefill: schedule, prepare and scan."""
 
 import torch
 import triton
 
 from ...device import Device
-from .chain import chain_launch
-from .launch import Launch, Program
+from .jobs import Jobs
+from .launch import Launch, Pointer, Program
 from .prepare import prepare_kernel
 from .scan import scan_kernel
-from .schedule import Pass, add_schedule
+from .schedule import add_schedule
+from .split import add_passes, usable_lanes
 from .tiles import PrefillTiles, prefill_tiles
 from .variant import Variant
 from .views import Views
@@ -18,7 +19,8 @@ def prefill_program(views: Views, device: Device, tiles: PrefillTiles | None = N
     problem, variant, program = views.problem, Variant.of(views, device), Program()
     tiles = tiles or prefill_tiles(views, device)
     heads, group, chunk = problem.value_heads, problem.value_heads // problem.key_heads, tiles.chunk
-    lanes = tiles.resident_scans * device.multiprocessors // (heads * triton.cdiv(problem.value_dim, tiles.values))
+    scans_per_lane = heads * triton.cdiv(problem.value_dim, tiles.values)
+    lanes = usable_lanes(views, tiles.resident_scans * device.multiprocessors // scans_per_lane)
     schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=True)
     if problem.rows == 0:
         return program
@@ -41,20 +43,26 @@ def prefill_program(views: Views, device: Device, tiles: PrefillTiles | None = N
         warps=tiles.prepare_warps,
         stages=tiles.prepare_stages,
     )
+    program.steps.append(prepare)
 
-    def scan(work: Pass) -> Launch:
+    def scan(jobs: Jobs, carries: Pointer) -> Launch:
         # A transition matrix has K rows where a state has V.
-        value_tiles = triton.cdiv(max(problem.value_dim, problem.key_dim if schedule.cuts else 0), tiles.values)
+        value_tiles = triton.cdiv(max(problem.value_dim, problem.key_dim if lanes else 0), tiles.values)
         return Launch(
             scan_kernel,
-            grid=(work.pieces * heads * value_tiles, 1),
-            pointers=(*views.pointers("q k v w out source target"), work.table, schedule.carries, *prepared),
-            arguments=(*views.strides_of("q k v w out source target"), heads, group, value_tiles, variant, tiles),
+            grid=(jobs.count * value_tiles, 1),
+            pointers=(
+                *views.pointers("q k v w out source target snapshots"),
+                *(schedule.snapshot_slots, jobs.table, carries, *prepared),
+            ),
+            arguments=(
+                *views.strides_of("q k v w out source target snapshots"),
+                *(heads, group, value_tiles, variant, tiles, problem.any_state_is_stored),
+            ),
             warps=tiles.scan_warps,
             stages=tiles.scan_stages,
+            overlap=False,
         )
 
-    program.steps += [prepare, scan(schedule.passes[0])]
-    if schedule.cuts:
-        program.steps += [chain_launch(views, device, schedule), scan(schedule.passes[1])]
+    add_passes(program, views, device, schedule, chunk=chunk, lanes=lanes, run_jobs=scan)
     return program

@@ -3,7 +3,7 @@
 With G the running sum of log decays in the chunk, and q and k left unnormalised so that they stay exact, it writes
 
     tiles    E = erase * k * 2^G,  Q = q * 2^G,  K = k * 2^(G_last - G)     (per-channel decay only)
-    mixers   T = (I + strictly_lower(E K^T))^-1 as high and low parts,  P = lower(Q K^T)
+    mixers   lower(Q K^T) T,  and T = (I + strictly_lower(E K^T))^-1 as high and low parts
     weights  for each token, the norms and scalar decays that the scan applies in fp32; then the chunk's decay
 
 Every exponent is a direct sum of gates, never a difference of two sums, so a huge gate cannot swamp small ones.
@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from .addressing import at, within
-from .arithmetic import dot, narrow, operand, scaled, store
+from .arithmetic import dot, operand, remainder, scaled, store, unbiased
+from .launch import follow_previous_kernel
 from .rule import at_least, erase_gate, inverse_norm, log2_decay, sum_of_squares
 
 # Pairs inside a block of 8 tokens share an anchor in its middle, so one factor of each pair is above 1. Flooring
@@ -24,11 +25,10 @@ _GATE_SCALE = tl.constexpr(256.0)  # lifts slow gates out of fp16's denormal ran
 
 
 @triton.jit
-def record_addresses(
-    tiles: tl.tensor, mixers: tl.tensor, weights: tl.tensor, record: tl.tensor, C: tl.constexpr, VARIANT: tl.constexpr
-) -> tl.tuple:
+def record_addresses(prepared: tl.tuple, record: tl.tensor, C: tl.constexpr, VARIANT: tl.constexpr) -> tl.tuple:
     """Where one chunk of one head keeps its three kinds of result. `prefill_program` sizes them."""
-    record = record.to(tl.int64)
+    tiles, mixers, weights = prepared
+    record = tl.cast(record, tl.int64)
     return (
         tiles + record * (3 * C * VARIANT.keys),
         mixers + record * ((2 if VARIANT.wide else 3) * C * C),
@@ -52,9 +52,10 @@ def _inverse(lower: tl.tensor, i: tl.tensor, j: tl.tensor, VARIANT: tl.constexpr
     A product of matrix powers takes as many steps, but its terms cancel catastrophically on repeated keys.
     """
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0.0))
+    lower = unbiased(lower, VARIANT)
     for level in tl.static_range(1, lower.shape[0].value.bit_length() - 1):
-        coupling = tl.where((i ^ j) >> level == 1, lower, 0.0)
-        inverse -= dot(dot(inverse, coupling, VARIANT), inverse, VARIANT)
+        coupling, blocks = tl.where((i ^ j) >> level == 1, lower, 0.0), unbiased(inverse, VARIANT)
+        inverse -= dot(unbiased(dot(blocks, coupling, VARIANT), VARIANT), blocks, VARIANT)
     return inverse
 
 
@@ -108,13 +109,15 @@ def prepare_kernel(
     lower_bound: tl.tensor,
     VARIANT: tl.constexpr,
     TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    follow_previous_kernel(OVERLAP)
     C: tl.constexpr = TILES.chunk
     chunk, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     start, length = tl.load(chunks + 2 * chunk), tl.load(chunks + 2 * chunk + 1)
     if length <= 0:
         return
-    tiles, mixers, weights = record_addresses(tiles, mixers, weights, tl.program_id(0), C, VARIANT)
+    tiles, mixers, weights = record_addresses((tiles, mixers, weights), tl.program_id(0), C, VARIANT)
     steps = tl.arange(0, C)
     i, j = steps[:, None], steps[None, :]
     is_token = steps < length
@@ -175,7 +178,8 @@ def prepare_kernel(
     lower = tl.where(j < i, erased * (strength * key_norm)[:, None] * key_norm[None, :], 0.0)
     inverse = _inverse(lower, i, j, VARIANT) * key_norm[:, None] * strength[None, :]
     mixer = mixers + i * C + j
-    store(mixer, tl.where(j <= i, read * query_norm[:, None], 0.0))
+    read = tl.where(j <= i, read * query_norm[:, None], 0.0)
+    store(mixer, dot(unbiased(read, VARIANT), unbiased(inverse, VARIANT), VARIANT))
     store(mixer + C * C, inverse)
-    if not VARIANT.wide:  # on repeated keys, T's entries cancel beyond what one bf16 holds
-        store(mixer + 2 * C * C, inverse - narrow(inverse, tl.bfloat16).to(tl.float32))
+    if not VARIANT.wide:
+        tl.store(mixer + 2 * C * C, remainder(inverse))

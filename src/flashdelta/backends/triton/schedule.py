@@ -1,14 +1,6 @@
 """Turns offsets and slots into tables of work, on the device, and zeroes the output of every token that has none.
 
-The prefill kernels of both GPU back ends trust these tables, so only this kernel has to distrust the caller.
-
-A *piece* is a run of one row's tokens that one program carries a state through. A row is one piece unless it is long
-and there are too few heads to fill the card. Then it is cut wherever it crosses a multiple of `cut_tokens`:
-
-1. The first pass runs the first piece. It also summarises each middle piece as `S_out = S_in M + N`, by running it
-   from zeros (N) and, with no values written, from the identity (M).
-2. `chain_kernel` composes the summaries into the state at every cut.
-3. The second pass runs each later piece from its cut.
+The prefill kernels trust these tables, so only this kernel has to distrust the caller.
 """
 
 from dataclasses import dataclass
@@ -19,80 +11,19 @@ import triton.language as tl
 
 from ...device import Device
 from .addressing import ROW_BLOCK, at, row_bounds, row_offsets, row_slots, row_tokens
-from .launch import Launch, Pointer, Program
+from .jobs import EMPTY, JOB_FIELDS, WHOLE, Jobs, store_job
+from .launch import Launch, Pointer, Program, follow_previous_kernel
 from .variant import padded
 from .views import Views
-
-# A piece's kind says where its state comes from and goes, and whether it writes output.
-EMPTY = tl.constexpr(0)
-WHOLE = tl.constexpr(1)  # source slot -> target slot
-FIRST = tl.constexpr(2)  # source slot -> carry
-RESUMED = tl.constexpr(3)  # carry -> target slot
-LOCAL = tl.constexpr(4)  # zeros -> carry, no output
-TRANSITION = tl.constexpr(5)  # identity -> carry, no output, no values
-# kind, first token, tokens, source, target, first chunk; then, in a table's first piece only, a work counter
-PIECE_FIELDS = tl.constexpr(8)
-COUNTER_FIELD = tl.constexpr(6)
-
-_MIN_CUT_TOKENS = 128
-_SPLIT_OVERHEAD_TOKENS = 512  # what two more launches and the chain cost, in tokens of one piece
-
-
-@dataclass(frozen=True, slots=True)
-class Pass:
-    table: Pointer
-    pieces: int
 
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    passes: list[Pass]
-    cuts: int
-    carries: Pointer  # [cuts, (N, M), heads, max(K, V), K] in fp32
+    jobs: Jobs  # one for each row and head, longest first, and then the spare ones
+    second_pass: Jobs  # all spare
     chunks: Pointer | None  # [chunk_count, (first token, tokens)]
     chunk_count: int
-
-
-def plan_cuts(views: Views, chunk: int, lanes: int) -> tuple[int, int, int]:
-    """Return the number of cuts, their spacing, and the shortest row worth cutting.
-
-    `lanes` pieces of each head can run side by side. A cut row takes about three pieces' time.
-    """
-    problem = views.problem
-    spacing = triton.cdiv(max(_MIN_CUT_TOKENS, triton.cdiv(problem.tokens, lanes + 1)), chunk) * chunk
-    shortest = 3 * spacing + _SPLIT_OVERHEAD_TOKENS
-    longest = problem.tokens if problem.row_tokens is None else problem.row_tokens
-    if problem.options.batch_invariant or longest < shortest:
-        return 0, 1, problem.tokens + 1
-    return triton.cdiv(problem.tokens, spacing) - 1, spacing, shortest
-
-
-def add_schedule(program: Program, views: Views, device: Device, *, chunk: int, lanes: int, list_chunks: bool) -> Schedule:
-    problem = views.problem
-    cuts, cut_tokens, shortest_cut_row = plan_cuts(views, chunk, lanes)
-    passes = [Pass(program.scratch(torch.int32, n + 1, PIECE_FIELDS.value), n) for n in (problem.rows + 2 * cuts, cuts)]
-    carry_shape = (problem.value_heads, max(problem.key_dim, problem.value_dim), problem.key_dim)
-    carries = program.scratch(torch.float32, cuts, 2, *carry_shape)
-    chunk_count = problem.tokens // chunk + problem.rows
-    chunks = program.scratch(torch.int32, chunk_count + 1, 2) if list_chunks else None
-    spans = problem.rows + 1
-    launch = Launch(
-        schedule_kernel,
-        grid=(spans, min(problem.value_heads, triton.cdiv(2 * device.multiprocessors, spans))),
-        pointers=(passes[0].table, passes[1].table, chunks, *views.pointers("out cu_seqlens slots write_slots has_state")),
-        arguments=(
-            *views.strides_of("out rows"),
-            *row_bounds(views),
-            problem.value_heads,
-            cuts,
-            cut_tokens,
-            shortest_cut_row,
-            _Shape(chunk, problem.value_dim, padded(problem.value_dim), problem.options.pooled),
-        ),
-        warps=4,
-    )
-    program.steps.append(launch)
-    return Schedule(passes if cuts else passes[:1], cuts, carries, chunks, chunk_count)
+    snapshot_slots: Pointer | None  # of each whole chunk, by the token after it divided by the chunk length
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,24 +34,34 @@ class _Shape:
     pooled: bool
 
 
-@triton.jit
-def load_piece(table: tl.tensor, index: tl.tensor) -> tl.tuple:
-    at = table + index * PIECE_FIELDS
-    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
-
-
-@triton.jit
-def store_piece(table: tl.tensor, index: tl.tensor, fields: tl.tuple, mask: tl.tensor) -> None:
-    for field in tl.static_range(len(fields)):
-        tl.store(table + index * PIECE_FIELDS + field, fields[field], mask)
-
-
-@triton.jit
-def carry_tile(
-    carries: tl.tensor, index: tl.tensor, head: tl.tensor, heads: tl.tensor, rows: tl.tensor, K: tl.constexpr, V: tl.constexpr
-) -> tl.tensor:
-    """The address of the start of some rows of a carried matrix."""
-    return carries + ((index * heads + head) * (K if K > V else V) + rows[:, None]) * K
+def add_schedule(
+    program: Program, views: Views, device: Device, *, chunk: int, lanes: int, list_chunks: bool
+) -> Schedule:
+    """`lanes` sets how many empty jobs each head gets, for `split` to fill."""
+    problem, heads = views.problem, views.problem.value_heads
+    counts = (problem.rows + 2 * lanes) * heads, lanes * heads
+    jobs, second_pass = (Jobs(program.scratch(torch.int32, n + 1, JOB_FIELDS.value), n) for n in counts)
+    chunk_count = problem.tokens // chunk + problem.rows
+    chunks = program.scratch(torch.int32, chunk_count + 1, 2) if list_chunks else None
+    snapshot_slots = program.scratch(torch.int32, problem.tokens // chunk + 1) if problem.snapshots else None
+    spans = problem.rows + 1
+    launch = Launch(
+        schedule_kernel,
+        grid=(spans, min(heads, triton.cdiv(2 * device.multiprocessors, spans))),
+        pointers=(
+            *(jobs.table, second_pass.table, chunks, snapshot_slots),
+            *views.pointers("out cu_seqlens slots write_slots has_state snapshot_slots snapshot_positions"),
+        ),
+        arguments=(
+            *views.strides_of("out rows snapshot_slots snapshot_positions"),
+            *row_bounds(views),
+            *(heads, lanes, problem.snapshots, problem.options.snapshot_every, *views.snapshot_range),
+            _Shape(chunk, problem.value_dim, padded(problem.value_dim), problem.options.pooled),
+        ),
+        warps=4,
+    )
+    program.steps.append(launch)
+    return Schedule(jobs, second_pass, chunks, chunk_count, snapshot_slots)
 
 
 @triton.jit
@@ -137,28 +78,44 @@ def _rank(cu_seqlens: tl.tensor, stride: tl.tensor, row: tl.tensor, rows: tl.ten
 
 
 @triton.jit
+def _clear_jobs(table: tl.tensor, first: tl.tensor, count: tl.tensor) -> None:
+    for block in range(0, count * JOB_FIELDS, 4 * ROW_BLOCK):
+        field = block + tl.arange(0, 4 * ROW_BLOCK)
+        tl.store(table + first * JOB_FIELDS + field, 0, field < count * JOB_FIELDS)
+
+
+@triton.jit
 def schedule_kernel(
-    first_pass: tl.tensor,
+    jobs: tl.tensor,
     second_pass: tl.tensor,
     chunks: tl.tensor,
+    chunk_slots: tl.tensor,
     out: tl.tensor,
     cu_seqlens: tl.tensor,
     slots: tl.tensor,
     write_slots: tl.tensor,
     has_state: tl.tensor,
+    snapshot_slots: tl.tensor,
+    positions: tl.tensor,
     out_strides: tl.tuple,
     row_strides: tl.tuple,
+    snapshot_slot_strides: tl.tuple,
+    position_strides: tl.tuple,
     rows: tl.tensor,
     tokens: tl.tensor,
     row_length: tl.tensor,
     first_live_slot: tl.tensor,
     slot_count: tl.tensor,
     heads: tl.tensor,
-    cuts: tl.tensor,
-    cut_tokens: tl.tensor,
-    shortest_cut_row: tl.tensor,
+    lanes: tl.tensor,
+    snapshots: tl.tensor,
+    every: tl.tensor,
+    first_snapshot_slot: tl.tensor,
+    snapshot_slot_count: tl.tensor,
     SHAPE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    follow_previous_kernel(OVERLAP)
     C: tl.constexpr = SHAPE.chunk
     row = tl.program_id(0)
     source, target, has_slots = row_slots(
@@ -178,14 +135,17 @@ def schedule_kernel(
     if tl.program_id(1) > 0:
         return
 
-    tl.store(first_pass + COUNTER_FIELD, 0, row == 0)
-    tl.store(second_pass + COUNTER_FIELD, 0, row == 0)
-    # Without a pool the target is fresh memory, so even a row with bad offsets passes its state on.
-    runs = valid & has_slots if SHAPE.pooled else has_slots
-    is_cut = length >= shortest_cut_row
     first_chunk = first // C + row  # leaves each row room for a partial chunk
-    kind = tl.where(runs & ~is_cut, WHOLE, EMPTY)
-    store_piece(first_pass, rank, (kind, start, length, source, target, first_chunk), row < rows)
+    if row < rows:
+        # Without a pool the target is fresh memory, so even a row with bad offsets passes its state on.
+        kind = tl.where(valid & has_slots if SHAPE.pooled else has_slots, WHOLE, EMPTY)
+        for block in range(0, heads, ROW_BLOCK):
+            some_heads = block + tl.arange(0, ROW_BLOCK)
+            job = kind, start, length, some_heads, source, target, 0, first_chunk
+            store_job(jobs, rank * heads + some_heads, job, some_heads < heads)
+    else:
+        _clear_jobs(jobs, rows * heads, 2 * lanes * heads + 1)
+        _clear_jobs(second_pass, 0, lanes * heads + 1)
 
     if chunks is not None:
         owned_chunks = end // C - first // C + 1
@@ -195,22 +155,15 @@ def schedule_kernel(
             tl.store(entry, start + chunk * C, chunk < owned_chunks)
             tl.store(entry + 1, tl.minimum(length - chunk * C, C), chunk < owned_chunks)
 
-    margin = tl.maximum(cut_tokens // 4, C)  # a cut closer than this to an end of its row is not made
-    for block in range(0, cuts, ROW_BLOCK):
-        cut = block + tl.arange(0, ROW_BLOCK)
-        position = (cut + 1) * cut_tokens
-        owned = (cut < cuts) & (position >= first) & (position < end)
-        offset = tl.maximum(position - start, 0) // C * C
-        made = is_cut & (offset >= margin) & (offset <= length - margin)
-        is_first, is_last = offset - cut_tokens < margin, offset + cut_tokens > length - margin
-
-        before = tl.where(is_first, 0, offset - cut_tokens)
-        where, size, chunk = start + before, offset - before, first_chunk + before // C
-        kinds = tl.where(made, tl.where(is_first, FIRST, LOCAL), EMPTY)
-        store_piece(first_pass, rows + 2 * cut, (kinds, where, size, source, 2 * cut, chunk), owned)
-        kinds = tl.where(made & ~is_first, TRANSITION, EMPTY)
-        store_piece(first_pass, rows + 2 * cut + 1, (kinds, where, size, source, 2 * cut + 1, chunk), owned)
-
-        where, size, chunk = start + offset, tl.where(is_last, length - offset, cut_tokens), first_chunk + offset // C
-        kinds = tl.where(made, RESUMED, EMPTY)
-        store_piece(second_pass, cut, (kinds, where, size, 2 * cut, tl.where(is_last, target, -1), chunk), owned)
+    if chunk_slots is not None:
+        for block in range(C, length + 1, ROW_BLOCK * C):
+            position = block + tl.arange(0, ROW_BLOCK) * C
+            column = position // every - 1
+            if positions is not None:
+                column = tl.full([ROW_BLOCK], -1, tl.int32)
+                for candidate in range(snapshots):
+                    column = tl.where(tl.load(at(positions, position_strides, row, candidate)) == position, candidate, column)
+            wanted = (position % every == 0) & (column >= 0) & (column < snapshots)
+            slot = tl.load(at(snapshot_slots, snapshot_slot_strides, row, column), wanted, -1)
+            slot = tl.where((slot >= first_snapshot_slot) & (slot < snapshot_slot_count), slot, -1)
+            tl.store(chunk_slots + (start + position) // C, slot.to(tl.int32), position <= length)

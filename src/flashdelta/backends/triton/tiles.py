@@ -31,7 +31,8 @@ def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
     keys, values = padded(views.problem.key_dim), padded(views.problem.value_dim)
     if views.dtype("q") == torch.float32:
         return PrefillTiles(16, 16, 1, 1, min(values, 32), 4, 1, 2)
-    return PrefillTiles(32, min(keys, 32), 2, 2, min(values, 64), 4, 3, 2)
+    chunk = views.problem.longest_chunk(32)
+    return PrefillTiles(chunk, 16, 1, 3, min(values, 64), 4, 2, 2)
 
 
 def decode_tiles(views: Views, device: Device) -> DecodeTiles:

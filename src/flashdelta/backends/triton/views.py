@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...call import Operands, Problem, Runner
+from ...pool import is_stored_by_rows
 from .launch import Pointer, Strides
 
 _log = logging.getLogger("flashdelta")
@@ -24,6 +25,7 @@ class Views:
     # (token, head) for activations, (slot, head) for states, and for "rows" the stride of each index tensor.
     strides: dict[str, Strides]
     slot_count: int
+    snapshot_range: tuple[int, int]  # the first live slot of the snapshots' pool, and its size
     key_major: bool  # a state's value axis is the contiguous one
 
     def pointers(self, names: str) -> list[Pointer | None]:
@@ -77,12 +79,15 @@ def describe(x: Operands, problem: Problem) -> Views:
         if name in _TOKEN_TENSORS:
             multiple = _vector_length(tensor, problem)
             strides[name] = Strides(_token_strides(tensor, problem), multiple)
-        elif name in ("source", "target"):
+        elif name in ("snapshot_slots", "snapshot_positions"):
+            strides[name] = Strides(tensor.stride())
+        elif name in ("source", "target", "snapshots"):
             multiple = _state_vector_length(tensor)
             strides[name] = Strides(tensor.stride()[:2], multiple)
         pointer[name] = Pointer(index, tensor.dtype, multiple * tensor.itemsize)
-    key_major = _by_rows(x.target) == (problem.options.layout == "kv")
-    return Views(problem, pointer, strides, len(x.target), key_major)
+    key_major = is_stored_by_rows(x.target) == (problem.options.layout == "kv")
+    snapshot_range = int(problem.options.snapshot_null_zero), 0 if x.snapshots is None else len(x.snapshots)
+    return Views(problem, pointer, strides, len(x.target), snapshot_range, key_major)
 
 
 def _is_loadable(name: str, tensor: Tensor | None, x: Operands, problem: Problem) -> bool:
@@ -127,7 +132,3 @@ def _state_vector_length(states: Tensor) -> int:
     full = _VECTOR_BYTES // states.itemsize
     aligned = states.data_ptr() % _VECTOR_BYTES == 0 and all(stride % full == 0 for stride in states.stride()[:2])
     return full if aligned else 1
-
-
-def _by_rows(states: Tensor) -> bool:
-    return states.stride(3) == 1 or states.size(3) == 1

@@ -8,23 +8,32 @@
 #include "gates.cuh"
 #include "products.cuh"
 
+static_assert(!kChannelDecay || kChunk == 16, "longer chunks would need more anchors");
+
 class ChannelDecay {
  public:
-  DEVICE ChannelDecay(const Params& params, float* biases)
-      : params_(params), biases_(biases), gate_(params, 0, kGateScale), up_to_(selection([](int i, int j) { return j <= i; })) {}
+  DEVICE ChannelDecay(const Params& params, Notes& notes)
+      : params_(params), notes_(notes), up_to_(selection([](int i, int j) { return j <= i; })) {}
 
-  DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job& job) {
-    if (job.head != head_) switch_head(job.head);
-    Products products = {};
+  DEVICE void switch_head(int head) {
+    const DecayGate gate(params_, head, kGateScale);
+    if (lane() == 0) notes_.gate = gate;
+#pragma unroll
+    for (int channel = 0; channel < kDim; channel += 32)
+      notes_.biases[channel + lane()] = gate.bias(params_, head * kDim + channel + lane());
+  }
+
+  DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job&) {
+    const DecayGate gate = notes_.gate;
+    Triangles products = {};
     Squares key_squares = {}, query_squares = {};
-#pragma unroll kUnroll
+#pragma unroll 1
     for (int channel = 0; channel < kDim; channel += 16) {
       const Packed k = load_blocks(KeyTile::row(tiles, channel)), q = load_blocks(QueryTile::row(tiles, channel));
       float total;
-      const Packed gates = activate(GateTile::load<true>(tiles, channel), channel, total);
-      if (lane() % 4 < 2) record.decay[channel / 16][lane() % 2 * 8 + lane_row()] = fast_exp2(total / kGateScale);
-      key_squares.add<Input>(k);
-      query_squares.add<Input>(q);
+      const Packed gates = activate(gate, GateTile::load<true>(tiles, channel), channel, total);
+      if (lane() % 4 < 2) (&record.decay[lane() % 2 * 8 + lane_row()])[channel] = fast_exp2(total / kGateScale);
+      key_squares.add(k), query_squares.add(q);
       const Packed e = erasers(k, tiles, channel);
 
       const Floats exponents = sums(up_to_, gates), from_start = exp2_of(exponents);
@@ -33,8 +42,7 @@ class ChannelDecay {
       if (__all_sync(kAllLanes, total >= kMildTotal * kGateScale)) {
         const Floats undone = exp2_of(exponents, -1.f);
         const Packed keys = scaled(k, undone);
-        products.add_diagonal(decayed_erasers, decayed_queries, keys);
-        products.add_corner(decayed_erasers, decayed_queries, keys);
+        for_each_block([&](int i, int j) { add_block(products, i, j, decayed_erasers, decayed_queries, keys); });
 #pragma unroll
         for (int b = 0; b < 4; b += 2) {
           const float2 last = from_start.block[b + 1];
@@ -43,7 +51,7 @@ class ChannelDecay {
           to_end.block[b + 1] = undone.block[b + 1] * whole;
         }
       } else {
-        add_steep_products(products, e, q, k, gates);
+        add_steep(products, e, q, k, gates);
         to_end = exp2_of(sums(selection([](int i, int j) { return j > i; }), gates));
       }
       if constexpr (kSame<Gate, f32>) __syncwarp();  // other lanes' plain loads read what is overwritten next
@@ -51,32 +59,39 @@ class ChannelDecay {
       store_blocks(QueryTile::row(tiles, channel), decayed_queries);
       store_blocks(UpdateTile::row(tiles, channel), scaled(k, to_end));
     }
-    return {products, {key_squares.of_row(0), key_squares.of_row(1)}, {query_squares.of_row(0), query_squares.of_row(1)}};
+    return {products, key_squares.by_token(), query_squares.by_token()};
   }
 
  private:
   static constexpr float kGateScale = 256.f;   // lifts slow gates out of fp16's denormal range
   static constexpr float kMildTotal = -100.f;  // leaves 2^26 of fp32's range for the size of q and k
   static constexpr float kBlockFloor = -24.f;
-  static constexpr int kUnroll = UNROLL;
 
-  DEVICE void switch_head(int head) {
-    head_ = head;
-    gate_ = DecayGate(params_, head, kGateScale);
-#pragma unroll
-    for (int channel = lane(); channel < kDim; channel += 32) biases_[channel] = gate_.bias(params_, head * kDim + channel);
-    __syncwarp();
+  // Each token's sum of squares, as the diagonal of x x^T.
+  struct Squares {
+    Stacked early, late;
+
+    DEVICE void add(const Packed& x) {
+      early = mma<Input>(x, x.block[0], x.block[2], early), late = mma<Input>(x, x.block[1], x.block[3], late);
+    }
+
+    DEVICE float by_token() const { return diagonal([&](int i) { return i ? late.bottom : early.top; }); }
+  };
+
+  static DEVICE void add_block(Triangles& products, int i, int j, const Packed& e, const Packed& q, const Packed& k) {
+    const Packed erasers_over_queries = {e.block[i], q.block[i], e.block[i + 2], q.block[i + 2]};
+    products.block[i][j] = mma<bf16>(erasers_over_queries, k.block[j], k.block[j + 2], products.block[i][j]);
   }
 
   // Returns the gates in fp16, and in `total` the fp32 sum of channel lane_row() + 8 (lane() % 2).
-  DEVICE Packed activate(const Floats& raw, int channel, float& total) const {
+  DEVICE Packed activate(const DecayGate& gate, const Floats& raw, int channel, float& total) const {
     Packed gates;
     float partial[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float bias = biases_[channel + 8 * half + lane_row()];
-      const float2 early = {gate_(raw.block[2 * half].x, bias), gate_(raw.block[2 * half].y, bias)};
-      const float2 late = {gate_(raw.block[2 * half + 1].x, bias), gate_(raw.block[2 * half + 1].y, bias)};
+      const float bias = notes_.biases[channel + 8 * half + lane_row()];
+      const float2 early = {gate(raw.block[2 * half].x, bias), gate(raw.block[2 * half].y, bias)};
+      const float2 late = {gate(raw.block[2 * half + 1].x, bias), gate(raw.block[2 * half + 1].y, bias)};
       gates.block[2 * half] = pack_finite_f16(early);
       gates.block[2 * half + 1] = pack_finite_f16(late);
       partial[half] = (early.x + early.y) + (late.x + late.y);
@@ -108,14 +123,18 @@ class ChannelDecay {
   // The corner block is anchored between its rows and its columns, so both factors are at most 1. Each diagonal
   // block is anchored in its middle. Flooring its gates at 2^-24 holds its factors to 2^96, and adds at most 2^-24
   // to a decay that should be smaller still.
-  static DEVICE void add_steep_products(Products& products, const Packed& e, const Packed& q, const Packed& k, Packed gates) {
-    const Floats to_boundary = exp2_of(sums(selection([](int i, int j) { return i / 8 == j / 8 && (i >= 8) == (j <= i); }), gates));
-    products.add_corner(scaled(e, to_boundary), scaled(q, to_boundary), scaled(k, to_boundary));
+  static DEVICE void add_steep(Triangles& products, const Packed& e, const Packed& q, const Packed& k, Packed gates) {
+    const auto to_boundary = [](int i, int j) { return i / 8 == j / 8 && (i >= 8) == (j <= i); };
+    const Floats across = exp2_of(sums(selection(to_boundary), gates));
+    add_block(products, 1, 0, scaled(e, across), scaled(q, across), scaled(k, across));
+
+    constexpr float kFloor = kBlockFloor * kGateScale;
 #pragma unroll
-    for (u32& block : gates.block) block = maximum_f16(block, pack<f16>({kBlockFloor * kGateScale, kBlockFloor * kGateScale}));
+    for (u32& block : gates.block) block = maximum_f16(block, pack<f16>({kFloor, kFloor}));
     const Floats exponents = sums(selection([](int i, int j) { return int(j <= i) - int(j < i / 8 * 8 + 4); }), gates);
-    const Floats from_middle = exp2_of(exponents);
-    products.add_diagonal(scaled(e, from_middle), scaled(q, from_middle), scaled(k, exp2_of(exponents, -1.f)));
+    const Floats rows = exp2_of(exponents), columns = exp2_of(exponents, -1.f);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) add_block(products, i, i, scaled(e, rows), scaled(q, rows), scaled(k, columns));
   }
 
   // A matrix that adds up gates: token i's sum takes token j's gate weight(i, j) times.
@@ -123,7 +142,8 @@ class ChannelDecay {
     Packed matrix;
 #pragma unroll
     for (int b = 0; b < 4; ++b)
-      matrix.block[b] = pack<f16>(tabulate([&](int i, int j) { return weight(i + b % 2 * 8, j + b / 2 * 8) / kGateScale; }));
+      matrix.block[b] =
+          pack<f16>(tabulate([&](int i, int j) { return weight(i + b % 2 * 8, j + b / 2 * 8) / kGateScale; }));
     return matrix;
   }
 
@@ -150,8 +170,6 @@ class ChannelDecay {
   }
 
   const Params& params_;
-  float* biases_;
-  int head_ = -1;
-  DecayGate gate_;
+  Notes& notes_;
   const Packed up_to_;
 };

@@ -10,15 +10,6 @@ DEVICE int lane_column() { return lane() % 4 * 2; }
 
 template <class T> DEVICE T from_lane(T x, int source) { return __shfl_sync(kAllLanes, x, source); }
 
-// Given each row's value in that row's lanes, the values of this lane's two columns.
-DEVICE float2 as_columns(float by_row) {
-  return {from_lane(by_row, 4 * lane_column()), from_lane(by_row, 4 * lane_column() + 4)};
-}
-
-DEVICE float diagonal(float2 block) {
-  return from_lane(lane_row() % 2 ? block.y : block.x, 4 * lane_row() + lane_row() / 2);
-}
-
 // The block whose entries are entry(row, column).
 template <class F> DEVICE float2 tabulate(F entry) {
   return {entry(lane_row(), lane_column()), entry(lane_row(), lane_column() + 1)};
@@ -32,7 +23,9 @@ template <class F> DEVICE float2 masked(float2 block, F keep) {
 DEVICE float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
 DEVICE float2 operator*(float2 a, float b) { return {a.x * b, a.y * b}; }
 DEVICE float2 operator-(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
-DEVICE float2 operator-(float2 a) { return {-a.x, -a.y}; }
+DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+DEVICE Stacked operator+(const Stacked& a, const Stacked& b) { return {a.top + b.top, a.bottom + b.bottom}; }
+DEVICE Stacked operator-(const Stacked& a, const Stacked& b) { return {a.top - b.top, a.bottom - b.bottom}; }
 DEVICE float2 fast_exp2(float2 x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
 DEVICE Stacked scale_columns(const Stacked& a, float2 weights) { return {a.top * weights, a.bottom * weights}; }
 

@@ -12,6 +12,7 @@ using Bias = BIAS;
 using Output = OUTPUT;
 using Source = SOURCE;
 using Target = TARGET;
+using Snapshot = SNAPSHOT;
 
 constexpr bool kChannelDecay = CHANNEL_DECAY;  // KDA and GDN-2
 constexpr bool kChannelGates = CHANNEL_GATES;  // GDN-2
@@ -20,16 +21,32 @@ constexpr bool kSoftplus = SOFTPLUS;
 constexpr bool kKeyMajor = KEY_MAJOR;
 constexpr bool kAlignedStates = ALIGNED_STATES;
 constexpr bool kRawBeta = RAW_BETA;
+constexpr bool kSnapshots = SNAPSHOTS;
 
 constexpr int kDim = 128;
-constexpr int kChunk = 16;
+constexpr int kChunk = CHUNK;
+constexpr int kBlocks = kChunk / 8;
 
-struct Maps { TensorMap q, k, v, g, beta, w; };
+struct Maps { TensorMap q, k, v, g, beta, w, out; };
 
 // Strides are in elements, by token (or slot) and by head.
 struct Strides {
   i64 outer, head;
   __device__ i64 operator()(int at_outer, int at_head) const { return at_outer * outer + at_head * head; }
+};
+
+enum Kind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
+
+// One head of a run of tokens as the schedule lists it, or what is left of that.
+struct alignas(16) Job {
+  int kind, token, remaining, head;
+  int source, target, first_output, unused;
+
+  __device__ bool has_output() const { return token >= first_output; }
+  __device__ bool has_values() const { return kind != kTransition; }
+  // A whole chunk of 16-bit output leaves by TMA, from the value tile. The scan stores any other itself.
+  __device__ bool has_boxed_output() const { return sizeof(Output) == 2 && remaining >= kChunk && has_output(); }
+  __device__ void advance() { token += kChunk, remaining -= kChunk; }
 };
 
 struct Params {
@@ -40,23 +57,17 @@ struct Params {
   Output* out;
   const Source* source;
   Target* target;
-  int* pieces;
+  Snapshot* snapshots;
+  Job* jobs;  // an empty job follows the last, and its `token` counts the jobs claimed
   float* carries;
-  Strides g_strides, beta_strides, out_strides, source_strides, target_strides;
-  int jobs;  // pieces x heads
-  int heads, group, l2norm;
+  const int* snapshot_slots;  // by the token after a chunk, divided by kChunk
+  Strides g_strides, beta_strides, out_strides, source_strides, target_strides, snapshot_strides;
+  int job_count, heads, group, l2norm;
+  int any_state_is_stored;  // treat each chunk as if it were its job's last
   float scale, lower_bound, beta_factor;
 };
 
-// The piece table, as the schedule kernel writes it.
-enum Kind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
-constexpr int kPieceFields = 8;
-constexpr int kCounterField = 6;
-
-// One head of one piece, or what is left of it.
-struct alignas(16) Job {
-  int kind, token, remaining, head;
-  int source, target;
-  __device__ bool has_output() const { return kind < kLocal; }
-  __device__ bool has_values() const { return kind != kTransition; }
-};
+// Runs `work` behind a test that always passes. The assembler cannot know that, so it mixes nothing else in.
+template <class F> __device__ __forceinline__ void schedule_apart(const Params& params, F work) {
+  if (params.job_count > 0) work();
+}

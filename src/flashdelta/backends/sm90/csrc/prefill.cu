@@ -9,14 +9,24 @@
 
 constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + 1);
 constexpr int kScanRegisters = SCAN_REGISTERS, kPrepareRegisters = 256 - kScanRegisters;
+static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4));
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     fused_prefill(const __grid_constant__ Maps maps, const __grid_constant__ Params params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x < kLoadedBarriers) initialize(shared.loaded[threadIdx.x], 1);
-  if (threadIdx.x < kStages) initialize(shared.prepared[threadIdx.x], 1), initialize(shared.released[threadIdx.x], kScanWarps);
+  if (threadIdx.x < kStages) {
+    initialize(shared.prepared[threadIdx.x], 1);
+    initialize(shared.released[threadIdx.x], kScanWarps);
+    shared.records[threadIdx.x].job = {kEmpty};
+  }
+  if (threadIdx.x < sizeof(Mixer) / sizeof(uint4)) {  // for the blocks above the diagonal, which nothing writes again
+#pragma unroll
+    for (Record& record : shared.records) reinterpret_cast<uint4*>(&record.mixer)[threadIdx.x] = {};
+  }
   fence_async_proxy();
   __syncthreads();
+  follow_previous_kernel();
 
   const int warp = from_lane(threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
   if (warp < kScanWarps) {

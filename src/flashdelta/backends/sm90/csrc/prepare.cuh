@@ -12,8 +12,10 @@ template <class Tile> DEVICE void fill_tail(Tiles& tiles, int tokens, float valu
     const u32 word = kSame<T, f32> ? __float_as_uint(value) : pack<T>({value, value});
     constexpr int kVector = 16 / sizeof(T), kPerToken = kDim / kVector;
 #pragma unroll 1
-    for (int index = tokens * kPerToken + lane(); index < kChunk * kPerToken; index += 32)
-      *reinterpret_cast<uint4*>(Tile::at(tiles, index / kPerToken, index % kPerToken * kVector)) = {word, word, word, word};
+    for (int index = tokens * kPerToken + lane(); index < kChunk * kPerToken; index += 32) {
+      char* vector = Tile::at(tiles, index / kPerToken, index % kPerToken * kVector);
+      *reinterpret_cast<uint4*>(vector) = {word, word, word, word};
+    }
   }
 }
 
@@ -29,49 +31,54 @@ DEVICE void blank_tail(Tiles& tiles, int tokens) {
 }
 
 // Norms and write strengths are never multiplied into the tiles. They become weights that the scan applies in fp32.
-template <class Decay> DEVICE void prepare_chunk(const Params& params, Decay& decay, Tiles& tiles, Record& record, const Job& job) {
-  Beta beta[2] = {};
-  if constexpr (!kChannelGates) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      beta[half] = params.beta[params.beta_strides(job.token + min(8 * half + lane_row(), job.remaining - 1), job.head)];
-  }
+template <class Decay>
+DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tiles& tiles, Record& record, const Job& job) {
+  const int token = job.token + min(lane_token(), job.remaining - 1);
+  const Beta beta = kChannelGates ? Beta{} : params.beta[params.beta_strides(token, job.head)];
   if (job.remaining < kChunk) blank_tail(tiles, job.remaining);
   const Decayed decayed = decay(tiles, record, job);
 
-  float key_norm[2], query_norm[2];
-  float2 columns[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    key_norm[half] = inverse_norm(params, decayed.key_squares[half]);
-    query_norm[half] = inverse_norm(params, decayed.query_squares[half]) * params.scale;
-    const float strength = key_norm[half] * (kChannelGates ? 1.f : erase_gate(params, to_float(beta[half])));
-    columns[half] = as_columns(strength);
-    if (lane_column() == 0) {
-      record.erase[8 * half + lane_row()] = key_norm[half] * decayed.from_start[half];
-      record.query[8 * half + lane_row()] = query_norm[half] * decayed.from_start[half];
-      record.update[8 * half + lane_row()] = strength * decayed.to_end[half];
-    }
+  const float key_norm = inverse_norm(params, decayed.key_squares);
+  const float query_norm = inverse_norm(params, decayed.query_squares) * params.scale;
+  const float strength = key_norm * (kChannelGates ? 1.f : erase_gate(params, to_float(beta)));
+  if (lane() < kChunk) {
+    const float from_start = kChannelDecay ? 1.f : fast_exp2(decayed.from_start);
+    record.erase[lane()] = key_norm * from_start;
+    record.query[lane()] = query_norm * from_start;
+    record.update[lane()] = strength * (kChannelDecay ? 1.f : fast_exp2(decayed.to_end));
+    notes.log2_decay[lane()] = decayed.from_start, notes.strength[lane()] = strength;
+    notes.key_norm[lane()] = key_norm, notes.query_norm[lane()] = query_norm;
   }
+  __syncwarp();
 
-  const Stacked top = scale_columns(decayed.products.top, columns[0]);
-  const Stacked corner = scale_columns(decayed.products.corner, columns[0]);
-  const Stacked bottom = scale_columns(decayed.products.bottom, columns[1]);
-  const Triangle solve = invert({top.top * -key_norm[0], corner.top * -key_norm[1], bottom.top * -key_norm[1]});
-  const auto causal = [](int i, int j) { return j <= i; };
-  record.solve_and_mix[0][lane()] = {solve.top, masked(top.bottom * query_norm[0], causal)};
-  record.solve_and_mix[1][lane()] = {solve.corner, corner.bottom * query_norm[1]};
-  record.solve_and_mix[2][lane()] = {solve.bottom, masked(bottom.bottom * query_norm[1], causal)};
+  Triangles weighted;
+  for_each_block([&](int i, int j) {
+    const auto row = [&](const float* values) { return (values + lane_row())[8 * i]; };
+    const auto columns = [&](const float* values) { return reinterpret_cast<const float2*>(values + lane_column())[4 * j]; };
+    float2 weights = columns(notes.strength);
+    if constexpr (!kChannelDecay)
+      weights = weights * fast_exp2(float2{row(notes.log2_decay), row(notes.log2_decay)} - columns(notes.log2_decay));
+    const Stacked block = scale_columns(decayed.products.block[i][j], weights);
+    const auto causal = [&](int below, int across) { return j < i || across <= below; };
+    weighted.block[i][j] = {block.top * -row(notes.key_norm), masked(block.bottom * row(notes.query_norm), causal)};
+    pin(weighted.block[i][j]);
+  });
+  schedule_apart(params, [&] { divide(weighted, record.mixer); });  // interleaved, the two would spill
   fence_async_proxy();
 }
 
 template <class Decay> DEVICE void prepare_chunks(const Params& params, Shared& shared, int warp) {
-  Decay decay(params, shared.biases[warp]);
+  Notes& notes = shared.notes[warp];
+  Decay decay(params, notes);
   Cursor<kLoadedBarriers> loaded = {warp};
+  int head = -1;
   for (int stage = warp % kStages;; stage = (stage + kPrepareWarps) % kStages, loaded.advance(kPrepareWarps)) {
     wait(shared.loaded[loaded.index], loaded.parity);
     const Job job = shared.records[stage].job;
-    if (job.remaining > 0 && !(EXP & 8)) prepare_chunk(params, decay, shared.tiles[stage], shared.records[stage], job);
+    if (job.remaining > 0) {
+      if (job.head != head) decay.switch_head(head = job.head), __syncwarp();
+      if (!(EXP & 8)) prepare_chunk(params, decay, notes, shared.tiles[stage], shared.records[stage], job);
+    }
     arrive_as_warp(shared.prepared[stage]);
     if (job.kind == kEmpty) return;
   }

@@ -3,41 +3,37 @@
 
 #include "stage.cuh"
 
-// Eight tokens' erasers over the same tokens' queries, as one left operand. `half` picks the tokens.
-DEVICE Packed erasers_over_queries(const Packed& erasers, const Packed& queries, int half) {
-  return {erasers.block[half], queries.block[half], erasers.block[half + 2], queries.block[half + 2]};
+// Two lower-triangular matrices over a chunk's tokens, stacked block by block. Blocks with j > i are never touched.
+struct Triangles { Stacked block[kBlocks][kBlocks]; };
+
+// Calls visit(i, j) for each block on or below the diagonal.
+template <class F> DEVICE void for_each_block(F visit) {
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j)
+      if (j <= i) visit(i, j);
+  }
 }
 
-// The three blocks on and below the diagonal. In each, `top` is erasers times keys and `bottom` queries times keys.
-struct Products {
-  Stacked top, corner, bottom;
+// A per-token value is one float: lane t holds that of token t % kChunk.
+DEVICE int lane_token() { return lane() % kChunk; }
 
-  DEVICE void add_diagonal(const Packed& erasers, const Packed& queries, const Packed& keys) {
-    top = mma<bf16>(erasers_over_queries(erasers, queries, 0), keys.block[0], keys.block[2], top);
-    bottom = mma<bf16>(erasers_over_queries(erasers, queries, 1), keys.block[1], keys.block[3], bottom);
+// The per-token value on the diagonal of the blocks block_at(0), block_at(1), ...
+template <class F> DEVICE float diagonal(F block_at) {
+  float value = 0.f;
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    const float2 block = block_at(i);
+    const float entry = from_lane(lane_row() % 2 ? block.y : block.x, lane() % 8 * 4 + lane() % 8 / 2);
+    if (lane_token() / 8 == i) value = entry;
   }
+  return value;
+}
 
-  DEVICE void add_corner(const Packed& erasers, const Packed& queries, const Packed& keys) {
-    corner = mma<bf16>(erasers_over_queries(erasers, queries, 1), keys.block[0], keys.block[2], corner);
-  }
-};
-
-// Each token's sum of squares, as the diagonal of x x^T.
-struct Squares {
-  Stacked halves[2];
-
-  template <class T> DEVICE void add(const Packed& x) {
-    halves[0] = mma<T>(x, x.block[0], x.block[2], halves[0]);
-    halves[1] = mma<T>(x, x.block[1], x.block[3], halves[1]);
-  }
-
-  DEVICE float of_row(int half) const { return diagonal(half ? halves[1].bottom : halves[0].top); }
-};
-
-// What is known of a chunk before its norms and write strengths are applied. Arrays are indexed by the half of the
-// chunk, and hold the value for this lane's row.
+// What is known of a chunk before its norms and write strengths are applied.
 struct Decayed {
-  Products products;
-  float key_squares[2], query_squares[2];
-  float from_start[2] = {1.f, 1.f}, to_end[2] = {1.f, 1.f};  // decay that the tiles do not carry
+  Triangles products;  // erasers times keys, over queries times keys
+  float key_squares, query_squares;
+  float from_start = 0.f, to_end = 0.f;  // the log2 decays that the tiles and products do not carry
 };

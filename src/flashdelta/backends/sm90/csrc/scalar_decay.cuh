@@ -6,75 +6,83 @@
 
 class ScalarDecay {
  public:
-  DEVICE ScalarDecay(const Params& params, float*) : params_(params) {}
+  DEVICE ScalarDecay(const Params& params, Notes& notes) : params_(params), notes_(notes) {}
+
+  DEVICE void switch_head(int head) {
+    const DecayGate gate(params_, head, 1.f);
+    if (lane() == 0) notes_.gate = gate, notes_.biases[0] = gate.bias(params_, head);
+  }
 
   DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job& job) {
-    // These loads are first so that the products hide their latency.
-    Gate raw[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      raw[half] = params_.g[params_.g_strides(job.token + min(8 * half + lane_row(), job.remaining - 1), job.head)];
-    const DecayGate gate(params_, job.head, 1.f);
-    const float bias = gate.bias(params_, job.head);
+    // This load is first so that the products hide its latency.
+    const Gate raw = params_.g[params_.g_strides(job.token + min(lane_token(), job.remaining - 1), job.head)];
 
-    Products products = {};
-    Squares queries = {};
+    // Eight channels a product: with sixteen, the keys would have to be moved to serve as both operands.
+    Triangles products = {};
+    Stacked squares[kBlocks] = {};
+    const auto add = [&](const Slice& x) {
 #pragma unroll
-    for (int channel = 0; channel < kDim; channel += 16) {
-      const Packed k = load_as_bf16(KeyTile::row(tiles, channel)), q = load_as_bf16(QueryTile::row(tiles, channel));
-      products.add_diagonal(k, q, k);
-      products.add_corner(k, q, k);
-      queries.add<bf16>(q);
-    }
-    Decayed result = {products, {diagonal(products.top.top), diagonal(products.bottom.top)}, {queries.of_row(0), queries.of_row(1)}};
-
-    float sums[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const bool is_token = 8 * half + lane_row() < job.remaining;
-      sums[half] = running_sum(is_token ? maximum(gate(to_float(raw[half]), bias), kFloor) : 0.f);
-    }
-    sums[1] += from_lane(sums[0], 31);
-    const float total = from_lane(sums[1], 31);
-    const float2 columns[2] = {as_columns(sums[0]), as_columns(sums[1])};
-    const auto decay = [&](Stacked& block, int row_half, int column_half) {
-      block = scale_columns(block, fast_exp2(float2{sums[row_half], sums[row_half]} - columns[column_half]));
+      for (int i = 0; i < kBlocks; ++i) squares[i] = mma_blocks(x.key(i), x.query(i), x.query(i), squares[i]);
+      for_each_block([&](int i, int j) {
+        products.block[i][j] = mma_blocks(x.key(i), x.query(i), x.key(j), products.block[i][j]);
+      });
     };
-    decay(result.products.top, 0, 0);
-    decay(result.products.corner, 1, 0);
-    decay(result.products.bottom, 1, 1);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      result.from_start[half] = fast_exp2(sums[half]);
-      result.to_end[half] = fast_exp2(total - sums[half]);
+    Slice even(tiles, 0);
+#pragma unroll kUnroll
+    for (int channel = 8; channel < kDim - 8; channel += 16) {
+      const Slice odd(tiles, channel);
+      add(even);
+      even = Slice(tiles, channel + 8);
+      add(odd);
     }
-    if (lane() == 0) record.decay[0][0] = fast_exp2(total);
-    return result;
+    const Slice last(tiles, kDim - 8);
+    add(even), add(last);
+    const float key_squares = diagonal([&](int i) { return products.block[i][i].top; });
+    const float query_squares = diagonal([&](int i) { return squares[i].bottom; });
+
+    const float gate = maximum(notes_.gate(to_float(raw), notes_.biases[0]), kFloor);
+    const float sum = running_sum(lane_token() < job.remaining ? gate : 0.f);
+    const float total = from_lane(sum, 31);
+    if (lane() < 8) record.decay[lane()] = fast_exp2(total);
+    return {products, key_squares, query_squares, sum, total - sum};
   }
 
  private:
   // 2^-160 is zero in fp32, so this changes no decay, and it stops a reset from swamping the running sum.
   static constexpr float kFloor = -160.f;
+  static constexpr int kUnroll = UNROLL;
 
-  // fp16 is rewritten as bf16, because the state that it will multiply can exceed fp16's range.
-  static DEVICE Packed load_as_bf16(char* row) {
-    Packed x = load_blocks(row);
-    if constexpr (kSame<Input, f16>) {
-#pragma unroll
-      for (u32& block : x.block) block = pack<bf16>(unpack<f16>(block));
-      store_blocks(row, x);
-    }
-    return x;
-  }
+  // Eight channels of every key and query.
+  struct Slice {
+    Packed pairs[kBlocks / 2];
 
-  static DEVICE float running_sum(float by_row) {
+    DEVICE Slice(Tiles& tiles, int channel) {
+      char* row = KeyTile::at(tiles, lane() % 8 + lane() / 16 * 8 + lane() / 8 % 2 * kChunk, channel);
 #pragma unroll
-    for (int rows = 1; rows < 8; rows *= 2) {
-      const float earlier = from_lane(by_row, lane() - 4 * rows);
-      if (lane_row() >= rows) by_row += earlier;
+      for (Packed& x : pairs) {
+        x = load_blocks(row);
+        if constexpr (kSame<Input, f16>) {  // the state that they will multiply can exceed fp16's range
+#pragma unroll
+          for (u32& block : x.block) block = pack<bf16>(unpack<f16>(block));
+          store_blocks(row, x);
+        }
+        row += 16 * 128;
+      }
     }
-    return by_row;
+
+    DEVICE u32 key(int block) const { return pairs[block / 2].block[block % 2 * 2]; }
+    DEVICE u32 query(int block) const { return pairs[block / 2].block[block % 2 * 2 + 1]; }
+  };
+
+  static DEVICE float running_sum(float value) {
+#pragma unroll
+    for (int tokens = 1; tokens < kChunk; tokens *= 2) {
+      const float earlier = from_lane(value, lane() - tokens);
+      if (lane_token() >= tokens) value += earlier;
+    }
+    return value;
   }
 
   const Params& params_;
+  Notes& notes_;
 };

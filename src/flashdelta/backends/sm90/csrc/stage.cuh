@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fragment.cuh"
+#include "gates.cuh"
 #include "params.cuh"
 
 constexpr int kScanWarps = 8;
@@ -18,27 +19,27 @@ template <class T, int kSlot, bool kPresent = true> struct Tile {
   static constexpr int kBytes = 2 * (kEnd - kSlot) * sizeof(Box);
 
   template <class Tiles> static DEVICE char* at(Tiles& tiles, u32 token, u32 channel) {
-    Box& box = tiles.boxes[channel / 64][kSlot + channel % 64 / kBoxChannels];
-    return box.bytes + ((token * 128 + (token % 8 << 4)) ^ channel % kBoxChannels * u32(sizeof(T)));
+    char* box = tiles.boxes[channel / 64][kSlot + channel % 64 / kBoxChannels].bytes;
+    return box + ((token * 128 + (token % 8 << 4)) ^ channel % kBoxChannels * u32(sizeof(T)));
   }
 
-  // This lane's row of the 16 channels from `channel`, for load_blocks and store_blocks.
-  template <class Tiles> static DEVICE char* row(Tiles& tiles, u32 channel) {
-    return at(tiles, lane() % 16, channel ^ lane() / 16 * 8);
+  // This lane's row of the 16 channels from `channel` and the 16 tokens from `token`, for load_ and store_blocks.
+  template <class Tiles> static DEVICE char* row(Tiles& tiles, u32 channel, int token = 0) {
+    return at(tiles, lane() % 16, channel ^ lane() / 16 * 8) + token * 128;
   }
 
-  // 16 channels as floats. Transposed blocks keep their places: block 1 is still tokens 8 to 15 of channels 0 to 7.
-  template <bool kTransposed, class Tiles> static DEVICE Floats load(Tiles& tiles, int channel) {
+  // The same as floats. Transposed blocks keep their places: block 1 is still tokens 8 to 15 of channels 0 to 7.
+  template <bool kTransposed, class Tiles> static DEVICE Floats load(Tiles& tiles, int channel, int token = 0) {
     Floats x;
     if constexpr (kSame<T, f32>) {
 #pragma unroll
       for (int b = 0; b < 4; ++b)
         x.block[b] = tabulate([&](int i, int j) {
-          const int token = b % 2 * 8 + (kTransposed ? j : i), offset = b / 2 * 8 + (kTransposed ? i : j);
-          return *reinterpret_cast<float*>(at(tiles, token, channel ^ offset));
+          const int step = b % 2 * 8 + (kTransposed ? j : i), offset = b / 2 * 8 + (kTransposed ? i : j);
+          return *reinterpret_cast<float*>(at(tiles, token + step, channel ^ offset));
         });
     } else {
-      const Packed packed = load_blocks<kTransposed>(row(tiles, channel));
+      const Packed packed = load_blocks<kTransposed>(row(tiles, channel, token));
 #pragma unroll
       for (int b = 0; b < 4; ++b) x.block[b] = unpack<T>(packed.block[b]);
     }
@@ -59,33 +60,56 @@ using UpdateTile = Tile<bf16, kChannelDecay ? ValueTile::kEnd : 0>;
 
 struct Tiles { Box boxes[2][WriteTile::kEnd]; };
 
-// A lower-triangular 16x16 matrix.
-struct Triangle { float2 top, corner, bottom; };
+// The two lower-triangular matrices that turn a chunk's residuals into its updates and outputs, as tf32 right operands.
+// A column of blocks lists the update's rows in order and then the output's in reverse. That puts its zero blocks at
+// both ends, where it shares them with its neighbours.
+struct alignas(16) Mixer {
+  static constexpr __device__ int column(int j) { return 2 * kBlocks * j - j * (j - 1) / 2; }
+  static constexpr __device__ int output_row(int i) { return 2 * kBlocks - 1 - i; }
+  static constexpr int kCount = 2 * kBlocks * kBlocks - (kBlocks - 1) * (kBlocks - 2) / 2;
+
+  DEVICE void store(int row, int j, float2 block) {
+    blocks[column(j) + row][0][lane()] = block.x, blocks[column(j) + row][1][lane()] = block.y;
+  }
+
+  float blocks[kCount][2][32];
+};
 
 // Two pairs, loaded as one.
 struct alignas(16) Pairs { float2 first, second; };
 
-// The weights of a chunk's tokens, in the order that lanes read them: 2t, 2t + 1, 2t + 8, 2t + 9.
-struct TokenWeights {
-  Pairs by_lane[4];
-  DEVICE Pairs load() const { return by_lane[lane() % 4]; }
-  DEVICE float& operator[](int index) { return reinterpret_cast<float*>(by_lane)[index % 8 / 2 * 4 + index / 8 * 2 + index % 2]; }
+// A weight for each column of a fragment. Every 16 are in the order that lanes read them: 2t, 2t + 1, 2t + 8, 2t + 9.
+template <int kCount> struct Weights {
+  Pairs by_lane[kCount / 16][4];
+
+  DEVICE float2 of_block(int b) const {
+    const Pairs pairs = by_lane[b / 2][lane() % 4];
+    return b % 2 ? pairs.second : pairs.first;
+  }
+
+  DEVICE float& operator[](u32 index) {
+    return reinterpret_cast<float*>(by_lane)[index / 16 * 16 + index % 8 / 2 * 4 + index / 8 % 2 * 2 + index % 2];
+  }
 };
 
 // What the scan needs beside the tiles. With X and Y the state's products with erasers and queries, it computes
-//   R = values - erase X,  U = R + solve R,  output = query Y + mix U,  state = decay state + (update U) keys.
+//   R = values - erase X,  [U, O] = mixer R,  output = query Y + O,  state = decay state + (update U) keys.
 struct Record {
   Job job;
-  Pairs solve_and_mix[3][32];
-  TokenWeights erase, query, update;
-  TokenWeights decay[kChannelDecay ? kDim / 16 : 1];  // channels, in the same order
+  Mixer mixer;
+  Weights<kChunk> erase, query, update;
+  Weights<kChannelDecay ? kDim : 16> decay;  // a scalar decay is repeated
 };
 
-// Where a scan warp turns its output from columns to rows. The gap keeps its two halves in different banks.
-struct alignas(16) OutputBuffer { uint4 rows[2][kChunk + 4]; };
+// A preparer's own memory, through which its lanes trade values.
+struct alignas(16) Notes {
+  float log2_decay[kChunk], strength[kChunk], key_norm[kChunk], query_norm[kChunk];
+  DecayGate gate;
+  float biases[kChannelDecay ? kDim : 1];
+};
 
 constexpr int kSharedBytes = 227 * 1024;
-constexpr int kFixedBytes = kScanWarps * sizeof(OutputBuffer) + kPrepareWarps * kDim * sizeof(float) + 512;
+constexpr int kFixedBytes = kPrepareWarps * sizeof(Notes) + 512;
 constexpr int kStages = (kSharedBytes - kFixedBytes) / (sizeof(Tiles) + sizeof(Record));
 // A parity wait is only sound for a warp that saw the barrier's previous phase. Preparers take turns, so `loaded`
 // has a multiple of their number, which gives each barrier a single waiter.
@@ -94,8 +118,7 @@ constexpr int kLoadedBarriers = (kStages + kPrepareWarps - 1) / kPrepareWarps * 
 struct Shared {
   Tiles tiles[kStages];
   Record records[kStages];
-  OutputBuffer outputs[kScanWarps];
-  float biases[kPrepareWarps][kDim];
+  Notes notes[kPrepareWarps];
   Barrier loaded[kLoadedBarriers], prepared[kStages], released[kStages];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);

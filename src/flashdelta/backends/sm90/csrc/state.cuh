@@ -56,8 +56,21 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
 }
 
 DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {
-  if (job.kind != kWhole && job.kind != kResumed)
+  if (job.kind == kTransition) {  // transposed, as the chain reads it
+    store_rows<true, true>(state, carry(params, job.target, job.head), first_value);
+  } else if (job.kind == kFirst || job.kind == kLocal) {
     store_rows<false, true>(state, carry(params, job.target, job.head), first_value);
-  else if (job.target >= 0)
-    store_rows<kKeyMajor, kAlignedStates>(state, params.target + params.target_strides(job.target, job.head), first_value);
+  } else if (job.target >= 0) {
+    Target* target = params.target + params.target_strides(job.target, job.head);
+    store_rows<kKeyMajor, kAlignedStates>(state, target, first_value);
+  }
+}
+
+// Where the state after this chunk goes, or -1.
+DEVICE int snapshot_slot(const Params& params, const Job& job) {
+  return kSnapshots && job.has_output() && job.remaining >= kChunk ? params.snapshot_slots[job.token / kChunk + 1] : -1;
+}
+
+DEVICE void store_snapshot(State& state, const Params& params, int slot, int head, int first_value) {
+  store_rows<kKeyMajor, kAlignedStates>(state, params.snapshots + params.snapshot_strides(slot, head), first_value);
 }

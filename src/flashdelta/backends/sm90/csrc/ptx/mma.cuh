@@ -36,6 +36,14 @@ template <class T> DEVICE Stacked mma(const Packed& a, u32 left, u32 right, Stac
   return sum;
 }
 
+// sum + [top; bottom] b^T, for single blocks of bf16.
+DEVICE Stacked mma_blocks(u32 top, u32 bottom, u32 b, Stacked sum) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sum.top.x), "+f"(sum.top.y), "+f"(sum.bottom.x), "+f"(sum.bottom.y)
+      : "r"(top), "r"(bottom), "r"(b));
+  return sum;
+}
+
 // sum + a b^T in tf32. The instruction expects a lane to hold columns t and t + 4, not 2t and 2t + 1, but both
 // operands are permuted alike, so accumulators feed it as they are.
 DEVICE Stacked mma_tf32(const Stacked& a, float2 b, Stacked sum = {}) {

@@ -22,6 +22,12 @@ DEVICE u32 pack_finite_f16(float2 x) {
   return pair;
 }
 
+DEVICE float round_to_tf32(float x) {
+  u32 bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
+}
+
 DEVICE u32 multiply_bf16(u32 a, u32 b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

@@ -41,6 +41,12 @@ DEVICE void wait(Barrier& barrier, int parity) {
 // Orders this thread's shared-memory writes before later accesses by wgmma or TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// A kernel is launched while the one before it runs, and may touch device memory only after this.
+DEVICE void follow_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
 // True in one lane of a converged warp. Unlike a test of the lane index, it lets the compiler use uniform registers.
 DEVICE bool elect_one() {
   u32 elected;

@@ -9,6 +9,14 @@ DEVICE void load_box(void* box, const TensorMap& map, int token, int head, int c
       : "memory");
 }
 
+DEVICE void store_box(const void* box, const TensorMap& map, int token, int head, int channel) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];"
+               ::"r"(shared_address(box)), "l"(&map), "r"(channel), "r"(head), "r"(token) : "memory");
+}
+
+// Waits until this thread's stores have read their boxes.
+DEVICE void await_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 DEVICE void prefetch_to_l2(const void* aligned, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(bytes));
 }

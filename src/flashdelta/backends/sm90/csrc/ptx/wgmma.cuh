@@ -1,23 +1,40 @@
-// Asynchronous bf16 products of a warpgroup. Each warp gives 16 rows of the left operand from registers.
+// Asynchronous products of a warpgroup. Each warp gives 16 rows of the left operand from registers.
 #pragma once
 
-// Describes a right operand made of 128-byte swizzled rows. Groups of 8 rows are 1024 bytes apart, and where the
-// operand is wider than one row, its next 64 columns start `next_columns` bytes on.
-DEVICE u64 describe_operand(const void* start, int next_columns) {
-  const u32 low = shared_address(start) >> 4 | (next_columns >> 4) << 16;
-  const u32 high = 1024 >> 4 | 1 << 30;
-  return u64(high) << 32 | low;
+// A right operand in shared memory. Only the low half of its descriptor changes at run time.
+struct Operand {
+  u32 low, high;
+  DEVICE Operand operator+(int bytes) const { return {low + (bytes >> 4), high}; }
+  DEVICE u64 descriptor() const {
+    u64 both;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "r"(high));
+    return both;
+  }
+};
+
+DEVICE Operand describe_operand(const void* start, u32 leading_bytes, u32 stride_bytes, u32 swizzle) {
+  u32 units;  // hidden from the compiler, which would otherwise redo the arithmetic in 64 bits
+  asm("shr.u32 %0, %1, 4;" : "=r"(units) : "r"(shared_address(start)));
+  return {units + (leading_bytes >> 4 << 16), stride_bytes >> 4 | swizzle << 30};
 }
 
-DEVICE u64 advance_operand(u64 operand, int bytes) { return operand >> 32 << 32 | (u32(operand) + (bytes >> 4)); }
+// Made of 128-byte swizzled rows. Where it is wider than one, its next 64 columns start `next_columns` bytes on.
+DEVICE Operand describe_tile(const void* start, int next_columns) {
+  return describe_operand(start, next_columns, 1024, 1);
+}
+
+// Made of 8x8 blocks of floats, each stored as every lane's first entry and then every lane's second.
+DEVICE Operand describe_blocks(const void* start) { return describe_operand(start, 128, 256, 0); }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Stops the compiler from moving any use of these registers across this point.
+DEVICE void pin(Stacked& x) { asm volatile("" : "+f"(x.top.x), "+f"(x.top.y), "+f"(x.bottom.x), "+f"(x.bottom.y)); }
+
 template <int kCount> DEVICE void pin(Stacked (&sums)[kCount]) {
 #pragma unroll
-  for (Stacked& s : sums) asm volatile("" : "+f"(s.top.x), "+f"(s.top.y), "+f"(s.bottom.x), "+f"(s.bottom.y)::"memory");
+  for (Stacked& x : sums) pin(x);
 }
 
 DEVICE void pin(Packed& x) {
@@ -29,38 +46,54 @@ template <int kCount> DEVICE void await_products(Stacked (&sums)[kCount]) {
   pin(sums);
 }
 
-#define SUM_AS(use, i) use(sums[i].top.x), use(sums[i].top.y), use(sums[i].bottom.x), use(sums[i].bottom.y)
-#define SUM(i) SUM_AS("+f", i)
-#define LEFT "r"(a.block[0]), "r"(a.block[1]), "r"(a.block[2]), "r"(a.block[3])
+#define SUMS_1(use, i) use(sums[i].top.x), use(sums[i].top.y), use(sums[i].bottom.x), use(sums[i].bottom.y)
+#define SUMS_4(use, i) SUMS_1(use, i), SUMS_1(use, i + 1), SUMS_1(use, i + 2), SUMS_1(use, i + 3)
+#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64 \
+  FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define INPUTS "r"(a.block[0]), "r"(a.block[1]), "r"(a.block[2]), "r"(a.block[3]), "l"(b.descriptor())
+// One product of 32 or 64 columns, as `sums` has 4 or 8 blocks.
+#define MULTIPLY_AS(depth_and_types, flags, use)                                                               \
+  if constexpr (kCount == 4)                                                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32" depth_and_types " {" FIRST_16 "},"                      \
+                 " {%16, %17, %18, %19}, %20, " flags ";" : SUMS_4(use, 0) : INPUTS);                          \
+  else                                                                                                         \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64" depth_and_types " {" FIRST_32 "},"                      \
+                 " {%32, %33, %34, %35}, %36, " flags ";" : SUMS_4(use, 0), SUMS_4(use, 4) : INPUTS)
+#define MULTIPLY(depth_and_types, flags)            \
+  if (accumulate) {                                 \
+    MULTIPLY_AS(depth_and_types, "1" flags, "+f");  \
+  } else {                                          \
+    MULTIPLY_AS(depth_and_types, "0" flags, "=f");  \
+  }
 
-// sums (+)= a b^T, where b is 32 rows of 16 columns.
-template <bool kAccumulate> DEVICE void multiply_by_rows(Stacked (&sums)[4], const Packed& a, u64 b) {
-#define MULTIPLY(use)                                                              \
-  asm volatile(                                                                    \
-      "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"                       \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"   \
-      " {%16, %17, %18, %19}, %20, %21, 1, 1, 0;"                                  \
-      : SUM_AS(use, 0), SUM_AS(use, 1), SUM_AS(use, 2), SUM_AS(use, 3)             \
-      : LEFT, "l"(b), "n"(int(kAccumulate)))
-  if constexpr (kAccumulate) MULTIPLY("+f");
-  else MULTIPLY("=f");
-#undef MULTIPLY
+// sums (+)= a b^T in bf16, where each row of b has 16 columns.
+template <int kCount> DEVICE void multiply_by_rows(Stacked (&sums)[kCount], const Packed& a, Operand b, bool accumulate) {
+  MULTIPLY("k16.f32.bf16.bf16", ", 1, 1, 0");
 }
 
-// sums += a b, where b is 16 rows of 128 columns.
-DEVICE void multiply_by_columns(Stacked (&sums)[16], const Packed& a, u64 b) {
+// sums (+)= left b^T in tf32, where b is a column of blocks. Its columns are permuted as those of `mma_tf32` are.
+template <int kCount> DEVICE void multiply_tf32(Stacked (&sums)[kCount], const Stacked& left, Operand b, bool accumulate) {
+  const Packed a = {__float_as_uint(left.top.x), __float_as_uint(left.bottom.x), __float_as_uint(left.top.y),
+                    __float_as_uint(left.bottom.y)};
+  MULTIPLY("k8.f32.tf32.tf32", ", 1, 1");
+}
+
+// sums += a b in bf16, where b is 16 rows of 128 columns.
+DEVICE void multiply_by_columns(Stacked (&sums)[16], const Packed& a, Operand b) {
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
-      " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"
-      " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
-      " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"
-      " {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-      : SUM(0), SUM(1), SUM(2), SUM(3), SUM(4), SUM(5), SUM(6), SUM(7),
-        SUM(8), SUM(9), SUM(10), SUM(11), SUM(12), SUM(13), SUM(14), SUM(15)
-      : LEFT, "l"(b));
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+      : SUMS_4("+f", 0), SUMS_4("+f", 4), SUMS_4("+f", 8), SUMS_4("+f", 12)
+      : INPUTS);
 }
 
-#undef SUM_AS
-#undef SUM
-#undef LEFT
+#undef SUMS_1
+#undef SUMS_4
+#undef FIRST_16
+#undef FIRST_32
+#undef FIRST_64
+#undef INPUTS
+#undef MULTIPLY_AS
+#undef MULTIPLY

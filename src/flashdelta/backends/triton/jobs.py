@@ -1,0 +1,55 @@
+"""The tables of work that the schedule writes and the prefill kernels of both GPU back ends trust.
+
+A *job* is one head of a run of one row's tokens, which one program carries a state through. A *carry* is an fp32
+matrix in scratch memory that passes from one job to another.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from .launch import Pointer
+
+# A job's kind says where its state comes from and goes.
+EMPTY = tl.constexpr(0)
+WHOLE = tl.constexpr(1)  # source slot -> target slot
+FIRST = tl.constexpr(2)  # source slot -> carry
+RESUMED = tl.constexpr(3)  # carry -> target slot
+LOCAL = tl.constexpr(4)  # zeros -> carry
+TRANSITION = tl.constexpr(5)  # identity -> carry, transposed; no values are written
+
+# kind, first token, tokens, head, source, target, first token with output, first chunk
+JOB_FIELDS = tl.constexpr(8)
+NO_OUTPUT = tl.constexpr(2**31 - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Jobs:
+    """One launch's table. An empty job follows the last."""
+
+    table: Pointer
+    count: int
+
+
+@triton.jit
+def load_job(table: tl.tensor, index: tl.tensor) -> tl.tuple:
+    fields: tl.tuple = ()
+    for field in tl.static_range(JOB_FIELDS):
+        fields += (tl.load(table + index * JOB_FIELDS + field),)
+    return fields
+
+
+@triton.jit
+def store_job(table: tl.tensor, index: tl.tensor, fields: tl.tuple, mask: tl.tensor) -> None:
+    for field in tl.static_range(JOB_FIELDS):
+        tl.store(table + index * JOB_FIELDS + field, fields[field], mask)
+
+
+@triton.jit
+def carry_rows(
+    carries: tl.tensor, index: tl.tensor, head: tl.tensor, heads: tl.tensor, rows: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Where some rows of a carry start. It has room for a state's V rows or a transition's K."""
+    ROWS: tl.constexpr = SHAPE.key_dim if SHAPE.key_dim > SHAPE.value_dim else SHAPE.value_dim
+    return carries + ((index * heads + head) * ROWS + rows) * SHAPE.key_dim
