@@ -1,23 +1,34 @@
 """Inference kernels for the gated delta rule: GDN, KDA and GDN-2 over one state pool."""
 
-from .api import Result, decode, prefill
+from .api import Result, commit, decode, prefill, verify
 from .device import Device
 from .dispatch import BackendError, Choice, select_backend
+from .fusions import Fusions, GatedNorm, ShortConv
 from .gates import Gates
+from .journal import Journal
 from .pool import StatePool
 from .reference import reference
+from .snapshots import Checkpoints, Snapshots
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
+    "Checkpoints",
     "Choice",
     "Device",
+    "Fusions",
+    "GatedNorm",
     "Gates",
+    "Journal",
     "Result",
+    "ShortConv",
+    "Snapshots",
     "StatePool",
+    "commit",
     "decode",
     "prefill",
     "reference",
     "select_backend",
+    "verify",
 ]

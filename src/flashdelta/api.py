@@ -1,13 +1,19 @@
-"""The two calls: `prefill` for prompts and `decode` for generation."""
+"""The calls: `prefill` for prompts, `decode` for generation, `verify` and `commit` for speculation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .call import Operands, Options, Phase
-from .gates import ACTIVATED, Gates
-from .plans import execute
+from .fusions import Fusions, GatedNorm, ShortConv
+from .gates import Gates
+from .gather import add_checkpoints, add_layer, add_snapshots, gather
+from .journal import Journal
+from .plans import execute, plan
 from .pool import Layout, StatePool
+from .snapshots import Checkpoints, Snapshots
+
+_FUSED = Fusions(conv=True)
 
 
 class Result(NamedTuple):
@@ -29,7 +35,7 @@ def prefill(
     w: Tensor | None = None,
     *,
     gates: Gates | None = None,
-    state: StatePool | Tensor | None = None,
+    state: Journal | StatePool | Tensor | None = None,
     layout: Layout | None = None,
     slots: Tensor | None = None,
     write_slots: Tensor | None = None,
@@ -38,6 +44,9 @@ def prefill(
     scale: float | None = None,
     l2norm: bool = True,
     out: Tensor | None = None,
+    conv: ShortConv | None = None,
+    norm: GatedNorm | None = None,
+    checkpoints: Checkpoints | None = None,
     allow_tf32: bool = False,
     batch_invariant: bool = False,
     backend: str = "auto",
@@ -59,7 +68,8 @@ def prefill(
         beta: `[..., HV]` for GDN and KDA, where it stands for `w` too; `[..., HV, K]` for GDN-2.
         w: GDN-2's write gate, `[..., HV, V]`.
         gates: The activations of raw `g`, `beta` and `w`. Without it they are already activated.
-        state: A pool to update in place, or initial states to leave untouched, or `None` for zeros.
+        state: A pool to update in place, or initial states to leave untouched, or `None` for zeros. A journal's
+            slots are committed first, with no draft accepted.
         layout: The layout of plain initial and final states: `"vk"` (the default) or `"kv"`. A pool has its own.
         slots: Each row's pool slot; by default row n uses slot n. A null slot makes the row null: it outputs zeros
             and touches no state.
@@ -69,15 +79,34 @@ def prefill(
         scale: Multiplies the output; `K ** -0.5` by default.
         l2norm: Divide `q` and `k` by `sqrt(sum(x * x) + 1e-6)`.
         out: Receives the output: shaped like `v`, in v's dtype or fp32.
+        conv: A convolution of `q`, `k` and `v`. It needs a pool with a history, or no state at all.
+        norm: A gated norm of the output.
+        checkpoints: States to save from inside the sequences.
         allow_tf32: Let fp32 activations use tf32 products, which err by about 1e-3.
         batch_invariant: Make a sequence's bits independent of the rest of the batch, on the GPU back ends. Long
             sequences are then never split across the card.
         backend: `"auto"`, or a back end to force. See `select_backend`.
         check: Sync, and raise on offsets and slots that would otherwise make a row null or race.
     """
-    tensors = (q, k, v, g, beta, w), (cu_seqlens, slots, write_slots, has_state), out
-    x, options = _gather("prefill", *tensors, gates, state, layout, scale, l2norm, allow_tf32, batch_invariant)
-    x = execute(x, options, backend, check)
+    pool, indices = state.pool if isinstance(state, Journal) else state, (cu_seqlens, slots, write_slots, has_state)
+    call = gather("prefill", (q, k, v, g, beta, w, out), indices, gates, pool, layout, scale, l2norm)
+    if conv is not None or norm is not None:
+        call = add_layer(call, pool, conv, norm, None)
+    if checkpoints is not None:
+        call = add_checkpoints(call, pool, checkpoints)
+    x, options = call
+    if allow_tf32 or batch_invariant:
+        options = options._replace(allow_tf32=allow_tf32, batch_invariant=batch_invariant)
+    x, run = plan(x, options, backend, check)
+    if isinstance(state, Journal):
+        rows = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
+        _commit(state, rows, slots, None, backend, False)
+        # Tokens pending for a slot that is overwritten must not reach its new state.
+        if write_slots is not None:
+            _commit(state, rows, write_slots, None, backend, False)
+        if checkpoints is not None and x.snapshots is x.target:
+            _commit(state, checkpoints.slots.numel(), checkpoints.slots.flatten(), None, backend, False)
+    run(x)
     return Result(x.out, x.target)
 
 
@@ -90,56 +119,113 @@ def decode(
     w: Tensor | None = None,
     *,
     gates: Gates | None = None,
-    state: StatePool | Tensor | None = None,
+    state: Journal | StatePool | Tensor | None = None,
     layout: Layout | None = None,
     slots: Tensor | None = None,
     write_slots: Tensor | None = None,
     has_state: Tensor | None = None,
+    accepted: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     scale: float | None = None,
     l2norm: bool = True,
     out: Tensor | None = None,
+    conv: ShortConv | None = None,
+    norm: GatedNorm | None = None,
+    fusions: Fusions | None = None,
     backend: str = "auto",
     check: bool = False,
 ) -> Result:
-    """Run the gated delta rule a token at a time, in fp32.
+    """Run the gated delta rule a token at a time, in fp32 and in one launch.
 
     `q` is `[B, H, K]` for one token a row. The batched and packed forms of `prefill` run several tokens a row.
-    Every argument means what it does in `prefill`.
+    Every argument means what it does in `prefill` or `verify`.
+
+    After a `verify`, pass its slot table or journal with `accepted`. A table's final state goes to its first column.
+    With a journal, a row's tokens are only recorded until they would fill it; then its state is written.
     """
-    tensors = (q, k, v, g, beta, w), (cu_seqlens, slots, write_slots, has_state), out
-    x, options = _gather("decode", *tensors, gates, state, layout, scale, l2norm, False, False)
-    x = execute(x, options, backend, check)
+    indices = cu_seqlens, slots, write_slots, has_state, accepted
+    call = gather("decode", (q, k, v, g, beta, w, out), indices, gates, state, layout, scale, l2norm)
+    if conv is not None or norm is not None:
+        call = add_layer(call, state, conv, norm, fusions)
+    x = execute(*call, backend, check)
     return Result(x.out, x.target)
 
 
-def _gather(
-    phase: Phase,
-    inputs: tuple[Any, ...],
-    indices: tuple[Any, ...],
-    out: Tensor | None,
-    gates: Gates | None,
-    state: StatePool | Tensor | None,
-    layout: Layout | None,
-    scale: float | None,
-    l2norm: bool,
-    allow_tf32: bool,
-    batch_invariant: bool,
-) -> tuple[Operands, Options]:
-    """Sort a call's arguments into tensors and options."""
-    if gates is None:
-        gates = ACTIVATED
-    elif not isinstance(gates, Gates):
-        raise TypeError(f"gates must be a flashdelta.Gates, got {type(gates).__name__}")
-    states: tuple[Tensor | None, Tensor | None]
-    if isinstance(state, StatePool):
-        if layout not in (None, state.layout):
-            raise ValueError(f"layout is {layout!r}, but the pool's layout is {state.layout!r}")
-        states, storage = (state.tensor, state.tensor), (state.layout, True, state.null_zero)
-    else:
-        states, storage = (state, None), (layout or "vk", False, False)
-    activation = gates.lower_bound, gates.raw_beta, gates.allow_neg_eigval
-    return (
-        Operands._make((*inputs, gates.A_log, gates.dt_bias, *indices, *states, out)),
-        Options(phase, scale, l2norm, *activation, *storage, allow_tf32, batch_invariant),
-    )
+def verify(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    w: Tensor | None = None,
+    *,
+    state: Journal | StatePool,
+    gates: Gates | None = None,
+    slots: Tensor | None = None,
+    has_state: Tensor | None = None,
+    accepted: Tensor | None = None,
+    parents: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    snapshots: Snapshots | None = None,
+    scale: float | None = None,
+    l2norm: bool = True,
+    out: Tensor | None = None,
+    conv: ShortConv | None = None,
+    norm: GatedNorm | None = None,
+    fusions: Fusions | None = None,
+    backend: str = "auto",
+    check: bool = False,
+) -> Tensor:
+    """Run up to 64 draft tokens a row and return their output, keeping what is needed to resume after any of them.
+
+    What is kept depends on the arguments:
+
+    - `slots` is a table `[N, M]`: the state after token t goes to slot `slots[n, t]`, unless that is null.
+    - `snapshots` is given: the states go there, and the pool is untouched.
+    - `state` is a journal: only small records are kept, for `commit` or the next call to fold in.
+    - Otherwise nothing.
+
+    A row with more tokens than there is room for is null. Other arguments mean what they do in `prefill`.
+
+    Args:
+        accepted: `[N]`, about the *previous* call: how many drafts were kept, or in a tree, the last kept node's index
+            plus one. With a table the row resumes from `slots[n, accepted - 1]`, by default `slots[n, 0]`. With a
+            journal it may be 0, as it is by default, and is ignored where no drafts are pending. Any other count
+            makes the row null.
+        parents: `[N, M]`. Token t follows token `parents[n, t]`, or the resumed state if that is -1. Token 0 always
+            follows the resumed state. Any other parent that is not an earlier token makes the row null.
+        fusions: Which parts share the one launch.
+    """
+    if not isinstance(state, Journal | StatePool):
+        raise TypeError(f"state must be a flashdelta.StatePool or Journal, got {type(state).__name__}")
+    indices = cu_seqlens, slots, None, has_state, accepted, parents
+    call = gather("verify", (q, k, v, g, beta, w, out), indices, gates, state, None, scale, l2norm)
+    call = add_snapshots(add_layer(call, state, conv, norm, fusions), snapshots, fusions)
+    return execute(*call, backend, check).out
+
+
+def commit(
+    journal: Journal,
+    *,
+    slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    backend: str = "auto",
+    check: bool = False,
+) -> None:
+    """Bring the pool up to date, for these slots or for all: flush deferred tokens, and fold in accepted drafts.
+
+    `accepted` is as in `verify`. The other drafts are dropped.
+    """
+    if not isinstance(journal, Journal):
+        raise TypeError(f"journal must be a flashdelta.Journal, got {type(journal).__name__}")
+    if slots is None:
+        slots = torch.arange(len(journal.pool), device=journal.marks.device)
+    elif not isinstance(slots, Tensor) or slots.ndim != 1:
+        raise ValueError("slots must be a tensor with one slot per sequence")
+    _commit(journal, len(slots), slots, accepted, backend, check)
+
+
+def _commit(journal: Journal, rows: int, slots: Tensor | None, accepted: Tensor | None, backend: str, check: bool) -> None:
+    """A commit is a verify of no tokens."""
+    inputs, conv = journal.no_tokens(rows)
+    verify(*inputs, state=journal, slots=slots, accepted=accepted, conv=conv, fusions=_FUSED, backend=backend, check=check)

@@ -1,5 +1,6 @@
 """A call as the back ends see it: its tensors, its options and the shape that they describe."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from .pool import Layout
 
-Phase = Literal["prefill", "decode"]
+Phase = Literal["prefill", "decode", "verify"]
 Rule = Literal["gdn", "kda", "gdn2"]
 
 MAX_HEAD_DIM = 256
+MAX_DRAFTS = 64
 L2_EPSILON = 1e-6
 
 
@@ -20,6 +22,10 @@ class Operands(NamedTuple):
 
     With a pool, `source` and `target` are both its tensor. Without one, `source` holds the initial states, if
     any, and `target` is a fresh fp32 tensor. Only validation sees `target` and `out` before they are allocated.
+
+    States saved from inside a row go to `snapshots`, and their convolution windows to `snapshot_history`. These are a
+    pool's tensors, indexed by the table `snapshot_slots`, or else a side buffer with an axis for rows and one for
+    tokens, and then `snapshot_slots` is each sequence's row, if given.
     """
 
     q: Tensor
@@ -28,15 +34,29 @@ class Operands(NamedTuple):
     g: Tensor
     beta: Tensor
     w: Tensor | None
+    out: Tensor
+    source: Tensor | None
+    target: Tensor
     A_log: Tensor | None
     dt_bias: Tensor | None
     cu_seqlens: Tensor | None
     slots: Tensor | None
     write_slots: Tensor | None
     has_state: Tensor | None
-    source: Tensor | None
-    target: Tensor
-    out: Tensor
+    accepted: Tensor | None = None
+    parents: Tensor | None = None
+    conv_weight: Tensor | None = None
+    conv_bias: Tensor | None = None
+    history: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_gate: Tensor | None = None
+    snapshots: Tensor | None = None
+    snapshot_history: Tensor | None = None
+    snapshot_slots: Tensor | None = None
+    snapshot_positions: Tensor | None = None
+    records: Tensor | None = None
+    marks: Tensor | None = None
+    journal_inputs: Tensor | None = None
 
 
 class Options(NamedTuple):
@@ -51,8 +71,17 @@ class Options(NamedTuple):
     layout: Layout
     pooled: bool
     null_zero: bool
-    allow_tf32: bool
-    batch_invariant: bool
+    allow_tf32: bool = False
+    batch_invariant: bool = False
+    rolling: bool = False
+    norm_eps: float = 0.0
+    norm_silu: bool = False
+    snapshot_every: int = 0
+    snapshot_null_zero: bool = False
+    newest_first: bool = False
+    fuse_conv: bool = True
+    fuse_norm: bool = True
+    fuse_snapshots: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +99,24 @@ class Problem:
     key_dim: int
     value_dim: int
     scale: float
+    conv_width: int  # 0 without a convolution
+    table_width: int  # the columns of a slot table, or 0 where each row has one slot
+    snapshots: int  # the most that one row saves
+    longest_row: int  # a longer row is null
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def any_state_is_stored(self) -> bool:
+        """Whether a prefill must treat each chunk as if it were its row's last."""
+        return self.options.batch_invariant or self.snapshots > 0
+
+    def longest_chunk(self, preferred: int) -> int:
+        """A chunk length that ends at every checkpoint."""
+        return math.gcd(preferred, self.options.snapshot_every) if self.snapshots else preferred
 
 
 # A back end turns a problem into a runner, which serves every later call with the same shapes, strides and dtypes.

@@ -9,9 +9,10 @@ import torch
 
 from .call import MAX_HEAD_DIM, Phase
 from .device import Device
-from .pool import FLOAT_DTYPES
+from .pool import FLOAT_DTYPES, Layout, check_layout
 
 BACKEND_VARIABLE = "FLASHDELTA_BACKEND"
+_LARGEST_CLUSTER = 8
 
 
 class BackendError(RuntimeError):
@@ -32,6 +33,9 @@ class _Request(NamedTuple):
     dtype: torch.dtype
     key_dim: int
     value_dim: int
+    group: int
+    layout: Layout
+    tree: bool
     device: Device
 
 
@@ -54,13 +58,15 @@ def _sm90_refusal(request: _Request) -> str | None:
         return "NVRTC or cuda-bindings is not installed"
     if not device.triton or device.interpreted:
         return "its schedule needs Triton, installed and not in the interpreter"
-    if request.phase != "prefill":
-        return "it only has a prefill kernel"
-    if request.dtype == torch.float32:
-        return "it needs bf16 or fp16 activations"
     if request.key_dim != 128 or request.value_dim != 128:
         return f"it needs K = V = 128, and the call has K = {request.key_dim}, V = {request.value_dim}"
-    return None
+    if request.phase == "prefill":
+        return "its prefill needs bf16 or fp16 activations" if request.dtype == torch.float32 else None
+    if request.layout != "vk":
+        return "its step needs states in the [V, K] layout"
+    if request.group > _LARGEST_CLUSTER:
+        return f"its step needs at most {_LARGEST_CLUSTER} value heads per key head"
+    return "its step does not run draft trees" if request.tree else None
 
 
 # Fastest first.
@@ -84,22 +90,29 @@ def select_backend(
     dtype: torch.dtype = torch.bfloat16,
     key_dim: int = 128,
     value_dim: int = 128,
+    group: int = 1,
+    layout: Layout = "vk",
+    tree: bool = False,
     backend: str = "auto",
 ) -> Choice:
-    """Say which back end `prefill` or `decode` would use for activations of this dtype and head size, and why.
+    """Say which back end a call would use, and why. `commit` goes where `verify` does.
+
+    `dtype` is the activations', `group` the number of value heads per key head, `layout` the order of a state in
+    memory, and `tree` whether a verify has `parents`.
 
     Raises:
         BackendError: `backend`, or `FLASHDELTA_BACKEND`, forces one that cannot serve the call.
     """
-    if phase not in ("prefill", "decode"):
-        raise ValueError(f"phase must be 'prefill' or 'decode', got {phase!r}")
+    if phase not in ("prefill", "decode", "verify"):
+        raise ValueError(f"phase must be 'prefill', 'decode' or 'verify', got {phase!r}")
+    check_layout(layout)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
     for name, size in (("key_dim", key_dim), ("value_dim", value_dim)):
         if not 1 <= size <= MAX_HEAD_DIM:
             raise ValueError(f"{name} must be from 1 to {MAX_HEAD_DIM}, got {size}")
     device = device if isinstance(device, Device) else Device.of(device)
-    request = _Request(phase, dtype, key_dim, value_dim, device)
+    request = _Request(phase, dtype, key_dim, value_dim, group, layout, tree, device)
     refusals = {name: reason for name, refusal in _REFUSALS.items() if (reason := refusal(request))}
 
     forced = requested_backend(backend)

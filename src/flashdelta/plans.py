@@ -13,10 +13,12 @@ from .audit import audit
 from .call import Operands, Options, Problem, Runner
 from .device import Device
 from .dispatch import requested_backend, select_backend
+from .pool import is_stored_by_rows
 from .validate import check_no_gradients, check_tensors, state_shape, validate
 
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
 _MAX_PLANS = 4096
+_OUT = Operands._fields.index("out")  # `source` and `target` follow it
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,13 @@ _plans: dict[tuple[Any, ...], _Plan] = {}
 
 def execute(x: Operands, options: Options, backend: str, check: bool) -> Operands:
     """Run a call, and return its operands with `out` and `target` allocated."""
+    x, run = plan(x, options, backend, check)
+    run(x)
+    return x
+
+
+def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Operands, Runner]:
+    """Do everything for a call that can fail, and touch no state."""
     try:
         signature = (
             options,
@@ -43,18 +52,17 @@ def execute(x: Operands, options: Options, backend: str, check: bool) -> Operand
     if torch.is_grad_enabled():
         check_no_gradients(x)
 
-    plan = _plans.get(signature)
-    problem = validate(x, options) if plan is None else plan.problem
+    known = _plans.get(signature)
+    problem = validate(x, options) if known is None else known.problem
     x = allocate(x, problem)
-    if plan is None:
-        plan = _Plan(problem, _runner(x, problem, backend))
+    if known is None:
+        known = _Plan(problem, _runner(x, problem, backend))
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        _plans[signature] = plan
+        _plans[signature] = known
     if check or os.environ.get(CHECK_VARIABLE) == "1":
         audit(x, problem)
-    plan.run(x)
-    return x
+    return x, known.run
 
 
 def allocate(x: Operands, problem: Problem) -> Operands:
@@ -65,7 +73,7 @@ def allocate(x: Operands, problem: Problem) -> Operands:
         target = x.v.new_empty(state_shape(problem, problem.rows), dtype=torch.float32)
     if out is None:
         out = torch.empty_like(x.v, memory_format=torch.contiguous_format)
-    return Operands._make((*x[:-2], target, out))
+    return Operands._make((*x[:_OUT], out, x.source, target, *x[_OUT + 3 :]))
 
 
 def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
@@ -76,6 +84,9 @@ def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
         dtype=x.q.dtype,
         key_dim=problem.key_dim,
         value_dim=problem.value_dim,
+        group=problem.value_heads // problem.key_heads,
+        layout="kv" if is_stored_by_rows(x.target) == (problem.options.layout == "kv") else "vk",
+        tree=x.parents is not None,
         backend=backend,
     )
     if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":

@@ -15,12 +15,25 @@ def check_layout(layout: str) -> None:
         raise ValueError(f"layout must be 'vk' or 'kv', got {layout!r}")
 
 
-def has_dense_matrices(states: Tensor) -> bool:
-    """Whether each head's matrix is one run of memory, by rows or by columns."""
-    rows, columns = states.shape[2:]
-    row_stride, column_stride = states.stride()[2:]
+def check_matrices(name: str, states: Tensor) -> None:
+    """Each head's matrix is one run of memory, by rows or by columns, and shares none with another."""
+    if states.is_contiguous():
+        return
+    (*counts, rows, columns), (*strides, row_stride, column_stride) = states.shape, states.stride()
     by_rows = (columns == 1 or column_stride == 1) and (rows == 1 or row_stride == columns)
-    return by_rows or (row_stride == 1 and column_stride == rows)
+    is_valid, span = by_rows or (row_stride == 1 and column_stride == rows), rows * columns
+    for stride, count in sorted(zip(strides, counts, strict=True)):
+        is_valid &= count == 1 or stride >= span
+        span += stride * (count - 1)
+    if not is_valid:
+        raise ValueError(
+            f"{name} must hold each head's matrix densely and apart from the others, "
+            f"got shape {list(states.shape)} with strides {list(states.stride())}"
+        )
+
+
+def is_stored_by_rows(states: Tensor) -> bool:
+    return states.stride(-1) == 1 or states.size(-1) == 1
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,12 +45,18 @@ class StatePool:
             Slots and heads may be padded or interleaved with other data.
         layout: The order of the last two axes.
         null_zero: Slot 0 is a null slot, as negative slots always are.
+        history: `[slots, C, W - 1]` with any strides: each slot's last inputs to a `ShortConv`, oldest first. Any
+            further entries are left alone, unless it is `rolling`.
+        rolling: A `verify` over a slot table keeps all its drafts' inputs in the history of the row's first slot, as
+            vLLM does. That needs `W - 2 + M` entries. Otherwise each snapshot's slot gets its own window.
     """
 
     tensor: Tensor
     _: KW_ONLY
     layout: Layout = "vk"
     null_zero: bool = False
+    history: Tensor | None = None
+    rolling: bool = False
 
     def __post_init__(self) -> None:
         check_layout(self.layout)
@@ -48,11 +67,10 @@ class StatePool:
             raise TypeError(f"a state pool's tensor must be float32, bfloat16 or float16, got {tensor.dtype}")
         if tensor.ndim != 4:
             raise ValueError(f"a state pool's tensor must have 4 axes, got shape {list(tensor.shape)}")
-        if not tensor.is_contiguous() and (not has_dense_matrices(tensor) or _overlaps_itself(tensor)):
-            raise ValueError(
-                f"a state pool's tensor must hold each head's matrix densely and apart from the others, "
-                f"got shape {list(tensor.shape)} with strides {list(tensor.stride())}"
-            )
+        check_matrices("a state pool's tensor", tensor)
+        history = self.history
+        if history is not None and not (isinstance(history, Tensor) and history.ndim == 3 and len(history) == len(self)):
+            raise ValueError(f"history must be a tensor of shape [{len(self)}, C, entries]")
 
     @classmethod
     def zeros(
@@ -74,11 +92,10 @@ class StatePool:
     def __len__(self) -> int:
         return self.tensor.shape[0]
 
+    @property
+    def key_dim(self) -> int:
+        return self.tensor.size(2 + self.layout.index("k"))
 
-def _overlaps_itself(states: Tensor) -> bool:
-    span = states.shape[2] * states.shape[3]
-    for stride, size in sorted(zip(states.stride()[:2], states.shape[:2], strict=True)):
-        if size > 1 and stride < span:
-            return True
-        span += stride * (size - 1)
-    return False
+    @property
+    def value_dim(self) -> int:
+        return self.tensor.size(2 + self.layout.index("v"))

@@ -1,22 +1,29 @@
 """Checks of shapes, dtypes and devices. They read no tensor's values, so they never sync."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .call import MAX_HEAD_DIM, Operands, Options, Problem, Rule
 from .pool import FLOAT_DTYPES, check_layout
+from .validate_serving import check_serving, conv_width, expect_shape, longest_row, snapshot_count, table_width
 
-_INDEX_DTYPES = (torch.int32, torch.int64)
-_DTYPES = {
-    "cu_seqlens": _INDEX_DTYPES,
-    "slots": _INDEX_DTYPES,
-    "write_slots": _INDEX_DTYPES,
-    "has_state": (torch.bool,),
+_INDICES = ("cu_seqlens", "slots", "write_slots", "accepted", "parents", "snapshot_slots", "snapshot_positions", "marks")
+_DTYPES = dict.fromkeys(_INDICES, (torch.int32, torch.int64)) | {"has_state": (torch.bool,)}
+_PUBLIC_NAMES = {
+    "source": "state",
+    "target": "state",
+    "history": "state.history",
+    "conv_bias": "conv.bias",
+    "conv_weight": "conv.weight",
+    "norm_gate": "norm.gate",
+    "norm_weight": "norm.weight",
+    "snapshots": "the states of snapshots or checkpoints",
+    "snapshot_history": "the history of snapshots or checkpoints",
+    "snapshot_slots": "snapshots.rows or checkpoints.slots",
+    "snapshot_positions": "checkpoints.positions",
 }
-_PUBLIC_NAMES = {"source": "state", "target": "state"}
 _REQUIRED = ("q", "k", "v", "g", "beta")
 _MAX_TOKENS = 2**31 - 2**20  # token indices are int32 in the kernels, with room for a padded tail
 
@@ -27,7 +34,7 @@ def validate(x: Operands, options: Options) -> Problem:
     check_tensors(x)
     token_shape = _token_shape(x, options)
     key_heads, key_dim = x.q.shape[-2:]
-    _expect("k", x.k, x.q.shape, "the shape of q")
+    expect_shape("k", x.k, x.q.shape, "the shape of q")
     if x.v.shape[:-2] != token_shape:
         raise ValueError(f"v must have shape {[*token_shape, 'HV', 'V']} to match q, got {list(x.v.shape)}")
     value_heads, value_dim = x.v.shape[-2:]
@@ -37,7 +44,7 @@ def validate(x: Operands, options: Options) -> Problem:
     if not 0 < key_heads <= value_heads or value_heads % key_heads:
         raise ValueError(f"v has {value_heads} heads, which is not a positive multiple of q's {key_heads}")
     if x.out is not None:
-        _expect("out", x.out, x.v.shape, "the shape of v")
+        expect_shape("out", x.out, x.v.shape, "the shape of v")
         if any(stride == 0 and size > 1 for stride, size in zip(x.out.stride(), x.out.shape, strict=True)):
             raise ValueError("out must not be an expanded view: its elements would share memory")
     if options.scale is not None and not (isinstance(options.scale, int | float) and math.isfinite(options.scale)):
@@ -46,21 +53,26 @@ def validate(x: Operands, options: Options) -> Problem:
     tokens = math.prod(token_shape)
     if tokens > _MAX_TOKENS:
         raise ValueError(f"q has {tokens} tokens; one call takes at most {_MAX_TOKENS}")
-    packed = x.cu_seqlens is not None
+    row_tokens = math.prod(token_shape[1:]) if x.cu_seqlens is None else None
     problem = Problem(
         options=options,
         rule=_rule(x),
         rows=token_shape[0] if x.cu_seqlens is None else len(x.cu_seqlens) - 1,
         tokens=tokens,
-        row_tokens=None if packed else math.prod(token_shape[1:]),
+        row_tokens=row_tokens,
         token_axes=len(token_shape),
         key_heads=key_heads,
         value_heads=value_heads,
         key_dim=key_dim,
         value_dim=value_dim,
         scale=key_dim**-0.5 if options.scale is None else float(options.scale),
+        conv_width=conv_width(x),
+        table_width=table_width(x, options),
+        snapshots=snapshot_count(x, options),
+        longest_row=longest_row(x, options, tokens, row_tokens),
     )
     _check_state(x, problem)
+    check_serving(x, problem)
     return problem
 
 
@@ -97,11 +109,6 @@ def check_no_gradients(x: Operands) -> None:
             )
 
 
-def _expect(name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
-    if tensor.shape != tuple(shape):
-        raise ValueError(f"{name} must have shape {list(shape)} ({meaning}), got {list(tensor.shape)}")
-
-
 def _token_shape(x: Operands, options: Options) -> tuple[int, ...]:
     shape = list(x.q.shape)
     if x.cu_seqlens is not None:
@@ -109,7 +116,7 @@ def _token_shape(x: Operands, options: Options) -> tuple[int, ...]:
             raise ValueError(f"cu_seqlens must have shape [sequences + 1], got {list(x.cu_seqlens.shape)}")
         if len(shape) != 3 and (len(shape) != 4 or shape[0] != 1):
             raise ValueError(f"q must have shape [T, H, K] or [1, T, H, K] with cu_seqlens, got {shape}")
-    elif options.phase == "prefill" and len(shape) != 4:
+    elif options.phase != "decode" and len(shape) != 4:
         raise ValueError(f"q must have shape [B, T, H, K], or [T, H, K] with cu_seqlens, got {shape}")
     elif len(shape) not in (3, 4):
         raise ValueError(f"q must have shape [B, H, K] or [B, T, H, K], got {shape}")
@@ -122,12 +129,12 @@ def _rule(x: Operands) -> Rule:
     rule: Rule
     if x.w is not None:
         rule = "gdn2"
-        _expect("g", x.g, per_channel, "with w, one decay per key channel")
-        _expect("beta", x.beta, per_channel, "with w, one erase gate per key channel")
-        _expect("w", x.w, x.v.shape, "the shape of v")
+        expect_shape("g", x.g, per_channel, "with w, one decay per key channel")
+        expect_shape("beta", x.beta, per_channel, "with w, one erase gate per key channel")
+        expect_shape("w", x.w, x.v.shape, "the shape of v")
     elif x.g.shape in (per_head, per_channel):
         rule = "gdn" if x.g.shape == per_head else "kda"
-        _expect("beta", x.beta, per_head, "without w, one per value head")
+        expect_shape("beta", x.beta, per_head, "without w, one per value head")
     else:
         raise ValueError(f"g must have shape {list(per_head)} (GDN) or {list(per_channel)} (KDA), got {list(x.g.shape)}")
 
@@ -149,12 +156,13 @@ def _check_state(x: Operands, problem: Problem) -> None:
             continue
         if name != "has_state" and not options.pooled:
             raise ValueError(f"{name} needs a StatePool as state")
-        _expect(name, tensor, [problem.rows], "one per sequence")
+        columns = [problem.table_width] if name == "slots" and problem.table_width else []
+        expect_shape(name, tensor, [problem.rows, *columns], "one per sequence")
     if x.source is None:
         return
     slots = len(x.source) if options.pooled else problem.rows
     meaning = f"[{'slots' if options.pooled else 'sequences'}, HV, {', '.join(options.layout.upper())}]"
-    _expect("state", x.source, state_shape(problem, slots), meaning)
+    expect_shape("state", x.source, state_shape(problem, slots), meaning)
     if options.pooled and x.slots is None:
         if options.null_zero:
             raise ValueError("slots must be given when the pool's slot 0 is null")

@@ -1,0 +1,112 @@
+"""Sorts a public call's arguments into the tensors and options that every later stage works with."""
+
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from .call import Operands, Options, Phase
+from .fusions import DEFAULT_FUSIONS, Fusions, GatedNorm, ShortConv
+from .gates import ACTIVATED, Gates
+from .journal import Journal
+from .pool import Layout, StatePool
+from .snapshots import Checkpoints, Snapshots
+
+Call = tuple[Operands, Options]
+_T = TypeVar("_T")
+
+
+def gather(
+    phase: Phase,
+    tensors: tuple[Any, ...],
+    indices: tuple[Any, ...],
+    gates: Gates | None,
+    state: Journal | StatePool | Tensor | None,
+    layout: Layout | None,
+    scale: float | None,
+    l2norm: bool,
+) -> Call:
+    """The part that every call has. `tensors` run from `q` to `out`, and `indices` from `cu_seqlens` on."""
+    gates = ACTIVATED if gates is None else _expect("gates", gates, Gates)
+    pool = state.pool if isinstance(state, Journal) else state
+    states: tuple[Tensor | None, Tensor | None]
+    if isinstance(pool, StatePool):
+        if layout not in (None, pool.layout):
+            raise ValueError(f"layout is {layout!r}, but the pool's layout is {pool.layout!r}")
+        states, storage = (pool.tensor, pool.tensor), (pool.layout, True, pool.null_zero)
+    else:
+        states, storage = (pool, None), (layout or "vk", False, False)
+    fields: tuple[Any, ...] = (*tensors, *states, gates.A_log, gates.dt_bias, *indices)
+    x = Operands(*fields)
+    if isinstance(state, Journal):
+        x = x._replace(records=state.records, marks=state.marks, journal_inputs=state.inputs)
+    return x, Options(phase, scale, l2norm, gates.lower_bound, gates.raw_beta, gates.allow_neg_eigval, *storage)
+
+
+def add_layer(call: Call, state: object, conv: ShortConv | None, norm: GatedNorm | None, fusions: Fusions | None) -> Call:
+    x, options = call
+    fusions = _switches(fusions)
+    if conv is not None:
+        conv, pool = _expect("conv", conv, ShortConv), _pool_of(state)
+        history, rolling = (None, False) if pool is None else (pool.history, pool.rolling)
+        x = x._replace(conv_weight=_expect("conv.weight", conv.weight, Tensor), conv_bias=conv.bias, history=history)
+        options = options._replace(rolling=rolling, fuse_conv=fusions.is_on("conv"))
+    if norm is not None:
+        norm = _expect("norm", norm, GatedNorm)
+        weight, gate = _expect("norm.weight", norm.weight, Tensor), _expect("norm.gate", norm.gate, Tensor)
+        x = x._replace(norm_weight=weight, norm_gate=gate)
+        silu = norm.activation == "silu"
+        options = options._replace(norm_eps=float(norm.eps), norm_silu=silu, fuse_norm=fusions.is_on("norm"))
+    return x, options
+
+
+def add_checkpoints(call: Call, state: object, checkpoints: Checkpoints) -> Call:
+    x, options = call
+    checkpoints = _expect("checkpoints", checkpoints, Checkpoints)
+    pool = _pool_of(state) if checkpoints.pool is None else checkpoints.pool
+    if pool is None:
+        raise ValueError("checkpoints need a pool: their own, or a StatePool as state")
+    if pool.layout != options.layout:
+        raise ValueError(f"checkpoints.pool has layout {pool.layout!r}, but the state's is {options.layout!r}")
+    x = x._replace(
+        snapshots=pool.tensor,
+        snapshot_history=None if x.conv_weight is None else pool.history,
+        snapshot_slots=_expect("checkpoints.slots", checkpoints.slots, Tensor),
+        snapshot_positions=checkpoints.positions,
+    )
+    return x, options._replace(snapshot_every=checkpoints.every, snapshot_null_zero=pool.null_zero)
+
+
+def add_snapshots(call: Call, snapshots: Snapshots | None, fusions: Fusions | None) -> Call:
+    """Say where a verify's per-token states go: to a side buffer, to the slots of a table, or nowhere."""
+    x, options = call
+    has_table = isinstance(x.slots, Tensor) and x.slots.ndim == 2
+    if snapshots is not None:
+        snapshots = _expect("snapshots", snapshots, Snapshots)
+        if has_table or x.records is not None:
+            raise ValueError("snapshots cannot be combined with a slot table or a journal")
+        states = _expect("snapshots.states", snapshots.states, Tensor)
+        history = None if x.conv_weight is None else snapshots.history
+        x = x._replace(snapshots=states, snapshot_history=history, snapshot_slots=snapshots.rows)
+        options = options._replace(newest_first=snapshots.newest_first)
+    elif has_table:
+        history = None if options.rolling else x.history
+        x = x._replace(snapshots=x.target, snapshot_history=history, snapshot_slots=x.slots)
+        options = options._replace(snapshot_null_zero=options.null_zero)
+    else:
+        return call
+    return x, options._replace(fuse_snapshots=_switches(fusions).is_on("snapshots"))
+
+
+def _switches(fusions: Fusions | None) -> Fusions:
+    return DEFAULT_FUSIONS if fusions is None else _expect("fusions", fusions, Fusions)
+
+
+def _pool_of(state: object) -> StatePool | None:
+    return state.pool if isinstance(state, Journal) else state if isinstance(state, StatePool) else None
+
+
+def _expect(name: str, value: object, kind: type[_T]) -> _T:
+    if not isinstance(value, kind):
+        package = kind.__module__.partition(".")[0]
+        raise TypeError(f"{name} must be a {package}.{kind.__name__}, got {type(value).__name__}")
+    return value

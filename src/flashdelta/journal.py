@@ -1,0 +1,79 @@
+"""Per-token records that stand in for writes of whole states."""
+
+import torch
+from torch import Tensor
+
+from .call import MAX_DRAFTS, Rule
+from .fusions import ShortConv
+from .pool import StatePool
+
+
+class Journal:
+    """A pool, and for each slot a short list of tokens that its state does not include yet.
+
+    Pass it as `state` in place of its pool. `decode` then writes a state back only every `capacity` tokens, and
+    `verify` records up to `capacity` drafts without a snapshot of any. Call `commit` before reading or copying a slot.
+
+    Attributes:
+        records: `[slots, HV, capacity, K + V + D]` in fp32: a token's unit key, its update and its log2 decay. D is K
+            for per-channel decay, and otherwise 4, of which the first is used.
+        marks: `[slots, HV, 1 + capacity]` in int64. The first is the number of pending tokens, negated if they are
+            drafts. Then each draft has a bit set for itself and each of its ancestors.
+        inputs: `[slots, capacity, C]`: what each token gave the convolution, if the pool has a history.
+    """
+
+    __slots__ = ("inputs", "marks", "pool", "records", "rule")
+
+    def __init__(self, pool: StatePool, *, rule: Rule, capacity: int = 8) -> None:
+        if not isinstance(pool, StatePool):
+            raise TypeError(f"pool must be a flashdelta.StatePool, got {type(pool).__name__}")
+        if pool.rolling:
+            raise ValueError("pool must not have a rolling history: a journal keeps the drafts' inputs itself")
+        if rule not in ("gdn", "kda", "gdn2"):
+            raise ValueError(f"rule must be 'gdn', 'kda' or 'gdn2', got {rule!r}")
+        if not isinstance(capacity, int) or not 1 <= capacity <= MAX_DRAFTS:
+            raise ValueError(f"capacity must be from 1 to {MAX_DRAFTS}, got {capacity!r}")
+        slots, heads = pool.tensor.shape[:2]
+        record = pool.key_dim + pool.value_dim + decay_width(rule, pool.key_dim)
+        self.pool, self.rule = pool, rule
+        self.records = pool.tensor.new_zeros(slots, heads, capacity, record, dtype=torch.float32)
+        self.marks = pool.tensor.new_zeros(slots, heads, 1 + capacity, dtype=torch.int64)
+        self.inputs = None if pool.history is None else pool.history.new_zeros(slots, capacity, pool.history.size(1))
+
+    @property
+    def capacity(self) -> int:
+        return self.records.size(2)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the journal adds to its pool's."""
+        return sum(tensor.nbytes for tensor in (self.records, self.marks, self.inputs) if tensor is not None)
+
+    def no_tokens(self, rows: int) -> tuple[list[Tensor], ShortConv | None]:
+        """Inputs of no tokens a row, and a convolution to match, in the shapes that this journal serves."""
+        pool, history = self.pool, self.pool.history
+        key_heads = heads = self.records.size(1)
+        conv = None
+        if history is not None:
+            key_heads = (history.size(1) - heads * pool.value_dim) // (2 * pool.key_dim)
+            conv = ShortConv(history.new_empty(history.size(1), history.size(2) + 1))
+        keys, values = (key_heads, pool.key_dim), (heads, pool.value_dim)
+        shapes = keys, keys, values, (heads,) if self.rule == "gdn" else (heads, pool.key_dim), (heads,)
+        return [self.records.new_empty(rows, 0, *shape) for shape in shapes], conv
+
+    def reset(self, slots: Tensor | None = None) -> None:
+        """Forget what is pending for these slots, or for all, after writing to the pool's tensors directly.
+
+        Slots outside the pool are ignored. A row with `has_state` false needs no reset.
+        """
+        counts, size = self.marks[:, :, 0], len(self.pool)
+        if slots is None:
+            counts.zero_()
+            return
+        named = torch.where((slots >= 0) & (slots < size), slots, size).long().flatten()
+        chosen = counts.new_zeros(size + 1, dtype=torch.bool).index_fill_(0, named, True)
+        counts.masked_fill_(chosen[:size, None], 0)
+
+
+def decay_width(rule: Rule, key_dim: int) -> int:
+    return 4 if rule == "gdn" else key_dim  # 4 keeps records 16-byte aligned
