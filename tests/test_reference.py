@@ -133,3 +133,32 @@ def test_the_pool_is_left_alone():
     before = case["state"].tensor.clone()
     fd.reference(**case)
     assert same_bits(case["state"].tensor, before)
+
+
+def silu(x):
+    return x / (1 + math.exp(-x))
+
+
+@pytest.mark.parametrize(("has_state", "sums"), [(True, [323, 434]), (False, [302, 432])])
+def test_the_last_tap_multiplies_the_current_token(has_state, sums):
+    # q and k come out as silu(1). With the state reset at every token, the output is q k v.
+    weight = torch.tensor([[0, 0, 1], [0, 0, 1], [1, 10, 100]], dtype=torch.float64)
+    history = torch.tensor([[[9.0, 9, 9], [9, 9, 9], [1, 2, 9]]])
+    inputs = one_head([1], [1]), one_head([1], [1]), one_head([3], [4]), one_head(-math.inf, -math.inf), one_head(1, 1)
+    out, _ = fd.reference(
+        *inputs,
+        conv=fd.ShortConv(weight, bias=torch.tensor([0.0, 0, 2])),
+        state=fd.StatePool(torch.zeros(1, 1, 1, 1), layout="kv", history=history),
+        has_state=torch.tensor([has_state]),
+        **PLAIN,
+    )
+    assert_values(out, [silu(1) ** 2 * silu(total) for total in sums])
+
+
+@pytest.mark.parametrize(("activation", "factor"), [("silu", 0.75 * math.log(3)), ("sigmoid", 0.75)])
+def test_the_norm_divides_by_the_root_mean_square_and_gates(activation, factor):
+    # The output is (1, 7), whose mean square is 25.
+    gate = one_head([math.log(3)] * 2)
+    norm = fd.GatedNorm(torch.tensor([2.0, -1]), gate, eps=11, activation=activation)
+    out, _ = fd.reference(one_head([1]), one_head([1]), one_head([1, 7]), one_head(0), one_head(1), norm=norm, **PLAIN)
+    assert_values(out, [2 / 6 * factor, -7 / 6 * factor])

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .fusions import GatedNorm, ShortConv
 from .gates import ACTIVATED, Gates
 from .pool import Layout, StatePool
 
@@ -25,19 +26,19 @@ def reference(
     cu_seqlens: Tensor | None = None,
     scale: float | None = None,
     l2norm: bool = True,
+    conv: ShortConv | None = None,
+    norm: GatedNorm | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the float64 output and states that `prefill` or `decode` should give for these arguments.
 
     Nothing is modified: with a pool, the second result is a float64 copy of the whole pool after the call.
+    A `conv` starts from the pool's history, or from zeros without a pool.
     """
     token_shape = q.shape[:-2]
     q, k, v, g, beta = (t.flatten(0, len(token_shape) - 1).double() for t in (q, k, v, g, beta))
-    tokens, heads, value_dim = v.shape
+    heads, value_dim = v.shape[1:]
     key_dim = q.shape[-1]
-    if l2norm:
-        q, k = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (q, k))
-    q, k = (t.repeat_interleave(heads // t.shape[1], dim=1) for t in (q, k))
-    q = q * (key_dim**-0.5 if scale is None else scale)
+    scale = key_dim**-0.5 if scale is None else scale
     decay = _log_decay(g, gates or ACTIVATED).exp()
     erase, write = _strengths(beta, None if w is None else w.reshape(v.shape).double(), gates or ACTIVATED)
 
@@ -58,14 +59,51 @@ def reference(
             continue
         s = initial[read].double() if resume else torch.zeros_like(final[read])
         s = s.mT if value_major else s
-        for t in span or ():
-            s = decay[t, :, :, None] * s
-            update = write[t] * v[t] - ((erase[t] * k[t])[:, None] @ s)[:, 0]
-            s = s + k[t, :, :, None] * update[:, None]
-            out[t] = (q[t, :, None] @ s)[:, 0]
+        if span:
+            tokens = slice(span.start, span.stop)
+            inputs = [t[tokens] for t in (q, k, v)]
+            if conv is not None:
+                inputs = _convolve(inputs, conv, _history(pool)[read] if pool is not None and resume else None)
+            queries, keys = (_per_value_head(t, heads, l2norm) for t in inputs[:2])
+            values = inputs[2]
+            for i, t in enumerate(span):
+                s = decay[t, :, :, None] * s
+                update = write[t] * values[i] - ((erase[t] * keys[i])[:, None] @ s)[:, 0]
+                s = s + keys[i, :, :, None] * update[:, None]
+                out[t] = scale * (queries[i, :, None] @ s)[:, 0]
+            if norm is not None:
+                out[tokens] = _normalize(out[tokens], norm.gate.reshape(v.shape)[tokens].double(), norm)
         if destination >= first_live:
             final[destination] = s.mT if value_major else s
     return out.reshape(*token_shape, heads, value_dim), final
+
+
+def _history(pool: StatePool) -> Tensor:
+    if pool.history is None:
+        raise ValueError("state.history must be given for conv")
+    return pool.history
+
+
+def _convolve(inputs: list[Tensor], conv: ShortConv, history: Tensor | None) -> list[Tensor]:
+    """One row's q, k and v after the convolution."""
+    weight, columns = conv.weight.double().flatten(1), [t.flatten(1) for t in inputs]
+    channels, width = weight.shape
+    window = weight.new_zeros(channels, width - 1) if history is None else history[:, : width - 1].double()
+    taps = torch.cat([window.T, torch.cat(columns, dim=1)]).unfold(0, width, 1)
+    sums = (taps * weight).sum(-1) + (0 if conv.bias is None else conv.bias.double())
+    parts = (sums * sums.sigmoid()).split([t.size(1) for t in columns], dim=1)
+    return [part.reshape(t.shape) for part, t in zip(parts, inputs, strict=True)]
+
+
+def _per_value_head(vectors: Tensor, heads: int, l2norm: bool) -> Tensor:
+    if l2norm:
+        vectors = vectors / (vectors.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+    return vectors.repeat_interleave(heads // vectors.size(1), dim=1)
+
+
+def _normalize(out: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+    activated = gate.sigmoid() * (gate if norm.activation == "silu" else 1)
+    return out / (out.square().mean(-1, keepdim=True) + norm.eps).sqrt() * norm.weight.double() * activated
 
 
 def _log_decay(g: Tensor, gates: Gates) -> Tensor:
