@@ -1,4 +1,4 @@
-"""Each row's tokens and slots, and the loads and stores of its state. Null rows are masked, never branched on."""
+"""Each row's tokens and slots. Null rows are masked, never branched on."""
 
 from typing import NamedTuple, Self
 
@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ...call import Operands, Problem
-from ...validate import state_shape
+from .stores import names_a_slot
 
 
 class Rows(NamedTuple):
     """One entry a row. Every slot lies inside the pool, and a null row has no tokens."""
 
+    number: Tensor
     start: Tensor
     length: Tensor
     read_slot: Tensor
@@ -21,28 +22,42 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, x: Operands, problem: Problem) -> Self:
-        index = torch.arange(problem.rows, device=x.q.device)
-        start, length, live = _spans(x, problem, index)
-        read = index if x.slots is None else x.slots.long()
-        write = read if x.write_slots is None else x.write_slots.long()
-        if problem.options.pooled:
-            first_live, slots = int(problem.options.null_zero), len(x.target)
-            live = live & (read >= first_live) & (read < slots) & (write < slots)
-            has_slot, stores = live, live & (write >= first_live)
+        options, number = problem.options, torch.arange(problem.rows, device=x.q.device)
+        start, length, live = _spans(x, problem, number)
+        if options.phase == "verify":
+            live = live & (length <= problem.longest_row) & _parents_come_first(x, length)
+        read = write = number if x.slots is None else x.slots.long()
+        if problem.table_width:
+            read, write, can_resume = _resolve_table(x, problem, read, number)
+            live = live & can_resume
+        if x.write_slots is not None:
+            write = x.write_slots.long()
+        if options.pooled:
+            live = live & names_a_slot(read, x.target, options.null_zero) & (write < len(x.target))
+            if x.marks is not None and x.accepted is not None:
+                live = live & _accepts_pending_drafts(x, x.marks[read * live, 0, 0], x.accepted)
+            has_slot, stores = live, live & (write >= int(options.null_zero))
         else:
             has_slot = stores = torch.ones_like(live)
         loads = has_slot if x.has_state is None else has_slot & x.has_state
-        return cls(start * live, length * live, read * loads, write * stores, loads, stores)
+        return cls(number, start * live, length * live, read * loads, write * stores, loads, stores)
 
-    def between(self, first: int, last: int) -> Self:
-        return type(self)(*(column[first:last] for column in self))
+    def take(self, which: slice | Tensor) -> Self:
+        return type(self)(*(column[which] for column in self))
+
+    def accepted(self, x: Operands, default: int) -> Tensor:
+        return _accepted(x, self.number, default)
 
 
-def _spans(x: Operands, problem: Problem, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _accepted(x: Operands, number: Tensor, default: int) -> Tensor:
+    return torch.full_like(number, default) if x.accepted is None else x.accepted[number].long()
+
+
+def _spans(x: Operands, problem: Problem, number: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's start and length, and whether they are in range and clear of every earlier row."""
     if x.cu_seqlens is None:
-        length = torch.full_like(index, problem.row_tokens or 0)
-        return index * length, length, torch.ones_like(index, dtype=torch.bool)
+        length = torch.full_like(number, problem.row_tokens or 0)
+        return number * length, length, torch.ones_like(number, dtype=torch.bool)
     offsets = x.cu_seqlens.long()
     start, end = offsets[:-1], offsets[1:]
     in_range = (start >= 0) & (start <= end) & (end <= problem.tokens)
@@ -50,25 +65,25 @@ def _spans(x: Operands, problem: Problem, index: Tensor) -> tuple[Tensor, Tensor
     return start, end - start, in_range & (start >= claimed)
 
 
-def load_states(x: Operands, problem: Problem, rows: Rows, *, on_host: bool) -> Tensor:
-    """A new fp32 `[rows, HV, K, V]` tensor, which keeps the caller's layout in memory."""
-    if x.source is None:
-        states = x.v.new_zeros(state_shape(problem, len(rows.loads)), dtype=torch.float32)
-    else:
-        states = x.source[rows.read_slot].float().contiguous()
-        if not (on_host and rows.loads.all()):
-            states.masked_fill_(~rows.loads[:, None, None, None], 0.0)
-    return states.mT if problem.options.layout == "vk" else states
+def _parents_come_first(x: Operands, length: Tensor) -> Tensor | bool:
+    if x.parents is None:
+        return True
+    token = torch.arange(x.parents.size(1), device=length.device)
+    is_unused = (token == 0) | (token >= length[:, None])
+    return (is_unused | ((x.parents >= -1) & (x.parents < token))).all(1)
 
 
-def store_states(x: Operands, problem: Problem, rows: Rows, states: Tensor, *, on_host: bool) -> None:
-    states = (states.mT if problem.options.layout == "vk" else states).to(x.target.dtype)
-    if not problem.options.pooled or (on_host and rows.stores.all()):
-        x.target[rows.write_slot] = states
-        return
-    # Dropping rows would need a sync. Instead a row with nothing to store repeats the store of a row that has one,
-    # and if there is none, they all put slot 0's own contents back.
-    donor = rows.stores.int().argmax(0, keepdim=True)
-    spare = torch.where(rows.stores[donor], states[donor], x.target[:1])
-    slots = torch.where(rows.stores, rows.write_slot, rows.write_slot[donor])
-    x.target[slots] = torch.where(rows.stores[:, None, None, None], states, spare)
+def _resolve_table(x: Operands, problem: Problem, table: Tensor, number: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The slot that each row resumes from, the one that it ends in, and whether it can resume."""
+    options, column = problem.options, _accepted(x, number, 1) - 1
+    can_resume = (column >= 0) & (column < problem.table_width)
+    read, first = table[number, column * can_resume], table[:, 0]
+    if options.rolling:
+        can_resume &= names_a_slot(first, x.target, options.null_zero)
+    # To a verify the first slot is otherwise just one snapshot's, which may be skipped.
+    return read, first if options.phase == "decode" or options.rolling else read, can_resume
+
+
+def _accepts_pending_drafts(x: Operands, pending: Tensor, accepted: Tensor) -> Tensor:
+    has_drafts = pending < 0 if x.has_state is None else (pending < 0) & x.has_state
+    return ~has_drafts | ((accepted >= 0) & (accepted <= -pending))

@@ -1,0 +1,62 @@
+"""What rows carry from one token to the next, and its loads and stores."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ...call import Operands, Problem
+from ...validate import state_shape
+from .rows import Rows
+from .stores import store, swap_layout
+
+
+class Carry(NamedTuple):
+    """In fp32: `[rows, HV, K, V]` states, and with a convolution its last inputs, `[rows, W - 1, C]`."""
+
+    states: Tensor
+    window: Tensor | None
+
+    @classmethod
+    def load(cls, x: Operands, problem: Problem, rows: Rows, *, on_host: bool) -> Self:
+        """New tensors. The states keep the caller's layout in memory."""
+        if x.source is None:
+            states = x.v.new_zeros(state_shape(problem, len(rows.loads)), dtype=torch.float32)
+        else:
+            states = x.source[rows.read_slot].float().contiguous()
+            if not (on_host and rows.loads.all()):
+                states.masked_fill_(~rows.loads[:, None, None, None], 0.0)
+        return cls(swap_layout(states, problem), _load_window(x, problem, rows) if problem.conv_width else None)
+
+    def write_back(self, x: Operands, problem: Problem, rows: Rows, mask: Tensor, *, on_host: bool) -> None:
+        self._store(x.target, x.history, problem, (rows.write_slot,), mask, on_host)
+
+    def save(self, x: Operands, problem: Problem, index: tuple[Tensor, ...], mask: Tensor, *, on_host: bool) -> None:
+        """As a snapshot or a checkpoint."""
+        assert x.snapshots is not None
+        self._store(x.snapshots, x.snapshot_history, problem, index, mask, on_host)
+
+    def _store(
+        self,
+        states: Tensor,
+        history: Tensor | None,
+        problem: Problem,
+        index: tuple[Tensor, ...],
+        mask: Tensor,
+        on_host: bool,
+    ) -> None:
+        store(states, index, swap_layout(self.states, problem), mask, on_host=on_host)
+        if history is not None and self.window is not None:
+            store(history[..., : self.window.size(1)], index, self.window.mT, mask, on_host=on_host)
+
+
+def _load_window(x: Operands, problem: Problem, rows: Rows) -> Tensor:
+    size = problem.conv_width - 1
+    if x.history is None:
+        return x.v.new_zeros(len(rows.loads), size, problem.channels, dtype=torch.float32)
+    slot, entries = rows.read_slot, torch.arange(size, device=x.q.device)
+    if problem.options.rolling and problem.table_width:
+        assert x.slots is not None
+        slot = x.slots[rows.number, 0] * rows.loads
+        entries = entries + ((rows.accepted(x, 1) - 1) * rows.loads)[:, None]
+    return torch.where(rows.loads[:, None, None], x.history.mT[slot[:, None], entries].float(), 0.0)
