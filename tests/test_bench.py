@@ -1,29 +1,50 @@
 """The benchmark's cases, checks, order of timing, results file and reports."""
 
 import dataclasses
+import functools
 import json
+import os
+import signal
 
 import pytest
 import torch
 
-from flashdelta.bench import check, report
+import flashdelta as fd
+from flashdelta.bench import check, contenders, inputs, report, worker
 from flashdelta.bench.cases import RULES, Case
-from flashdelta.bench.contenders import Contender, flashdelta
+from flashdelta.bench.contenders import Contender, flashdelta, fusion_arms
 from flashdelta.bench.inputs import Inputs
-from flashdelta.bench.measure import measure
+from flashdelta.bench.measure import Settings, measure, sweep_calls
 from flashdelta.bench.presets import PRESETS
 from flashdelta.bench.results import VERSION, Results, ResultsError, Row
 from flashdelta.bench.rivals import installed_rivals
-from flashdelta.bench.timer import Timing, interleave
+from flashdelta.bench.timer import MIN_PAIRED_ROUNDS, Timing, interleave, median, wins_and_losses
 
 CPU = torch.device("cpu")
 OURS = flashdelta()
 PREFILL = Case("prefill", "gdn", (40, 7, 70), 1, 2, key_dim=16, value_dim=8, dtype="float32")
-DECODE = dataclasses.replace(PREFILL, kind="decode", lengths=(1, 1, 1), key_dim=128, value_dim=128, value_heads=16)
+DECODE = dataclasses.replace(PREFILL, kind="decode", lengths=(1, 1, 1))
+VERIFY = dataclasses.replace(PREFILL, kind="verify", lengths=(3, 3))
+CASES = {
+    "prefill": PREFILL,
+    "decode": DECODE,
+    "fused": dataclasses.replace(DECODE, conv=True, norm=True),
+    "deferred": dataclasses.replace(DECODE, journal=3),
+    "deferred+conv": dataclasses.replace(DECODE, journal=3, conv=True),
+    "snapshots": dataclasses.replace(VERIFY, norm=True),
+    "snapshots+conv": dataclasses.replace(VERIFY, conv=True, norm=True),
+    "replay": dataclasses.replace(VERIFY, journal=3),
+    "replay+conv": dataclasses.replace(VERIFY, journal=4, conv=True, norm=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def short_rotation(monkeypatch):
+    monkeypatch.setitem(inputs._ROTATION_BYTES, "cpu", 0)
 
 
 def rows_of(case, *contenders, device=CPU, seconds=1e-3, stages=False):
-    return measure(case, contenders, device, copy_rate=1e4, seconds=seconds, stages=stages)
+    return measure(case, contenders, Settings(device, seconds, 1e4, stages))
 
 
 def tampered(change):
@@ -56,7 +77,12 @@ def test_presets_have_distinct_names():
         ("prefill", "gdn/mixed8192/h16:32/d128", 227_540_992),
         ("prefill", "kda-bounded/1x16384/h12:12/d128/strong", 253_624_320),
         ("prefill", "gdn2-softplus/8x1024/h8:8/d64", 60_817_408),
-        ("decode", "gdn/b128/w1/h16:32/bfloat16", 268_435_456),
+        ("step", "gdn/b128/w1/h16:32/bfloat16", 268_435_456),
+        ("step", "gdn/b8/w9/h16:32/float32/norm", 10 * 8 * 2**21),
+        ("fused", "gdn/b1/w1/h16:32/float32/conv+norm", 2 * 2**21),
+        ("replay", "gdn/b64/w9/h16:32/float32/journal9", 2 * 64 * 2**21),
+        ("deferred", "gdn/b32/w1/h16:32/float32/journal8", (32 + 4) * 2**21),
+        ("channel", "gdn2/b32/w1/h32:32/float32", 2 * 32 * 2**21),
     ],
 )
 def test_names_and_floors(preset, name, floor_bytes):
@@ -69,14 +95,30 @@ def test_the_prefill_floor_is_the_size_of_the_inputs_and_results(rule):
     assert x.case.floor_bytes == sum(t.nbytes for t in (*x.activations, x.state, *OURS.prepare(x)()))
 
 
-def test_decode_steps_rotate_through_disjoint_slots():
-    x = Inputs.draw(DECODE, CPU)
-    assert len(x.rotation) > 4
-    assert sorted(torch.cat(x.rotation).tolist()) == list(range(1, len(x.state)))
+@pytest.mark.parametrize(("case", "steps"), [(DECODE, 18), (VERIFY, 9), (CASES["replay"], 27)])
+def test_steps_rotate_through_enough_disjoint_slots(case, steps, monkeypatch):
+    monkeypatch.setitem(inputs._ROTATION_BYTES, "cpu", 54 * 1024)
+    x = Inputs.draw(case, CPU)
+    assert len(x.rotation) == steps
+    assert sorted(torch.cat(x.rotation).flatten().tolist()) == list(range(1, len(x.state)))
+
+
+@pytest.mark.parametrize("pending", range(3))
+def test_a_sweep_of_deferred_steps_writes_each_slot_once(pending):
+    x = Inputs.draw(CASES["deferred"], CPU)
+    step = OURS.prepare(x)
+    for slots in x.rotation * pending:
+        step(slots)
+    writes = torch.zeros(len(x.state))
+    for call in sweep_calls(x, step):
+        before = x.state.clone()
+        call()
+        writes += (x.state != before).flatten(1).any(1)
+    assert writes.tolist() == [0] + [1] * (len(x.state) - 1)
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("case", [PREFILL, DECODE], ids=["prefill", "decode"])
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_right_results_are_timed(case, rule):
     for measured in rows_of(dataclasses.replace(case, rule=rule), OURS, flashdelta("torch")):
         assert (measured.status, measured.note) == ("ok", "")
@@ -115,6 +157,101 @@ def test_a_step_that_does_not_write_its_state_is_wrong():
     assert [row.status for row in rows_of(DECODE, OURS, Contender("rival", decode=prepare))] == ["ok", "wrong"]
 
 
+def without_history(x):
+    return dataclasses.replace(x, history=x.history.clone())
+
+
+def without_records(x):
+    return dataclasses.replace(x, journal=fd.Journal(x.pool, rule=x.case.rule, capacity=x.case.journal))
+
+
+@pytest.mark.parametrize(
+    ("name", "forget"),
+    [
+        ("fused", without_history),
+        ("snapshots+conv", without_history),
+        ("deferred", without_records),
+        ("replay", without_records),
+    ],
+)
+def test_a_step_that_leaves_nothing_for_the_next_is_wrong(name, forget):
+    def prepare(x):
+        return OURS.prepare(forget(x))
+
+    forgetful = Contender("forgetful", decode=prepare, verify=prepare, backend="auto")
+    assert [row.status for row in rows_of(CASES[name], OURS, forgetful, seconds=0)] == ["ok", "wrong"]
+
+
+def test_a_verify_that_skips_a_snapshot_is_wrong():
+    def prepare(x):
+        step = OURS.prepare(x)
+        return lambda table: step(table.index_fill(1, torch.tensor([1]), -1))
+
+    assert [row.status for row in rows_of(VERIFY, OURS, Contender("rival", verify=prepare))] == ["ok", "wrong"]
+
+
+@pytest.mark.parametrize("name", ["deferred", "replay"])
+def test_a_rival_without_a_journal_runs_the_same_case(name):
+    def prepare(x):
+        return OURS.prepare(dataclasses.replace(x, journal=None))
+
+    ours, rival = rows_of(CASES[name], OURS, Contender("rival", decode=prepare, verify=prepare))
+    assert (ours.status, rival.status) == ("ok", "ok")
+    if name == "replay":
+        records, marks, state = 3 * (16 + 8 + 4) * 4, (1 + 3) * 8, 16 * 8 * 4
+        assert (ours.states_per_row, rival.states_per_row) == (1 + (records + marks) / state, 3)
+
+
+def test_only_a_rival_that_says_so_may_omit_the_norm():
+    silent = Contender("silent", verify=lambda x: OURS.prepare(dataclasses.replace(x, norm=None)))
+    declared = dataclasses.replace(silent, name="declared", omits_norm=True)
+    assert [row.status for row in rows_of(CASES["snapshots"], silent, declared)] == ["wrong", "ok"]
+
+
+def test_each_arm_switches_one_fusion_off_and_is_paired_with_the_baseline(monkeypatch):
+    seen = set()
+    monkeypatch.setattr(contenders, "decode", lambda *a, **kw: seen.add(kw["fusions"]) or fd.decode(*a, **kw))
+    fused, conv, snapshots = rows_of(CASES["fused"], *fusion_arms("auto", ["conv", "snapshots"]))
+    assert seen == {fd.Fusions(conv=True, snapshots=True), fd.Fusions(conv=False, snapshots=True)}
+    assert (fused.baseline, conv.baseline, conv.unfused) == ("", "flashdelta", "conv")
+    assert conv.fused_wins + conv.fused_losses >= MIN_PAIRED_ROUNDS
+    assert snapshots.status == "unsupported"
+
+
+def test_a_round_is_won_on_the_sum_of_its_two_turns():
+    ours, theirs = ([Timing(us) for us in times] for times in ([1, 4, 1, 1, 5, 5, 2, 2], [3, 3, 2, 2, 4, 4, 1, 3]))
+    assert wins_and_losses(ours, theirs) == (2, 1)
+
+
+def crash(x):
+    os._exit(3)
+
+
+def spoil_the_device(x):
+    """As an illegal access does: whatever the process tries next fails."""
+
+    def fail(*_, **__):
+        raise RuntimeError("illegal access")
+
+    torch.ones = contenders.prefill = fail
+    fail()
+
+
+def test_a_crash_a_spoiled_device_or_a_hang_does_not_end_the_run():
+    child = worker.Worker(CPU, timeout=300)
+    run = functools.partial(child.measure, PREFILL, settings=Settings(CPU, seconds=0))
+    try:
+        (crashed,) = run([Contender("rival", crash)])
+        assert (crashed.status, crashed.note) == ("failed", "the measuring process ended with status 3")
+        rows = run([Contender("rival", spoil_the_device), OURS])
+        assert [(row.status, row.note) for row in rows] == [("failed", "RuntimeError: illegal access"), ("ok", "")]
+        child.timeout = 0.1
+        with pytest.raises(worker.WorkerError, match="no result"):
+            child.call(signal.pause)
+    finally:
+        child.close()
+
+
 def test_a_failing_or_absent_rival_does_not_stop_the_case():
     failing, absent, ours = rows_of(PREFILL, tampered(lambda out, state: 1 / 0), Contender("decoder"), OURS)
     assert (failing.status, absent.status, ours.status) == ("failed", "unsupported", "ok")
@@ -150,12 +287,13 @@ def test_samples_are_taken_in_abba_order_and_reduced_to_medians():
             order.append(self.name)
             return Timing(next(self.times))
 
-    assert interleave([Scripted("A", 1, 900, 3, 1), Scripted("B", 5, 5, 7, 7)], -1) == [Timing(2), Timing(6)]
+    samples = interleave([Scripted("A", 1, 900, 3, 1), Scripted("B", 5, 5, 7, 7)], -1)
+    assert list(map(median, samples)) == [Timing(2), Timing(6)]
     assert "".join(order) == "ABBAABBA"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [Case("prefill", "gdn", (512,), 16, 32), Case("decode", "gdn", (1,) * 8, 16, 32)])
+@pytest.mark.parametrize("case", [Case("prefill", "gdn", (512,), 16, 32), PRESETS["fused"][1], PRESETS["deferred"][0]])
 def test_a_gpu_adds_graphs_host_time_allocation_and_kernels(case):
     (measured,) = rows_of(case, OURS, device=torch.device("cuda", 0), stages=True)
     assert (measured.status, measured.note) == ("ok", "")
@@ -215,3 +353,13 @@ def test_the_report_ranks_us_against_the_best_rival_that_was_right():
     assert "| b | 15.0 | 120.0 | wrong | 10.0 | 1.50x | 8.00x |" in text
     assert "| prefill | GDN | flashdelta | 2 | 4.00x | 2.00x |" in text
     assert "| b | cudnn | wrong: off by \\| far |" in text
+
+
+def test_the_report_pairs_the_arms_and_keeps_them_out_of_the_ranking():
+    paired = {"unfused": "conv", "baseline": "flashdelta", "fused_wins": 9, "fused_losses": 1}
+    text = report.markdown(
+        results(row("a", "flashdelta-conv", 30.0, **paired), row("a", "flashdelta", 20.0), row("a", "fla", 90.0))
+    )
+    assert "| a | flashdelta | conv | 20.0 | 30.0 | 1.50x | 9 | 1 |" in text
+    assert "| 4.50x |" in text
+    assert "3.00x" not in text

@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import flashdelta as fd
-from flashdelta.cli import bench, main
+from flashdelta import plans
+from flashdelta.bench import contenders, inputs
+from flashdelta.cli import bench, demo, main
 from flashdelta.dispatch import BACKENDS
 
 SMALL_BENCH = "bench --device cpu --rivals none --heads 1:2 --head-size 16:8 --dtype float32 --seconds 0.001"
@@ -21,6 +23,7 @@ SMALL_BENCH = "bench --device cpu --rivals none --heads 1:2 --head-size 16:8 --d
 def cli(capsys, monkeypatch, tmp_path):
     """Runs a command in an empty folder, checks its exit status, and returns its stdout or, on failure, its stderr."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(inputs._ROTATION_BYTES, "cpu", 0)
 
     def run(command, *more, status=0):
         try:
@@ -36,15 +39,13 @@ def cli(capsys, monkeypatch, tmp_path):
 
 @pytest.fixture
 def wrong_prefill(monkeypatch):
-    execute = fd.api.execute
+    def spoiled(*inputs, **options):
+        result = fd.prefill(*inputs, **options)
+        result.out.mul_(1.1)
+        return result
 
-    def spoiled(x, options, *rest):
-        x = execute(x, options, *rest)
-        if options.phase == "prefill":
-            x.out.mul_(1.1)
-        return x
-
-    monkeypatch.setattr(fd.api, "execute", spoiled)
+    for module in (contenders, demo):
+        monkeypatch.setattr(module, "prefill", spoiled)
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def test_info_explains_every_back_end(cli, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     out = cli("info --device cpu")
     assert re.search(rf"flashdelta +{fd.__version__}", out)
-    for phase in ("prefill", "decode"):
+    for phase in ("prefill", "decode", "verify"):
         for name in BACKENDS:
             assert re.search(rf"{phase} +{name} +{'chosen' if name == 'torch' else 'unusable'} +\w", out)
 
@@ -109,8 +110,8 @@ def test_a_forced_back_end_that_cannot_run_says_why(cli, monkeypatch):
 
 
 def test_generate_runs_our_kernels_and_compares_them(cli, model_folder, monkeypatch):
-    calls, execute = Counter(), fd.api.execute
-    monkeypatch.setattr(fd.api, "execute", lambda *call: calls.update([call[1].phase]) or execute(*call))
+    calls, allocate = Counter(), plans.allocate
+    monkeypatch.setattr(plans, "allocate", lambda *call: calls.update([call[1].options.phase]) or allocate(*call))
     out = cli("generate model --device cpu --max-new-tokens 6 --compare --prompt", "w3 w14 w15")
     assert re.fullmatch(r"(w\d+ ){5}w\d+", out.splitlines()[0])
     assert re.findall(r"^(\w+) +6 +[\d.]+ +[\d.]+$", out, re.MULTILINE) == ["flashdelta", "stock"]
@@ -119,7 +120,8 @@ def test_generate_runs_our_kernels_and_compares_them(cli, model_folder, monkeypa
 
 
 def test_generate_shows_where_the_stock_kernels_differ(cli, model_folder, monkeypatch):
-    monkeypatch.setattr(fd.api, "execute", lambda x, *_: x._replace(out=-x.v, target=x.v.new_zeros(1, 2, 16, 16)))
+    monkeypatch.setattr(plans, "_plans", {})
+    monkeypatch.setattr(plans, "_runner", lambda *_: lambda x: (x.out.copy_(-x.v), x.target.zero_()))
     assert "then differ" in cli("generate model --device cpu --max-new-tokens 6 --compare --prompt", "w3 w14 w15")
 
 
@@ -150,6 +152,25 @@ def test_bench_stores_results_that_render_the_same_later(cli):
     assert "2x20" not in cli("bench --from run.json --filter mixed")
 
 
+def test_bench_compares_the_arms_of_each_fusion(cli):
+    out = cli(f"{SMALL_BENCH} --decode 2 --verify 2x3 --rule gdn --conv --norm --ab conv norm snapshots")
+    pairs = re.findall(r"^gdn/b2/(w\d)\S+ +flashdelta +(\w+) +[\d.]+ +[\d.]+ +[\d.]+x +\d+ +\d+$", out, re.MULTILINE)
+    assert pairs == [("w1", "conv"), ("w1", "norm"), ("w3", "conv"), ("w3", "norm"), ("w3", "snapshots")]
+
+
+def test_bench_reports_a_journals_memory(cli):
+    out = cli(f"{SMALL_BENCH} --verify 2x3 --rule gdn --journal 3")
+    assert re.search(r"in states\n.*\n.*\n\S+/journal3/\S+ +1\.72\n", out)
+
+
+def test_shards_check_every_case_once_and_merge(cli):
+    for shard in (1, 2):
+        cli(f"{SMALL_BENCH} --decode 2 --seconds 0 --shard {shard}/2 --json {shard}.json")
+    assert "relative error" in cli("bench --from 1.json 2.json --json run.json")
+    assert [row["rule"] for shard in (1, 2) for row in stored_rows(f"{shard}.json")] == ["gdn", "kda", "gdn2"]
+    assert [(row["status"], row["eager_us"]) for row in stored_rows("run.json")] == [("ok", None)] * 3
+
+
 def test_an_interrupted_bench_keeps_its_finished_cases(cli, monkeypatch):
     measure = bench.measure
 
@@ -173,7 +194,7 @@ def test_bench_fails_on_a_wrong_result_after_finishing_the_run(cli, wrong_prefil
 
 def test_bench_lists_filtered_presets(cli):
     assert len(cli("bench --list --preset prefill").split()) == 30
-    assert cli("bench --list --preset prefill decode --filter 32768 kda/b32").split() == [
+    assert cli("bench --list --preset prefill channel --filter 32768 kda/b32").split() == [
         "gdn/1x32768/h2:8/d128",
         "kda/b32/w1/h32:32/float32",
     ]
@@ -196,7 +217,15 @@ def test_a_chart_needs_its_extra(cli, monkeypatch):
         ("bench --seconds -1", 2, "zero or more"),
         ("bench --prefill 8 --heads 2:3", 1, "not a multiple"),
         ("bench --prefill 8 --head-size 16:300", 1, "at most 256"),
-        ("bench --rule kda", 1, "--rule needs --prefill or --decode"),
+        ("bench --rule kda", 1, "--rule needs --prefill, --decode or --verify"),
+        ("bench --prefill 8 --conv", 1, "--conv needs --decode or --verify"),
+        ("bench --verify 2x65", 1, "at most 64 tokens"),
+        ("bench --verify 2x5 --journal 4", 1, "at most 4 tokens"),
+        ("bench --verify 2,3", 1, "rows of one length"),
+        ("bench --decode 2 --journal 65", 1, "at most 64 tokens"),
+        ("bench --decode 2 --ab norm", 1, "needs a case that has norm"),
+        ("bench --shard 3/2", 2, "I from 1 to N"),
+        ("bench --preset fused --shard 1/4", 1, "cannot cut 3 cases"),
         ("bench --filter nothing", 1, "no case matches"),
         ("bench --device cpu --rivals cudnn", 1, "cudnn is not installed, or does not run on cpu"),
         ("bench --json missing/run.json", 1, "cannot write"),

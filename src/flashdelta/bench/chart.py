@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from .cases import RULES, Kind
+from .cases import RULES, TIMED_KINDS, Kind
 from .results import Results, ResultsError, Row, best_rival, first_of_ours
 
 _STYLES: dict[str, dict] = {
@@ -21,10 +21,9 @@ _PANEL_INCHES = 0.6
 
 def save_chart(results: Results, path: Path) -> None:
     """Draw a panel per call and rule, in the format that the path's suffix names."""
-    kinds: tuple[Kind, ...] = ("prefill", "decode")
     panels = {
         (kind, rule): cases
-        for kind in kinds
+        for kind in TIMED_KINDS
         for rule in RULES
         if (cases := [rows for rows in results.cases(kind).values() if rows[0].rule == rule and first_of_ours(rows)])
     }
@@ -51,7 +50,7 @@ def save_chart(results: Results, path: Path) -> None:
 def _draw_panel(axes: Axes, cases: list[list[Row]]) -> None:
     for line, rows in enumerate(cases):
         ours, rival = first_of_ours(rows), best_rival(rows)
-        assert ours and ours.us
+        assert ours and ours.us and ours.floor_us
         times = {"memory floor": ours.floor_us, "flashdelta": ours.us}
         verdict = f"{ours.us:,.1f} µs"
         if rival and rival.us:

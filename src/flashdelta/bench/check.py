@@ -1,15 +1,18 @@
 """What a case's results should be, and how far a contender's are from them."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from ..api import decode
+from ..api import commit, decode
 from ..dispatch import select_backend
+from ..pool import StatePool
 from ..reference import reference
-from .contenders import Call
+from .cases import CONV_WIDTH
+from .contenders import Call, Contender
 from .inputs import Inputs
 
 _AUDITED_TOKENS = 32
@@ -21,32 +24,84 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return _worst_error([got], [want])
 
 
-class Check:
-    """Holds a case's right answer.
+class PrefillCheck:
+    """Holds a prefill's right answer.
 
-    That comes from the float64 reference, except for timed prefills, where a Python loop over every token would take
-    far longer than the timing. There it comes from the fp32 recurrent path, which does no chunking.
+    An accuracy case's comes from the float64 reference. A timed case's comes from the fp32 recurrent path, which does
+    no chunking: a Python loop over every token would take far longer than the timing.
     """
 
     def __init__(self, x: Inputs) -> None:
-        self._x = x
-        if x.case.kind == "prefill":
-            self._out, self._state = _recurrent_answer(x)
-            return
-        self._initial = x.state[x.rotation[0]] if x.rotation else x.state
-        self._out, self._state = reference(*x.activations, gates=x.gates, state=self._initial, cu_seqlens=x.offsets())
-
-    def errors(self, call: Call) -> tuple[float, float]:
-        """Make one call, and return the relative errors of its output and its state, each in the worst sequence."""
-        x, lengths = self._x, list(self._x.case.lengths)
-        if x.rotation:
-            slots = x.rotation[0]
-            x.state[slots] = self._initial  # contenders share the pool
-            out, state = call(slots)[0], x.state[slots]
+        self._lengths = list(x.case.lengths)
+        if x.case.kind == "accuracy":
+            self._out, self._state = reference(*x.activations, gates=x.gates, state=x.state, cu_seqlens=x.offsets())
         else:
-            out, state = call()
-        out_error = _worst_error(out.reshape(self._out.shape).split(lengths), self._out.split(lengths))
+            self._out, self._state = _recurrent_answer(x)
+
+    def errors(self, contender: Contender, call: Call) -> tuple[float, float]:
+        """Make the call, and return the relative errors of its output and its state, each in the worst sequence."""
+        out, state = call()
+        out_error = _worst_error(out.reshape(self._out.shape).split(self._lengths), self._out.split(self._lengths))
         return out_error, _worst_error(state.reshape(self._state.shape), self._state)
+
+
+class StepCheck:
+    """Holds a step's right answer, from the float64 reference.
+
+    Steps with other tokens come first wherever one step leaves more than a state for the next: one for a convolution's
+    history or a journal's drafts, and for deferred writes enough to pass a flush.
+    """
+
+    def __init__(self, x: Inputs) -> None:
+        case, slots = x.case, x.rotation[0]
+        self._x, self._table = x, slots.view(case.rows, -1)
+        earlier = case.period + 1 if case.period > 1 else int(case.conv or case.journal > 0)
+        self._earlier = [x.shuffled(1 + turn) for turn in range(earlier)]
+        self._initial = x.state[self._table[:, -1]]
+        self._history_slots = self._table[:, 0 if case.snapshots else -1]
+        self._history = None if x.history is None else x.history[self._history_slots]
+
+        self._plain_out, final = self._reference(case.width, with_norm=False)
+        self._out = self._reference(case.width, with_norm=True)[0] if case.norm else self._plain_out
+        drafts = range(1, case.width) if case.snapshots else ()
+        self._states = [*(self._reference(count, with_norm=False)[1] for count in drafts), final]
+
+    def errors(self, contender: Contender, call: Call) -> tuple[float, float]:
+        """Make the steps, and return the relative errors of the last output and of its states, in the worst row."""
+        x, slots, homes = self._x, self._x.rotation[0], self._table[:, -1]
+        self._restore()
+        for earlier in self._earlier:
+            contender.prepare(earlier)(slots)
+        out = call(slots)[0].reshape(self._out.shape)
+        if x.journal is not None and contender.backend is not None:
+            commit(x.journal, slots=homes, accepted=x.accepted(), backend=contender.backend)
+        states = x.state[self._table[:, -len(self._states) :].T].flatten(0, 1)
+        out_error = _worst_error(out, self._plain_out if contender.omits_norm else self._out)
+        return out_error, _worst_error(states, itertools.chain(*self._states))
+
+    def _restore(self) -> None:
+        """Contenders share the pool, so each must find it without the answers of the one before."""
+        x = self._x
+        x.state[self._table] = self._initial[:, None]
+        if x.history is not None and self._history is not None:
+            x.history[self._history_slots] = self._history
+        if x.journal is not None:
+            x.journal.reset()
+
+    def _reference(self, count: int, *, with_norm: bool) -> tuple[Tensor, Tensor]:
+        """The outputs of the last step's first `count` tokens, and the states after them."""
+        x, steps = self._x, [*self._earlier, self._x]
+        length = len(self._earlier) * x.case.width + count
+
+        def joined(tensors: Iterable[Tensor]) -> Tensor:
+            return torch.cat([t.unflatten(0, (x.case.rows, -1)) for t in tensors], dim=1)[:, :length]
+
+        inputs = map(joined, zip(*(step.activations for step in steps), strict=True))
+        norm = dataclasses.replace(x.norm, gate=joined([x.norm.gate] * len(steps))) if x.norm and with_norm else None
+        window = None if self._history is None else self._history[:, :, 1 - CONV_WIDTH :]
+        pool = StatePool(self._initial, history=window)
+        out, state = reference(*inputs, gates=x.gates, state=pool, conv=x.conv, norm=norm)
+        return out[:, -count:], state
 
 
 def _recurrent_answer(x: Inputs) -> tuple[Tensor, Tensor]:

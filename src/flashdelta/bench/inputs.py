@@ -2,17 +2,21 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from ..fusions import GatedNorm, ShortConv
 from ..gates import Gates
-from .cases import DTYPES, LOWER_BOUND, Case
+from ..journal import Journal
+from ..pool import StatePool
+from .cases import CONV_WIDTH, DTYPES, LOWER_BOUND, Case
 
-# Decode steps rotate through this much state, so that no step finds its own in a cache.
+# Steps rotate through this much state, so that no step finds its own in a cache.
 _ROTATION_BYTES = {"cuda": 400_000_000, "cpu": 64_000_000}
+_ACTIVATIONS = ("q", "k", "v", "g", "beta", "w")
 _BIAS_SHIFT = {"normal": 0, "strong": 6, "nodecay": -12, "repeated": -12}
 
 
@@ -22,8 +26,10 @@ class Inputs:
 
     Attributes:
         beta: Logits, except for GDN-2, whose `beta` and `w` are activated.
-        state: The initial states, or for decode the pool, whose slot 0 is spare because some engines reserve it.
-        rotation: For decode, the int32 slots of successive steps. No two steps share a slot.
+        state: The initial states, or a step's pool, whose slot 0 is spare because some engines reserve it.
+        rotation: The int32 slots of successive steps: `[rows]` for decode, and a table `[rows, width]` for verify,
+            which resumes from its last column. No two steps share a slot.
+        history: The pool's convolution inputs, laid out as vLLM's are, and rolling where there are snapshots.
     """
 
     case: Case
@@ -36,10 +42,15 @@ class Inputs:
     A_log: Tensor
     dt_bias: Tensor
     state: Tensor
-    rotation: list[Tensor]
+    rotation: list[Tensor] = field(default_factory=list)
+    conv: ShortConv | None = None
+    norm: GatedNorm | None = None
+    history: Tensor | None = None
+    journal: Journal | None = None
 
     @classmethod
-    def draw(cls, case: Case, device: torch.device) -> Self:
+    def draw(cls, case: Case, device: torch.device, *, rotate: bool = True) -> Self:
+        """Without `rotate`, the pool has room for one step, which is enough for a check."""
         generator = torch.Generator(device).manual_seed(0)
         heads, key_dim, value_dim = case.value_heads, case.key_dim, case.value_dim
 
@@ -66,18 +77,45 @@ class Inputs:
             k = k[0] + 0.02 * k
             beta.fill_(0.98 if case.rule == "gdn2" else 4.0)  # the same strength, activated or as a logit
 
-        if case.kind != "decode":
+        if not case.is_step:
             state = 0.1 * normal(case.rows, heads, value_dim, key_dim, dtype="float32")
-            return cls(case, q, k, v, g, beta, w, A_log, dt_bias, state, [])
-        slots = case.rows * min(max(_ROTATION_BYTES[device.type] // case.state_bytes, 4), 128)
-        pool = normal(1 + slots, heads, value_dim, key_dim, dtype=case.state_dtype)
-        order = 1 + torch.randperm(slots, dtype=torch.int32, device=device, generator=generator)
+            return cls(case, q, k, v, g, beta, w, A_log, dt_bias, state)
+
+        steps = _rotation_length(case, device) if rotate else 1
+        order = 1 + torch.randperm(steps * case.tokens, dtype=torch.int32, device=device, generator=generator)
+        table = (case.rows, case.width) if case.kind == "verify" else (case.rows,)
         # Each step gets its own allocation: views at differing alignments would compile differing kernels.
-        return cls(case, q, k, v, g, beta, w, A_log, dt_bias, pool, [step.clone() for step in order.split(case.rows)])
+        rotation = [slots.clone() for slots in order.view(steps, *table)]
+        state = normal(1 + len(order), heads, value_dim, key_dim, dtype=case.state_dtype)
+        x = cls(case, q, k, v, g, beta, w, A_log, dt_bias, state, rotation)
+        if case.conv:
+            channels = 2 * q[0].numel() + v[0].numel()
+            entries = CONV_WIDTH - 2 + (case.width if case.snapshots else 1)
+            conv = ShortConv(0.3 * normal(channels, CONV_WIDTH))
+            x = replace(x, conv=conv, history=normal(len(state), entries, channels).mT)
+        if case.norm:
+            x = replace(x, norm=GatedNorm(uniform(0.5, 1.5, value_dim), normal(*v.shape)))
+        return replace(x, journal=Journal(x.pool, rule=case.rule, capacity=case.journal)) if case.journal else x
+
+    def shuffled(self, turn: int) -> Self:
+        """Other tokens for the same layer and pool."""
+        tensors = {name: getattr(self, name) for name in _ACTIVATIONS}
+        return replace(self, **{name: t.roll(turn, -1) for name, t in tensors.items() if t is not None})
 
     @property
     def activations(self) -> list[Tensor]:
-        return [t for t in (self.q, self.k, self.v, self.g, self.beta, self.w) if t is not None]
+        return [t for name in _ACTIVATIONS if (t := getattr(self, name)) is not None]
+
+    @property
+    def pool(self) -> StatePool:
+        return StatePool(self.state, history=self.history, rolling=self.case.conv and self.case.snapshots)
+
+    def mixed_qkv(self) -> Tensor:
+        return torch.cat([t.flatten(1) for t in (self.q, self.k, self.v)], dim=1)
+
+    def accepted(self) -> Tensor:
+        """Every draft of each row."""
+        return self.q.new_full((self.case.rows,), self.case.width, dtype=torch.int32)
 
     @property
     def batched(self) -> list[Tensor]:
@@ -108,3 +146,8 @@ class Inputs:
     def strength(self) -> Tensor:
         """The activated `beta` of GDN or KDA in fp32, for the same rivals."""
         return self.beta.float().sigmoid() * (2 if self.case.neg_eigval else 1)
+
+
+def _rotation_length(case: Case, device: torch.device) -> int:
+    touched = case.state_bytes * (case.width if case.snapshots else 1)
+    return min(max(_ROTATION_BYTES[device.type] // touched, 4), 128)

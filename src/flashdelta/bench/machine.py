@@ -7,7 +7,7 @@ import platform
 import torch
 
 from .. import __version__
-from .timer import Sweep, interleave
+from .timer import time_alone
 
 _DISTRIBUTIONS = (
     "triton",
@@ -40,5 +40,4 @@ def copy_rate(device: torch.device) -> float:
     size = min(2**31, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else 2**27
     source = torch.rand(size // 4, device=device)
     target = torch.empty_like(source)
-    (timing,) = interleave([Sweep([lambda: torch.neg(source, out=target)], device)], seconds=0.1)
-    return 2 * source.nbytes / (timing.graph_us or timing.eager_us)
+    return 2 * source.nbytes / time_alone(lambda: torch.neg(source, out=target), device).us

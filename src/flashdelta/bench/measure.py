@@ -4,54 +4,94 @@ import contextlib
 import functools
 import math
 import time
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from ..dispatch import BackendError
 from .cases import Case
-from .check import Check
+from .check import PrefillCheck, StepCheck
 from .contenders import Call, Contender, Unsupported
 from .inputs import Inputs
 from .results import Row
-from .timer import Sweep, interleave
+from .timer import MIN_PAIRED_ROUNDS, MIN_ROUNDS, Sweep, interleave, median, wins_and_losses
 
 _PREFILLS_PER_SWEEP = {"cuda": 5, "cpu": 1}
 
 
+@dataclass(frozen=True)
+class Settings:
+    """How a run measures. `copy_rate` is in bytes per microsecond; with no `seconds`, nothing is timed."""
+
+    device: torch.device
+    seconds: float
+    copy_rate: float | None = None
+    stages: bool = False
+
+
+def blank_rows(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+    floor_us = settings.copy_rate and case.floor_bytes / settings.copy_rate
+    return [Row(case.kind, case.rule, case.name, contender.name, contender.ours, floor_us) for contender in contenders]
+
+
 @torch.inference_mode()
-def measure(
-    case: Case, contenders: Sequence[Contender], device: torch.device, *, copy_rate: float, seconds: float, stages: bool
-) -> list[Row]:
-    """One row per contender. `copy_rate` is in bytes per microsecond; with no `seconds`, nothing is timed."""
-    floor_us = case.floor_bytes / copy_rate
-    rows = [Row(case.kind, case.rule, case.name, contender.name, contender.ours, floor_us) for contender in contenders]
+def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+    """One row per contender."""
+    rows, is_timed = blank_rows(case, contenders, settings), settings.seconds > 0 and case.kind != "accuracy"
     with _recording_failure(*rows):
-        x = Inputs.draw(case, device)
-        check = Check(x)
-        passed: list[tuple[Row, Sweep]] = []
+        x = Inputs.draw(case, settings.device, rotate=is_timed)
+        check = StepCheck(x) if case.is_step else PrefillCheck(x)
+        passed: list[tuple[Row, Contender, Sweep]] = []
         for row, contender in zip(rows, contenders, strict=True):
             with _recording_failure(row):
                 call = _checked_call(contender, x, check, row)
-                if row.status == "ok" and case.kind != "accuracy" and seconds:
-                    steps = [functools.partial(call, slots) for slots in x.rotation]
-                    passed.append((row, Sweep(steps or [call] * _PREFILLS_PER_SWEEP[device.type], device)))
-
-        for row, sweep in passed:
-            if allocation := sweep.allocation():
-                row.peak_mb, row.scratch_mb = (size / 1e6 for size in allocation)
-        timings = interleave([sweep for _, sweep in passed], seconds)
-        for (row, sweep), timing in zip(passed, timings, strict=True):
-            row.eager_us, row.host_us, row.graph_us = timing
-            if stages:
-                row.stages = sweep.stages()
+                if case.kind == "verify":
+                    row.states_per_row = _states_per_row(x, contender)
+                if row.status == "ok" and is_timed:
+                    sweep = Sweep(sweep_calls(x, call), settings.device)
+                    if allocation := sweep.allocation():
+                        row.peak_mb, row.scratch_mb = (size / 1e6 for size in allocation)
+                    passed.append((row, contender, sweep))
+        _time(passed, settings)
     return rows
 
 
-def _checked_call(contender: Contender, x: Inputs, check: Check, row: Row) -> Call:
+def sweep_calls(x: Inputs, call: Call) -> Sequence[Call]:
+    """A sweep of steps visits each slot for one whole period, so it pays for its flushes wherever it starts."""
+    if not x.case.is_step:
+        return [call] * _PREFILLS_PER_SWEEP[x.q.device.type]
+    return [functools.partial(call, slots) for slots in x.rotation] * x.case.period
+
+
+def _time(passed: Sequence[tuple[Row, Contender, Sweep]], settings: Settings) -> None:
+    rounds = MIN_PAIRED_ROUNDS if any(contender.baseline for _, contender, _ in passed) else MIN_ROUNDS
+    sampled = interleave([sweep for _, _, sweep in passed], settings.seconds, rounds)
+    samples = {row.contender: timings for (row, _, _), timings in zip(passed, sampled, strict=True)}
+    for row, contender, sweep in passed:
+        row.eager_us, row.host_us, row.graph_us = median(samples[row.contender])
+        if contender.baseline in samples:
+            row.baseline, row.unfused = contender.baseline, contender.unfused
+            row.fused_wins, row.fused_losses = wins_and_losses(samples[row.baseline], samples[row.contender])
+        if settings.stages:
+            try:
+                row.stages = sweep.stages()
+            except RuntimeError as error:  # some machines forbid profiling, which leaves the times good
+                warnings.warn(f"cannot time the stages of {row.case}: {error}", stacklevel=1)
+
+
+def _states_per_row(x: Inputs, contender: Contender) -> float:
+    """The memory that a request holds to verify its drafts, in states."""
+    if x.journal is not None and contender.ours:
+        return 1 + x.journal.nbytes / x.state.nbytes
+    return x.case.width
+
+
+def _checked_call(contender: Contender, x: Inputs, check: PrefillCheck | StepCheck, row: Row) -> Call:
     start = time.perf_counter()
     call = contender.prepare(x)
-    errors = check.errors(call)
+    errors = check.errors(contender, call)
     row.first_call_s = time.perf_counter() - start
     row.out_error, row.state_error = (error if math.isfinite(error) else None for error in errors)
     if not all(error <= x.case.tolerance for error in errors):

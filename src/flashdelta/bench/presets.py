@@ -39,9 +39,16 @@ _PREFILL = [
     ),
 ]
 
-_DECODE = [
-    *(Case("decode", "gdn", (1,) * batch, 16, 32) for batch in (1, 8, 32, 128, 256)),
-    *(Case("decode", "gdn", (1,) * batch, 16, 32, state_dtype="bfloat16") for batch in (1, 8, 32, 128, 256)),
+_GDN_DECODE = [
+    Case("decode", "gdn", (1,) * batch, 16, 32, state_dtype=dtype)
+    for dtype in ("float32", "bfloat16")
+    for batch in (1, 8, 32, 128, 256)
+]
+_SNAPSHOTS = [Case("verify", "gdn", (width,) * batch, 16, 32, norm=True) for width in (2, 4, 9) for batch in (1, 8, 64)]
+_FUSED = [Case("decode", "gdn", (1,) * batch, 16, 32, conv=True, norm=True) for batch in (1, 8, 128)]
+_REPLAY = [Case("verify", "gdn", (width,) * 64, 16, 32, journal=width) for width in (4, 9)]
+_DEFERRED = [Case("decode", "gdn", (1,) * batch, 16, 32, journal=8) for batch in (32, 128, 256)]
+_CHANNEL = [
     *(Case("decode", "kda", (1,) * batch, 32, 32) for batch in (1, 32, 128)),
     *(Case("decode", "gdn2", (1,) * batch, 32, 32) for batch in (1, 32, 128)),
 ]
@@ -79,4 +86,15 @@ _CPU_PROMPTS = [
 ]
 _CPU = [*_CPU_PROMPTS, *(replace(case, kind="decode", lengths=(1,) * 8) for case in _CPU_PROMPTS)]
 
-PRESETS = {"prefill": _PREFILL, "decode": _DECODE, "accuracy": _ACCURACY, "models": _MODELS, "cpu": _CPU}
+PRESETS = {
+    "prefill": _PREFILL,
+    "step": [*_GDN_DECODE, *_SNAPSHOTS],
+    "fused": _FUSED,
+    "replay": _REPLAY,
+    "deferred": _DEFERRED,
+    "channel": _CHANNEL,
+    "accuracy": _ACCURACY,
+    "models": _MODELS,
+    "cpu": _CPU,
+}
+DEFAULT_PRESETS = {"cuda": ["prefill", "step", "fused", "replay", "deferred", "channel"], "cpu": ["cpu"]}

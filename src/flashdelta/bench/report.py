@@ -4,10 +4,9 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .cases import RULES, Kind
+from .cases import RULES, TIMED_KINDS, Kind
 from .results import Results, Row, best_rival, first_of_ours
 
-_TIMED_KINDS: tuple[Kind, ...] = ("prefill", "decode")
 _MAX_KERNEL_NAME = 60
 
 
@@ -22,16 +21,17 @@ class Table(NamedTuple):
 
 def tables(results: Results) -> list[Table]:
     found: list[Table] = []
-    for kind in _TIMED_KINDS:
+    for kind in TIMED_KINDS:
         found += _kind_tables(kind, results.cases(kind))
     found.append(_grid("Accuracy: relative error against float64, output / state", results.cases("accuracy"), _errors))
-    found += [_summary(results), _stages(results), _problems(results)]
+    found += [_drafts_memory(results), _pairs(results), _summary(results), _stages(results), _problems(results)]
     return [table for table in found if table.lines]
 
 
 def caption(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    return f"{results.device}; copy rate {results.copy_gbs:.0f} GB/s; {versions}"
+    rate = f"; copy rate {results.copy_gbs:.0f} GB/s" if results.copy_gbs else ""
+    return f"{results.device}{rate}; {versions}"
 
 
 def markdown(results: Results) -> str:
@@ -76,13 +76,34 @@ def _grid(title: str, cases: dict[str, list[Row]], cell: Callable[[Row], str]) -
     return Table(title, ["case", *names], lines)
 
 
+def _drafts_memory(results: Results) -> Table:
+    """For the cases where a journal makes the contenders differ from one state per draft."""
+    cases = {
+        case: rows
+        for case, rows in results.cases("verify").items()
+        if any(row.states_per_row and row.states_per_row % 1 for row in rows)
+    }
+    return _grid("Verify: memory per request, in states", cases, lambda row: _figures(row.states_per_row))
+
+
+def _pairs(results: Results) -> Table:
+    times = {(row.kind, row.case, row.contender): row.us for row in results.rows}
+    lines = []
+    for row in results.rows:
+        if row.us and (fused := times.get((row.kind, row.case, row.baseline))):
+            figures = _figures(fused), _figures(row.us), f"{row.us / fused:.2f}x"
+            lines.append([row.case, row.baseline, row.unfused, *figures, str(row.fused_wins), str(row.fused_losses)])
+    header = ["case", "ours", "fusion", "on", "off", "speed-up", "wins", "losses"]
+    return Table("Fusions: us per call, and the paired rounds that each won and lost", header, lines, 3)
+
+
 def _summary(results: Results) -> Table:
     speedups: dict[tuple[str, str, str], list[float]] = {}
-    for kind in _TIMED_KINDS:
+    for kind in TIMED_KINDS:
         for rows in results.cases(kind).values():
             rival = best_rival(rows)
             for row in rows:
-                if row.ours and row.us and rival and rival.us:
+                if row.ours and row.us and not row.unfused and rival and rival.us:
                     speedups.setdefault((kind, RULES[row.rule], row.contender), []).append(rival.us / row.us)
     lines = [
         [*group, str(len(ratios)), f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x"]

@@ -28,6 +28,9 @@ class Row:
         out_error: The output's relative L2 error in the worst sequence; `None` where it is not finite.
         first_call_s: The first call and its check, with any imports, compiling and tuning.
         peak_mb: The most memory that one call allocates; `scratch_mb` leaves out its results.
+        states_per_row: The memory that one request of a verify holds, in states.
+        unfused: The fusion that this arm of an A/B test switches off.
+        baseline: The contender that has it on, and was faster in `fused_wins` rounds and slower in `fused_losses`.
         stages: Microseconds per kernel.
     """
 
@@ -36,7 +39,7 @@ class Row:
     case: str
     contender: str
     ours: bool
-    floor_us: float
+    floor_us: float | None
     status: Literal["ok", "wrong", "failed", "unsupported"] = "ok"
     note: str = ""
     out_error: float | None = None
@@ -47,6 +50,11 @@ class Row:
     host_us: float | None = None
     peak_mb: float | None = None
     scratch_mb: float | None = None
+    states_per_row: float | None = None
+    unfused: str = ""
+    baseline: str = ""
+    fused_wins: int = 0
+    fused_losses: int = 0
     stages: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -61,10 +69,10 @@ class Row:
 
 @dataclass
 class Results:
-    """A run's rows, the device and software that gave them, and that device's copy rate in GB/s."""
+    """A run's rows, the device and software that gave them, and that device's copy rate in GB/s, if timed."""
 
     device: str
-    copy_gbs: float
+    copy_gbs: float | None
     versions: dict[str, str]
     rows: list[Row] = field(default_factory=list)
 
@@ -92,12 +100,13 @@ class Results:
                 raise ResultsError(f"{path} was measured on {run.device}, but {paths[0]} on {runs[0].device}")
         versions = {name: version for run in runs for name, version in run.versions.items()}
         rows = {(row.kind, row.case, row.contender): row for run in runs for row in run.rows}
-        return cls(runs[-1].device, runs[-1].copy_gbs, versions, list(rows.values()))
+        copy_gbs = next((run.copy_gbs for run in reversed(runs) if run.copy_gbs), None)
+        return cls(runs[-1].device, copy_gbs, versions, list(rows.values()))
 
 
 def first_of_ours(rows: Sequence[Row]) -> Row | None:
     """The row that stands for flashdelta in a case: that of the first back end that has a time."""
-    return next((row for row in rows if row.ours and row.us), None)
+    return next((row for row in rows if row.ours and row.us and not row.unfused), None)
 
 
 def best_rival(rows: Sequence[Row]) -> Row | None:

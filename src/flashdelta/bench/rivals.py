@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor
 from .cases import LOWER_BOUND, Case
 from .contenders import Call, Contender, Unsupported
 from .inputs import Inputs
+
+_VLLM_OPS = "vllm.third_party.flash_linear_attention.ops"
 
 
 def _require(supported: bool, limit: str) -> None:
@@ -25,6 +28,14 @@ def _require(supported: bool, limit: str) -> None:
 def _require_usual_heads(case: Case) -> None:
     usual = (case.key_dim, case.value_dim, case.dtype) == (128, 128, "bfloat16")
     _require(usual, "it is run with bf16 heads of size 128 only")
+
+
+def _require_gdn_step(case: Case) -> None:
+    _require(case.rule == "gdn" and not case.neg_eigval, "it is run for GDN with beta up to 1 only")
+
+
+def _require_bare_step(case: Case) -> None:
+    _require(not case.conv and not case.norm, "it is run without convolution and norm only")
 
 
 def _load(module: str, name: str) -> Any:
@@ -70,6 +81,7 @@ def _fla_prefill(x: Inputs) -> Call:
 def _fla_decode(x: Inputs) -> Call:
     rule = x.case.rule
     _require(rule != "gdn", "its GDN step has no state pool")
+    _require_bare_step(x.case)
     kernel = _load_fla(f"{rule}.fused_recurrent", f"fused_recurrent_{rule}_fwd")
     inputs, options = [t[None] for t in x.activations], _fla_options(x)
     options.update(inplace_final_state=True, cu_seqlens=x.offsets(torch.int64), out=torch.empty_like(x.v)[None])
@@ -94,7 +106,8 @@ def _flashinfer_prefill(x: Inputs) -> Call:
 
 
 def _flashinfer_decode(x: Inputs) -> Call:
-    _require(x.case.rule == "gdn" and not x.case.neg_eigval, "it is run for GDN with beta up to 1 only")
+    _require_gdn_step(x.case)
+    _require_bare_step(x.case)
     _require_usual_heads(x.case)
     kernel = _load("flashinfer.gdn_decode", "gated_delta_rule_decode_pretranspose")
     q, k, v, g, beta = (t.unflatten(0, (-1, 1)) for t in x.activations)
@@ -104,6 +117,23 @@ def _flashinfer_decode(x: Inputs) -> Call:
         kernel(
             q, k, v, None, x.A_log, g, x.dt_bias, beta, output=out, initial_state=x.state, initial_state_indices=slots
         )
+        return out, x.state
+
+    return step
+
+
+def _flashinfer_verify(x: Inputs) -> Call:
+    _require_gdn_step(x.case)
+    _require_usual_heads(x.case)
+    _require(not x.case.conv and x.case.state_dtype == "float32", "it is run with fp32 states and no convolution only")
+    kernel = _load("flashinfer.gdn_decode", "gated_delta_rule_mtp")
+    q, k, v, g, beta = (t.unflatten(0, (x.case.rows, -1)) for t in x.activations)
+    out = torch.empty_like(v)
+    sources = {id(table): table[:, -1].clone(memory_format=torch.contiguous_format) for table in x.rotation}
+
+    def step(table: Tensor) -> tuple[Tensor, Tensor]:
+        options = {"output": out, "ssm_state_indices": table, "disable_state_update": False}
+        kernel(q, k, v, x.state, sources[id(table)], x.A_log, g, x.dt_bias, beta, **options)
         return out, x.state
 
     return step
@@ -131,16 +161,51 @@ def _cudnn_prefill(x: Inputs) -> Call:
     return call
 
 
+def _vllm_conv(x: Inputs, **drafts: Any) -> Callable[[Tensor], Tensor]:
+    """Takes each row's history slot, and returns the packed input of the recurrence."""
+    mixed_qkv = x.mixed_qkv()
+    if x.conv is None:
+        return lambda _: mixed_qkv
+    kernel = _load("vllm.model_executor.layers.mamba.ops.causal_conv1d", "causal_conv1d_update")
+    weight, convolved = x.conv.weight, torch.empty_like(mixed_qkv)
+
+    def convolve(slots: Tensor) -> Tensor:
+        kernel(mixed_qkv, x.history, weight, activation="silu", conv_state_indices=slots, out=convolved, **drafts)
+        return convolved
+
+    return convolve
+
+
 def _vllm_decode(x: Inputs) -> Call:
-    _require(x.case.rule == "gdn" and not x.case.neg_eigval, "it is run for GDN with beta up to 1 only")
-    kernel = _load(
-        "vllm.third_party.flash_linear_attention.ops.fused_recurrent", "fused_recurrent_gated_delta_rule_packed_decode"
-    )
-    mixed_qkv = torch.cat([x.q.flatten(1), x.k.flatten(1), x.v.flatten(1)], dim=1)
-    out, scale = torch.empty_like(x.v)[:, None], x.case.key_dim**-0.5
+    _require_gdn_step(x.case)
+    _require(x.norm is None or _is_installed("fla"), "its gated norm is FLA's, which is not installed")
+    kernel = _load(f"{_VLLM_OPS}.fused_recurrent", "fused_recurrent_gated_delta_rule_packed_decode")
+    normalise = x.norm and _load("fla.modules.fused_norm_gate", "rms_norm_gated")
+    convolve, out, scale = _vllm_conv(x), torch.empty_like(x.v), x.case.key_dim**-0.5
+    one_token_out = out[:, None]
 
     def step(slots: Tensor) -> tuple[Tensor, Tensor]:
-        kernel(mixed_qkv, x.g, x.beta, x.A_log, x.dt_bias, scale, x.state, out, slots, True)
+        kernel(convolve(slots), x.g, x.beta, x.A_log, x.dt_bias, scale, x.state, one_token_out, slots, True)
+        return normalise(out, x.norm.gate, x.norm.weight, None) if normalise and x.norm else out, x.state
+
+    return step
+
+
+def _vllm_verify(x: Inputs) -> Call:
+    case, norm = x.case, x.norm
+    _require_gdn_step(case)
+    _require_usual_heads(case)
+    _require(not (case.conv and case.journal), "its convolution needs a rolling history")
+    if norm is None:
+        raise Unsupported("its verify always ends with the gated norm")
+    kernel = _load(f"{_VLLM_OPS}.fused_gdn_decode_post_conv_mtp", "fused_gdn_decode_post_conv_mtp_triton")
+    offsets, accepted, out = x.offsets(), x.accepted(), torch.empty_like(x.v)
+    convolve = _vllm_conv(x, num_accepted_tokens=accepted, query_start_loc=offsets, max_query_len=case.width)
+    gates = x.g, x.beta, x.A_log, x.dt_bias
+    ending = norm.gate, norm.weight, out, case.key_dim**-0.5, norm.eps, norm.activation
+
+    def step(table: Tensor) -> tuple[Tensor, Tensor]:
+        kernel(convolve(table[:, 0]), *gates, table, offsets, accepted, x.state, *ending)
         return out, x.state
 
     return step
@@ -169,13 +234,17 @@ def _transformers_prefill(x: Inputs) -> Call:
 RIVALS = {
     "cuda": [
         Contender("fla", _fla_prefill, _fla_decode),
-        Contender("flashinfer", _flashinfer_prefill, _flashinfer_decode),
+        Contender("flashinfer", _flashinfer_prefill, _flashinfer_decode, _flashinfer_verify, omits_norm=True),
         Contender("cudnn", _cudnn_prefill),
-        Contender("vllm", decode=_vllm_decode),
+        Contender("vllm", decode=_vllm_decode, verify=_vllm_verify),
     ],
     "cpu": [Contender("transformers", _transformers_prefill)],
 }
 
 
 def installed_rivals(device: torch.device) -> list[Contender]:
-    return [rival for rival in RIVALS[device.type] if importlib.util.find_spec(rival.name) is not None]
+    return [rival for rival in RIVALS[device.type] if _is_installed(rival.name)]
+
+
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None

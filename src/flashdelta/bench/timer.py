@@ -1,5 +1,6 @@
 """Times calls, eagerly and in CUDA graphs, and measures what they allocate."""
 
+import contextlib
 import statistics
 import time
 from collections import defaultdict
@@ -10,9 +11,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-_MIN_ROUNDS = 2
+MIN_ROUNDS = 2
+MIN_PAIRED_ROUNDS = 10
 _MAX_ROUNDS = 25
-_PROFILED_CALLS = 8
 
 
 class Timing(NamedTuple):
@@ -21,6 +22,10 @@ class Timing(NamedTuple):
     eager_us: float
     host_us: float | None = None
     graph_us: float | None = None
+
+    @property
+    def us(self) -> float:
+        return self.graph_us or self.eager_us
 
 
 def synchronize(device: torch.device) -> None:
@@ -36,10 +41,9 @@ class Sweep:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._run()
         if device.type == "cuda":
-            self._graph = torch.cuda.CUDAGraph()
-            # The outer context restores the current stream even when the capture fails.
-            with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self._graph):
-                self._run()
+            self._graph = _capture(self._run)
+            self._graph.replay()
+            synchronize(device)  # a kernel that faults must do so here, and not while others are being timed
 
     def sample(self) -> Timing:
         per_call_us = 1e6 / len(self._calls)
@@ -55,16 +59,15 @@ class Sweep:
 
     def stages(self) -> dict[str, float]:
         """Microseconds per call in each kernel, in launch order; on a CPU, in each torch operation."""
-        on_gpu, calls = self._graph is not None, self._calls[:_PROFILED_CALLS]
+        on_gpu = self._graph is not None
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
         with profile(activities=activities, acc_events=True) as trace:
-            for call in calls:
-                call()
+            self._run()
             synchronize(self._device)
         stages: dict[str, float] = defaultdict(float)
         for event in sorted(trace.events() or [], key=lambda event: event.time_range.start):
             if (event.device_type == DeviceType.CUDA) if on_gpu else (event.cpu_parent is None):
-                stages[event.name] += event.time_range.elapsed_us() / len(calls)
+                stages[event.name] += event.time_range.elapsed_us() / len(self._calls)
         return dict(stages)
 
     def allocation(self) -> tuple[int, int] | None:
@@ -82,19 +85,47 @@ class Sweep:
             call()
 
 
-def interleave(sweeps: Sequence[Sweep], seconds: float) -> list[Timing]:
-    """Each sweep's median over about `seconds` of rounds in the order A B B A, which cancels drift in the clocks."""
+def interleave(sweeps: Sequence[Sweep], seconds: float, min_rounds: int = MIN_ROUNDS) -> list[list[Timing]]:
+    """Each sweep's samples over about `seconds` of rounds in the order A B B A, which cancels drift in the clocks."""
     deadline = time.perf_counter() + seconds
     samples: dict[Sweep, list[Timing]] = {sweep: [] for sweep in sweeps}
     for finished in range(_MAX_ROUNDS):
-        if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
+        if finished >= min_rounds and time.perf_counter() > deadline:
             break
         for sweep in (*sweeps, *reversed(sweeps)):
             samples[sweep].append(sweep.sample())
-    return [
-        Timing._make(None if None in times else statistics.median(times) for times in zip(*samples[sweep], strict=True))
-        for sweep in sweeps
-    ]
+    return list(samples.values())
+
+
+def median(samples: Sequence[Timing]) -> Timing:
+    return Timing._make(None if None in times else statistics.median(times) for times in zip(*samples, strict=True))
+
+
+def time_alone(call: Callable[[], object], device: torch.device) -> Timing:
+    return median(interleave([Sweep([call], device)], seconds=0.1)[0])
+
+
+def wins_and_losses(samples: Sequence[Timing], others: Sequence[Timing]) -> tuple[int, int]:
+    """The rounds of one `interleave` in which a sweep was faster than another, and those in which it was slower."""
+    leads = [other.us - own.us for own, other in zip(samples, others, strict=True)]
+    rounds = [forth + back for forth, back in zip(leads[::2], leads[1::2], strict=True)]
+    return sum(lead > 0 for lead in rounds), sum(lead < 0 for lead in rounds)
+
+
+def _capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, this keeps the allocator's cache, and restores the stream after any failure."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            run()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # it would only hide the cause
+                graph.capture_end()
+            raise
+        graph.capture_end()
+    return graph
 
 
 def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..bench.results import ResultsError
+from ..bench.worker import WorkerError
 from ..dispatch import BackendError
 from . import bench, demo, generate, info
 from .common import CommandError
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         _COMMANDS[args.command].run(args)
-    except (CommandError, BackendError, ResultsError, OSError) as error:
+    except (CommandError, BackendError, ResultsError, WorkerError, OSError) as error:
         print(f"flashdelta {args.command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

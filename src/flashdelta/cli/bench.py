@@ -1,6 +1,7 @@
 """Time flashdelta against the memory floor and the rivals that are installed."""
 
 import argparse
+import contextlib
 import dataclasses
 import math
 import sys
@@ -12,45 +13,53 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ..bench import machine, report
-from ..bench.cases import DTYPES, FLAVOURS, RULES, Case, Kind
-from ..bench.contenders import Contender, flashdelta
-from ..bench.measure import measure
-from ..bench.presets import PRESETS
+from ..bench.cases import DTYPES, FLAVOURS, FUSIONS, RULES, Case, Kind
+from ..bench.contenders import Contender, flashdelta, fusion_arms
+from ..bench.measure import Settings, measure
+from ..bench.presets import DEFAULT_PRESETS, PRESETS
 from ..bench.results import Results
 from ..bench.rivals import RIVALS, installed_rivals
+from ..bench.worker import Worker
 from ..dispatch import BACKENDS
 from .common import CommandError, add_device_argument, open_device, positive_int, print_table, require_extra, size_pair
 
-_DEFAULT_PRESETS = {"cuda": ["prefill", "decode"], "cpu": ["cpu"]}
-_SHAPE_FLAGS = ("rule", "heads", "head_size", "bounded", "flavour", "state_dtype")
+_SHAPE_FLAGS = ("rule", "heads", "head_size", "bounded", "flavour")
+_STEP_FLAGS = ("state_dtype", "conv", "norm", "journal")
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     cases = parser.add_argument_group("cases")
-    cases.add_argument("--preset", nargs="+", choices=PRESETS, help="default: prefill and decode on a GPU, else cpu")
+    cases.add_argument("--preset", nargs="+", choices=PRESETS, help="default: prefill to channel on a GPU, else cpu")
     cases.add_argument("--filter", nargs="+", metavar="TEXT", help="keep the cases whose name has any of these")
+    cases.add_argument("--shard", type=_shard, metavar="I/N", help="keep the Ith of N equal runs of cases")
     cases.add_argument("--dtype", choices=DTYPES, help="change every case's activations")
     cases.add_argument("--list", action="store_true", help="print the cases' names and stop")
 
     shapes = parser.add_argument_group("cases by shape")
     shapes.add_argument("--prefill", nargs="+", type=_lengths, metavar="LENGTHS", help="8192, 8x1024 or 300,77,1024")
     shapes.add_argument("--decode", nargs="+", type=positive_int, metavar="BATCH", help="rows of one token")
+    shapes.add_argument("--verify", nargs="+", type=_lengths, metavar="BATCHxWIDTH", help="rows of drafts, as 64x4")
     shapes.add_argument("--rule", nargs="+", choices=RULES, help="default: all three")
     shapes.add_argument("--heads", type=size_pair, metavar="H[:HV]", help="key and value heads (default: 16)")
     shapes.add_argument("--head-size", type=size_pair, metavar="K[:V]", help="default: 128")
     shapes.add_argument("--bounded", action="store_true", help="use the bounded gate for KDA and GDN-2")
     shapes.add_argument("--flavour", choices=FLAVOURS, help="the distribution of gates and keys (default: normal)")
-    shapes.add_argument("--state-dtype", choices=DTYPES, help="the decode pool's dtype (default: float32)")
+    shapes.add_argument("--state-dtype", choices=DTYPES, help="a step's pool's dtype (default: float32)")
+    shapes.add_argument("--conv", action="store_true", help="begin each step with the short convolution")
+    shapes.add_argument("--norm", action="store_true", help="end each step with the gated norm")
+    shapes.add_argument("--journal", type=positive_int, metavar="CAPACITY", help="give our steps a journal")
 
     timing = parser.add_argument_group("contenders and timing")
     add_device_argument(timing)
     timing.add_argument("--backend", nargs="+", choices=("auto", *BACKENDS), default=["auto"], help="a column each")
     timing.add_argument("--batch-invariant", action="store_true", help="add a batch-invariant column per back end")
+    timing.add_argument("--ab", nargs="+", choices=FUSIONS, help="compare each of these fusions on and off")
     rivals = [rival.name for group in RIVALS.values() for rival in group]
     timing.add_argument("--rivals", nargs="+", choices=(*rivals, "none"), help="default: all that are installed")
     timing.add_argument("--seconds", type=_seconds, default=0.6, help="timing per case (default: 0.6); 0 only checks")
     timing.add_argument("--stages", action="store_true", help="also time each kernel of a call")
+    timing.add_argument("--timeout", type=positive_int, default=900, help="seconds for a case on a GPU (default: 900)")
 
     files = parser.add_argument_group("files")
     files.add_argument("--json", type=Path, metavar="FILE", help="write the results, again after each case")
@@ -69,6 +78,8 @@ def run(args: argparse.Namespace) -> None:
     if args.list:
         print("\n".join(case.name for case in cases))
         return
+    if missing := [part for part in args.ab or () if not any(getattr(case, part) for case in cases)]:
+        raise CommandError(f"--ab {missing[0]} needs a case that has {missing[0]}, as in the presets fused and step")
     results = _measure_all(cases, _contenders(args, device), device, args)
     _present(results, args)
     ours = [row for row in results.rows if row.ours]
@@ -83,6 +94,13 @@ def _lengths(text: str) -> tuple[int, ...]:
         rows, _, tokens = text.partition("x")
         return (positive_int(tokens),) * positive_int(rows)
     return tuple(map(positive_int, text.split(",")))
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 1 to N, got {text!r}")
+    return int(index), int(count)
 
 
 def _seconds(text: str) -> float:
@@ -107,7 +125,7 @@ def _kept(name: str, args: argparse.Namespace) -> bool:
 
 
 def _stored_results(args: argparse.Namespace) -> Results:
-    if args.preset or args.prefill or args.decode:
+    if args.preset or args.prefill or args.decode or args.verify or args.shard:
         raise CommandError("--from runs nothing, so it takes no cases; choose among its rows with --filter")
     results = Results.load(args.stored)
     results.rows = [row for row in results.rows if _kept(row.case, args)]
@@ -123,35 +141,44 @@ def _select_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
         shaped = list(_shaped_cases(args))
     except ValueError as error:
         raise CommandError(error) from None
-    if not shaped and (flag := next((flag for flag in _SHAPE_FLAGS if getattr(args, flag)), None)):
-        raise CommandError(f"--{flag.replace('_', '-')} needs --prefill or --decode; narrow a preset with --filter")
-    presets = args.preset or ([] if shaped else _DEFAULT_PRESETS[device.type])
+    for flag in (*_SHAPE_FLAGS, *_STEP_FLAGS):
+        if getattr(args, flag) and not any(case.is_step or flag in _SHAPE_FLAGS for case in shaped):
+            needs = "--prefill, " * (flag in _SHAPE_FLAGS) + "--decode or --verify"
+            raise CommandError(f"--{flag.replace('_', '-')} needs {needs}; narrow a preset with --filter")
+    presets = args.preset or ([] if shaped else DEFAULT_PRESETS[device.type])
     cases = [*(case for preset in presets for case in PRESETS[preset]), *shaped]
     if args.dtype:
         cases = [dataclasses.replace(case, dtype=args.dtype) for case in cases]
     distinct = {(case.kind, case.name): case for case in cases if _kept(case.name, args)}
     if not distinct:
         raise CommandError("no case matches --filter; without it, --list shows their names")
-    return list(distinct.values())
+    (index, count), total = args.shard or (1, 1), len(distinct)
+    if count > total:
+        raise CommandError(f"--shard cannot cut {total} cases into {count} runs")
+    # Neighbours mostly share their kernels, so each run has few to compile.
+    return list(distinct.values())[total * (index - 1) // count : total * index // count]
 
 
 def _shaped_cases(args: argparse.Namespace) -> Iterator[Case]:
-    shapes: list[tuple[Kind, tuple[int, ...], str]] = [
-        ("prefill", lengths, "float32") for lengths in args.prefill or ()
-    ]
-    shapes += [("decode", (1,) * batch, args.state_dtype or "float32") for batch in args.decode or ()]
+    shapes: list[tuple[Kind, tuple[int, ...]]] = [("prefill", lengths) for lengths in args.prefill or ()]
+    shapes += [("decode", (1,) * batch) for batch in args.decode or ()]
+    shapes += [("verify", lengths) for lengths in args.verify or ()]
+    step_fields = {flag: value for flag in _STEP_FLAGS if (value := getattr(args, flag))}
     heads: tuple[int, int] = args.heads or (16, 16)
     sizes: tuple[int, int] = args.head_size or (128, 128)
     flavour = args.flavour or "normal"
-    for kind, lengths, state_dtype in shapes:
+    for kind, lengths in shapes:
         for rule in args.rule or RULES:
-            bounded = args.bounded and rule != "gdn"
-            yield Case(kind, rule, lengths, *heads, *sizes, bounded=bounded, flavour=flavour, state_dtype=state_dtype)
+            case = Case(kind, rule, lengths, *heads, *sizes, bounded=args.bounded and rule != "gdn", flavour=flavour)
+            yield dataclasses.replace(case, **step_fields) if case.is_step else case
 
 
 def _contenders(args: argparse.Namespace, device: torch.device) -> list[Contender]:
-    modes = (False, True) if args.batch_invariant else (False,)
-    ours = [flashdelta(backend, invariant) for backend in dict.fromkeys(args.backend) for invariant in modes]
+    ours: list[Contender] = []
+    for backend in dict.fromkeys(args.backend):
+        ours += fusion_arms(backend, args.ab or ())
+        if args.batch_invariant:
+            ours.append(flashdelta(backend, batch_invariant=True))
     rivals = {rival.name: rival for rival in installed_rivals(device)}
     wanted = [name for name in dict.fromkeys(args.rivals or rivals) if name != "none"]
     if missing := [name for name in wanted if name not in rivals]:
@@ -162,12 +189,17 @@ def _contenders(args: argparse.Namespace, device: torch.device) -> list[Contende
 def _measure_all(
     cases: list[Case], contenders: list[Contender], device: torch.device, args: argparse.Namespace
 ) -> Results:
-    rate = machine.copy_rate(device)
-    results = Results(machine.device_name(device), rate / 1e3, machine.versions())
-    for case in _with_progress(cases):
-        results.rows += measure(case, contenders, device, copy_rate=rate, seconds=args.seconds, stages=args.stages)
-        if args.json:
-            results.save(args.json)
+    with contextlib.closing(Worker(device, args.timeout)) as worker:
+        # Only a GPU can be left unusable by a failed case.
+        on_gpu, rate = device.type == "cuda", None
+        if args.seconds:
+            rate = worker.call(machine.copy_rate, device) if on_gpu else machine.copy_rate(device)
+        settings = Settings(device, args.seconds, rate, args.stages)
+        results = Results(machine.device_name(device), rate and rate / 1e3, machine.versions())
+        for case in _with_progress(cases):
+            results.rows += (worker.measure if on_gpu else measure)(case, contenders, settings)
+            if args.json:
+                results.save(args.json)
     return results
 
 

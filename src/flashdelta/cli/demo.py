@@ -12,7 +12,7 @@ from ..bench.check import relative_error
 from ..bench.inputs import Inputs
 from ..bench.machine import device_name
 from ..bench.report import Table
-from ..bench.timer import Sweep, interleave
+from ..bench.timer import time_alone
 from ..call import Rule
 from ..pool import StatePool
 from ..reference import reference
@@ -68,7 +68,7 @@ def _prompt_then_steps(rule: Rule, tokens: int, dtype: str, device: torch.device
         return torch.stack([decode(*step, gates=gates, state=pool).out for step in steps], dim=1)
 
     def microseconds(call: Callable[[], object]) -> float:
-        return interleave([Sweep([call], device)], seconds=0.1)[0].eager_us
+        return time_alone(call, device).eager_us
 
     want_out, want_state = reference(*prompt, gates=gates)
     prefill_errors = relative_error(run_prompt(), want_out), relative_error(pool.tensor, want_state)

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     device = open_device(args.device)
     print(f"Device: {_describe(device)}")
     print_table(Table("Versions", ["package", "version"], [list(entry) for entry in versions().items()], 2))
-    phases: tuple[Phase, ...] = ("prefill", "decode")
+    phases: tuple[Phase, ...] = ("prefill", "decode", "verify")
     lines = [line for phase in phases for line in _verdicts(phase, device, DTYPES[args.dtype], args.head_size)]
     title = f"Back ends for {args.dtype} with K={args.head_size[0]}, V={args.head_size[1]}"
     print_table(Table(title, ["call", "back end", "status", "why"], lines, 4))

@@ -1,0 +1,99 @@
+"""Measures in a process that can be replaced: after one illegal access, every later CUDA call of a process fails."""
+
+import contextlib
+import multiprocessing
+import signal
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import TypeVar
+
+import torch
+
+from .cases import Case
+from .contenders import Contender
+from .measure import Settings, blank_rows, measure
+from .results import Row
+
+_T = TypeVar("_T")
+
+
+class WorkerError(Exception):
+    """The worker's process crashed or hung."""
+
+
+class Worker:
+    """Runs functions in a child process, and starts another after one has died or spoiled its device."""
+
+    def __init__(self, device: torch.device, timeout: float) -> None:
+        self._device, self.timeout = device, timeout
+        self._child: tuple[BaseProcess, Connection] | None = None
+
+    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        process, connection = self._child = self._child or _start(self._device)
+        is_usable = False
+        try:
+            connection.send((function, arguments))
+            if not connection.poll(self.timeout):
+                raise WorkerError(f"no result after {self.timeout:g} s")
+            result, is_usable = connection.recv()
+            return result
+        except (EOFError, ConnectionError):
+            process.join()
+            raise WorkerError(f"the measuring process ended with status {process.exitcode}") from None
+        finally:
+            if not is_usable:
+                self.close()
+
+    def measure(self, case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+        """As `measure`, but a contender that spoils the device does not take the others with it."""
+        try:
+            rows = self.call(measure, case, contenders, settings)
+        except WorkerError as error:
+            rows = blank_rows(case, contenders, settings)
+            for row in rows:
+                row.status, row.note = "failed", str(error)
+            return rows
+        first = next((index for index, row in enumerate(rows) if row.status == "failed"), None)
+        if self._child is not None or first is None or len(rows) == 1:
+            return rows
+        others = self.measure(case, [*contenders[:first], *contenders[first + 1 :]], settings)
+        return [*others[:first], rows[first], *others[first:]]
+
+    def close(self) -> None:
+        if self._child is not None:
+            process, connection = self._child
+            self._child = None
+            connection.close()
+            process.kill()
+            process.join()
+
+
+def _start(device: torch.device) -> tuple[BaseProcess, Connection]:
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs, device))
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _serve(connection: Connection, device: torch.device) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with contextlib.suppress(EOFError):
+        while True:
+            function, arguments = connection.recv()
+            result = function(*arguments)
+            connection.send((result, _tidy(device)))
+
+
+def _tidy(device: torch.device) -> bool:
+    """Hand back the last case's memory, and say whether the device still works."""
+    try:
+        torch.ones(1, device=device).item()
+        torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
