@@ -123,8 +123,5 @@ class Case:
 
     @property
     def tolerance(self) -> float:
-        """The relative error above which a result is wrong.
-
-        Near-equal keys amplify every kernel's rounding, and a rival rounds its convolution's result to 16 bits.
-        """
-        return 1e-1 if self.flavour == "repeated" else 2e-2 if self.conv else 1e-2
+        """The relative error above which a result is wrong. Near-equal keys amplify every kernel's rounding."""
+        return 1e-1 if self.flavour == "repeated" else 1e-2
