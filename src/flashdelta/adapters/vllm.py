@@ -1,0 +1,107 @@
+"""vLLM's GDN decode and speculative-decode calls, with its arguments and results. vLLM need not be installed.
+
+`mixed_qkv` is `[T, 2 * H * K + HV * V]`: all of q, then k, then v, after the convolution. `a` and `b` are the raw decay
+and write strength, `[T, HV]`. States are `[slots, HV, V, K]`, and slots up to 0 are null. Nothing is copied.
+"""
+
+from typing import Literal
+
+from torch import Tensor
+
+from ..api import decode, verify
+from ..fusions import GatedNorm
+from ..gates import Gates
+from ..pool import StatePool
+from .checks import check_axes
+
+__all__ = ["fused_gdn_decode_post_conv_mtp", "fused_recurrent_gated_delta_rule_packed_decode"]
+
+_STATES = ("slots", "HV", "V", "K")
+
+
+def fused_recurrent_gated_delta_rule_packed_decode(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    scale: float,
+    initial_state: Tensor,
+    out: Tensor,
+    ssm_state_indices: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """One token a row. Fills `out`, `[N, 1, HV, V]`, updates `initial_state` in place, and returns both."""
+    check_axes("initial_state", initial_state, _STATES)
+    check_axes("ssm_state_indices", ssm_state_indices, ("N",))
+    check_axes("out", out, ("N", "1", "HV", "V"))
+    decode(
+        *_unpack(mixed_qkv, a, b, initial_state),
+        gates=Gates(A_log=A_log, dt_bias=dt_bias),
+        state=StatePool(initial_state, null_zero=True),
+        slots=ssm_state_indices,
+        scale=scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        out=out.squeeze(1),
+    )
+    return out, initial_state
+
+
+def fused_gdn_decode_post_conv_mtp(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    state_indices: Tensor,
+    cu_seqlens: Tensor,
+    num_accepted_tokens: Tensor,
+    state: Tensor,
+    output_gate: Tensor,
+    norm_weight: Tensor,
+    out: Tensor | None = None,
+    scale: float = 128**-0.5,
+    norm_eps: float = 1e-5,
+    output_gate_activation: Literal["silu", "sigmoid"] = "silu",
+) -> Tensor:
+    """Verify packed drafts, and return their output after the gated norm, `[T, HV, V]`.
+
+    Row n resumes from slot `state_indices[n, num_accepted_tokens[n] - 1]`, and its state after token t goes to slot
+    `state_indices[n, t]`.
+    """
+    check_axes("state", state, _STATES)
+    check_axes("state_indices", state_indices, ("N", "width"))
+    check_axes("cu_seqlens", cu_seqlens, ("N + 1",))
+    check_axes("output_gate", output_gate, ("T", "HV", "V"))
+    if output_gate_activation not in ("silu", "sigmoid"):
+        raise ValueError(f"output_gate_activation must be 'silu' or 'sigmoid', got {output_gate_activation!r}")
+    return verify(
+        *_unpack(mixed_qkv, a, b, state),
+        gates=Gates(A_log=A_log, dt_bias=dt_bias),
+        state=StatePool(state, null_zero=True),
+        slots=state_indices,
+        accepted=num_accepted_tokens,
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        out=out,
+        norm=GatedNorm(norm_weight, output_gate, eps=norm_eps, activation=output_gate_activation),
+    )
+
+
+def _unpack(mixed_qkv: Tensor, a: Tensor, b: Tensor, states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Views of q, k and v, and then `a` and `b`. The states' shape gives the sizes of the heads."""
+    check_axes("mixed_qkv", mixed_qkv, ("T", "channels"))
+    check_axes("a", a, ("T", "HV"))
+    check_axes("b", b, ("T", "HV"))
+    (tokens, channels), (_, heads, value_dim, key_dim) = mixed_qkv.shape, states.shape
+    key_heads, spare = divmod(channels - heads * value_dim, 2 * key_dim or 1)
+    if spare or key_heads <= 0:
+        raise ValueError(
+            f"mixed_qkv must have 2 * H * {key_dim} + {heads} * {value_dim} channels to match the state, got {channels}"
+        )
+    # One as_strided each takes less host time than a split and a reshape.
+    (row, column), offset = mixed_qkv.stride(), mixed_qkv.storage_offset()
+    keys, width = ((tokens, key_heads, key_dim), (row, key_dim * column, column)), key_heads * key_dim * column
+    values = (tokens, heads, value_dim), (row, value_dim * column, column)
+    view = mixed_qkv.as_strided
+    return view(*keys, offset), view(*keys, offset + width), view(*values, offset + 2 * width), a, b
