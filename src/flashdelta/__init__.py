@@ -6,6 +6,7 @@ from .dispatch import BackendError, Choice, select_backend
 from .fusions import Fusions, GatedNorm, ShortConv
 from .gates import Gates
 from .journal import Journal
+from .layer import GatedDeltaLayer
 from .pool import StatePool
 from .reference import reference
 from .snapshots import Checkpoints, Snapshots
@@ -18,6 +19,7 @@ __all__ = [
     "Choice",
     "Device",
     "Fusions",
+    "GatedDeltaLayer",
     "GatedNorm",
     "Gates",
     "Journal",

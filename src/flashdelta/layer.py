@@ -1,0 +1,181 @@
+"""A model's whole token mixer, from hidden states to hidden states."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import api
+from .call import MAX_HEAD_DIM, Rule
+from .fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
+from .gates import Gates
+from .journal import Journal
+from .pool import StatePool
+
+# Initial decay rates are uniform in the first range, and time steps log-uniform in the second.
+_RATES = (1.0, 16.0)
+_TIME_STEPS = (1e-3, 1e-1)
+
+
+class GatedDeltaLayer(nn.Module):
+    """Projections, short convolution, gated delta rule, gated norm and output projection. For inference only.
+
+    `prefill`, `decode` and `verify` share one cache. Each takes `hidden` with the token axes of its namesake's `q` and
+    returns that shape. Their `options` are the namesake's keywords, less those that the layer sets itself: `gates`,
+    `state`, `scale`, `l2norm`, `out`, `conv` and `norm`. Calling the layer is a `prefill`.
+
+    Args:
+        rule: GDN's output gate is a SiLU. KDA's and GDN-2's is a sigmoid, and they project it and the decay through a
+            bottleneck of `value_dim`.
+        value_heads: A multiple of `key_heads`, and by default the same.
+        lower_bound: As in `Gates`.
+        allow_neg_eigval: As in `Gates`.
+        dtype: Of the weights. `A_log` and `dt_bias` are fp32.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        rule: Rule = "gdn",
+        key_heads: int,
+        value_heads: int | None = None,
+        key_dim: int = 128,
+        value_dim: int = 128,
+        conv_width: int = 4,
+        conv_bias: bool = False,
+        lower_bound: float | None = None,
+        allow_neg_eigval: bool = False,
+        norm_eps: float = 1e-6,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        heads = key_heads if value_heads is None else value_heads
+        self.hidden_size, self.rule, self.key_heads, self.value_heads = hidden_size, rule, key_heads, heads
+        self.key_dim, self.value_dim, self.conv_width = key_dim, value_dim, conv_width
+        self.lower_bound, self.allow_neg_eigval, self.norm_eps = lower_bound, allow_neg_eigval, norm_eps
+        self._check_settings()
+
+        keys, values, decays = key_heads * key_dim, heads * value_dim, heads if rule == "gdn" else heads * key_dim
+        gates = {
+            "gdn": (values, decays, heads),
+            "kda": (value_dim, value_dim, heads),
+            "gdn2": (value_dim, value_dim, decays, values),
+        }
+        self._widths = (keys, keys, values, *gates[rule])  # q, k, v, the output gate, g, beta and any w
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+
+        def widen(size: int) -> nn.Module:
+            return nn.Identity() if rule == "gdn" else nn.Linear(value_dim, size, bias=False, **factory)
+
+        self.in_proj = nn.Linear(hidden_size, sum(self._widths), bias=False, **factory)
+        self.gate_proj, self.decay_proj = widen(values), widen(decays)
+        self.out_proj = nn.Linear(values, hidden_size, bias=False, **factory)
+        self.conv_weight = nn.Parameter(torch.empty(2 * keys + values, conv_width, **factory))
+        self.conv_bias = nn.Parameter(torch.empty(2 * keys + values, **factory)) if conv_bias else None
+        self.norm_weight = nn.Parameter(torch.empty(value_dim, **factory))
+        self.A_log = nn.Parameter(torch.empty(heads, device=device, dtype=torch.float32))
+        self.dt_bias = nn.Parameter(torch.empty(decays, device=device, dtype=torch.float32))
+        self.reset_parameters()
+        self.requires_grad_(False)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialise the layer's own parameters. Its projections initialise theirs."""
+        for taps in (self.conv_weight, self.conv_bias):
+            if taps is not None:
+                taps.uniform_(-(self.conv_width**-0.5), self.conv_width**-0.5)
+        self.norm_weight.fill_(1.0)
+        if self.lower_bound is None:
+            self.A_log.uniform_(*_RATES).log_()
+        else:
+            self.A_log.zero_()  # here the rate steepens a sigmoid, and a large one would saturate it
+        self.dt_bias.uniform_(*map(math.log, _TIME_STEPS)).exp_().expm1_().log_()  # the inverse of softplus
+
+    def new_cache(
+        self, slots: int, *, dtype: torch.dtype = torch.float32, journal: int | None = None
+    ) -> Journal | StatePool:
+        """A pool of zero states in `dtype` with its history, inside a `Journal` if `journal` gives a capacity."""
+        weight = self.conv_weight
+        states = weight.new_zeros(slots, self.value_heads, self.value_dim, self.key_dim, dtype=dtype)
+        # With its channels side by side, as they are in a token, a window loads in whole lines.
+        pool = StatePool(states, history=weight.new_zeros(slots, self.conv_width - 1, len(weight)).mT)
+        return pool if journal is None else Journal(pool, rule=self.rule, capacity=journal)
+
+    def prefill(self, hidden: Tensor, cache: Journal | StatePool | None = None, **options: Any) -> Tensor:
+        """Run prompts. Without a cache they start from zeros, and no state is kept."""
+        cache = None if cache is None else _checked(cache)
+        return self._project_out(api.prefill(**self._arguments(hidden, cache), **options).out)
+
+    def decode(self, hidden: Tensor, cache: Journal | StatePool, **options: Any) -> Tensor:
+        """Run the next token of each row, or the next few."""
+        return self._project_out(api.decode(**self._arguments(hidden, _checked(cache)), **options).out)
+
+    def verify(self, hidden: Tensor, cache: Journal | StatePool, **options: Any) -> Tensor:
+        """Run drafts."""
+        return self._project_out(api.verify(**self._arguments(hidden, _checked(cache)), **options))
+
+    def forward(self, hidden: Tensor, cache: Journal | StatePool | None = None, **options: Any) -> Tensor:
+        return self.prefill(hidden, cache, **options)
+
+    def extra_repr(self) -> str:
+        names = ("rule", "key_heads", "value_heads", "key_dim", "value_dim", "conv_width")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def _arguments(self, hidden: Tensor, cache: Journal | StatePool | None) -> dict[str, Any]:
+        """Everything that the layer sets. The inputs are views of its projections."""
+        if not isinstance(hidden, Tensor):
+            raise TypeError(f"hidden must be a torch.Tensor, got {type(hidden).__name__}")
+        if hidden.ndim not in (2, 3) or hidden.size(-1) != self.hidden_size:
+            raise ValueError(f"hidden must have 1 or 2 token axes, then {self.hidden_size}; got {list(hidden.shape)}")
+        q, k, v, gate, g, beta, *w = self.in_proj(hidden).split(self._widths, dim=-1)
+        keys, values, decays = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim), (-1, self.key_dim)
+        gate, g = self.gate_proj(gate).unflatten(-1, values), self.decay_proj(g)
+        is_gdn = self.rule == "gdn"
+        return {
+            "q": q.unflatten(-1, keys),
+            "k": k.unflatten(-1, keys),
+            "v": v.unflatten(-1, values),
+            "g": g if is_gdn else g.unflatten(-1, decays),
+            "beta": beta.unflatten(-1, decays) if w else beta,
+            "w": w[0].unflatten(-1, values) if w else None,
+            "gates": Gates(
+                A_log=self.A_log,
+                dt_bias=self.dt_bias,
+                lower_bound=self.lower_bound,
+                allow_neg_eigval=self.allow_neg_eigval,
+            ),
+            "conv": ShortConv(self.conv_weight, self.conv_bias),
+            "norm": GatedNorm(self.norm_weight, gate, eps=self.norm_eps, activation="silu" if is_gdn else "sigmoid"),
+            "state": cache,
+            "scale": None,
+            "l2norm": True,
+            "out": None,
+        }
+
+    def _project_out(self, out: Tensor) -> Tensor:
+        return self.out_proj(out.flatten(-2))
+
+    def _check_settings(self) -> None:
+        if self.rule not in ("gdn", "kda", "gdn2"):
+            raise ValueError(f"rule must be 'gdn', 'kda' or 'gdn2', got {self.rule!r}")
+        for name in ("hidden_size", "key_heads", "value_heads"):
+            if not isinstance(size := getattr(self, name), int) or size < 1:
+                raise ValueError(f"{name} must be a positive integer, got {size!r}")
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"value_heads must be a multiple of {self.key_heads} key heads, got {self.value_heads}")
+        limits = {"key_dim": (1, MAX_HEAD_DIM), "value_dim": (1, MAX_HEAD_DIM), "conv_width": (2, MAX_CONV_WIDTH)}
+        for name, (least, most) in limits.items():
+            if not isinstance(size := getattr(self, name), int) or not least <= size <= most:
+                raise ValueError(f"{name} must be from {least} to {most}, got {size!r}")
+        if not 0 <= self.norm_eps < math.inf:
+            raise ValueError(f"norm_eps must be finite and not negative, got {self.norm_eps}")
+        Gates(lower_bound=self.lower_bound)  # refuses a bad bound
+
+
+def _checked(cache: Journal | StatePool) -> Journal | StatePool:
+    if not isinstance(cache, Journal | StatePool):
+        raise TypeError(f"cache must be a flashdelta.StatePool or Journal, got {type(cache).__name__}")
+    return cache
