@@ -102,6 +102,7 @@ class Problem:
     conv_width: int  # 0 without a convolution
     table_width: int  # the columns of a slot table, or 0 where each row has one slot
     snapshots: int  # the most that one row saves
+    capacity: int  # of a journal, or 0
     longest_row: int  # a longer row is null
 
     @property

@@ -33,6 +33,10 @@ class Device:
     def is_gpu(self) -> bool:
         return self.arch.startswith(("sm_", "gfx"))
 
+    @property
+    def has_ample_shared_memory(self) -> bool:
+        return self.shared_memory >= 200 * 1024
+
     @classmethod
     def of(cls, device: torch.device | str) -> Self:
         """Describe a device of this machine."""

@@ -12,7 +12,7 @@ from .device import Device
 from .pool import FLOAT_DTYPES, Layout, check_layout
 
 BACKEND_VARIABLE = "FLASHDELTA_BACKEND"
-_LARGEST_CLUSTER = 8
+LARGEST_CLUSTER = 8  # blocks that Hopper can make work together
 
 
 class BackendError(RuntimeError):
@@ -64,8 +64,8 @@ def _sm90_refusal(request: _Request) -> str | None:
         return "its prefill needs bf16 or fp16 activations" if request.dtype == torch.float32 else None
     if request.layout != "vk":
         return "its step needs states in the [V, K] layout"
-    if request.group > _LARGEST_CLUSTER:
-        return f"its step needs at most {_LARGEST_CLUSTER} value heads per key head"
+    if request.group > LARGEST_CLUSTER:
+        return f"its step needs at most {LARGEST_CLUSTER} value heads per key head"
     return "its step does not run draft trees" if request.tree else None
 
 

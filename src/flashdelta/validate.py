@@ -69,6 +69,7 @@ def validate(x: Operands, options: Options) -> Problem:
         conv_width=conv_width(x),
         table_width=table_width(x, options),
         snapshots=snapshot_count(x, options),
+        capacity=0 if x.records is None else x.records.size(2),
         longest_row=longest_row(x, options, tokens, row_tokens),
     )
     _check_state(x, problem)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from flashdelta import Device, dispatch, plans
-from flashdelta.backends.sm90 import kernel, nvrtc
+from flashdelta.backends.sm90 import driver, nvrtc
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which("g++")
@@ -21,11 +21,12 @@ _TENSOR_MAP = struct.Struct("Q5q80x")
 
 
 @functools.cache
-def _library(source, macros):
+def _library(source, macros, has_maps):
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.so")
         flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-Wno-psabi", "-shared", "-fPIC", f"-I{HERE}", f"-I{nvrtc.SOURCES}"]
-        defines = [f"-DKERNEL_SOURCE=<{source}>"] + [f"-D{name}={value}" for name, value in macros]
+        defines = [f"-DKERNEL_SOURCE=<{source}>", f"-DKERNEL=fused_{Path(source).stem}"] + ["-DHAS_MAPS"] * has_maps
+        defines += [f"-D{name}={value}" for name, value in macros]
         subprocess.run([COMPILER, *flags, *defines, HERE / "launch.cpp", "-o", binary], check=True)
         library = ctypes.CDLL(binary)
     library.launch.restype = ctypes.c_bool
@@ -41,7 +42,7 @@ def standing_in(enabled=True):
     with pytest.MonkeyPatch.context() as patch:
         if enabled:
             patch.setitem(dispatch._REFUSALS, "sm90", lambda request: refusal(request._replace(device=_HOPPER)))
-            patch.setattr(kernel.FusedLaunch, "load", _load)
+            patch.setattr(driver.Launch, "load", _load)
             patch.setattr(plans, "_plans", {})
         yield
 
@@ -49,16 +50,19 @@ def standing_in(enabled=True):
 def _tensor_map(mapped, addresses):
     if mapped is None:
         return bytes(_TENSOR_MAP.size)
-    index, shape = mapped
-    return _TENSOR_MAP.pack(addresses[index], shape.sizes[0], *shape.strides, shape.itemsize, shape.box_tokens)
+    pointer, shape = mapped
+    return _TENSOR_MAP.pack(addresses[pointer.index], shape.sizes[0], *shape.strides, shape.itemsize, shape.box_tokens)
 
 
 def _load(launch):
-    library = _library(launch.source, launch.macros())
+    library = _library(launch.source, launch.variant, bool(launch.maps))
 
     def run(tensors, _stream):
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        maps = b"".join(_tensor_map(mapped, addresses) for mapped in launch.tensor_maps())
-        assert library.launch(maps, launch.params().pack(addresses), launch.blocks), "the kernel deadlocked"
+        maps = b"".join(_tensor_map(mapped, addresses) for mapped in launch.maps)
+        params = b"".join(struct.pack("Q", addresses[p.index] if p else 0) for p in launch.pointers) + launch.constants
+        params += bytes(-len(params) % 8)
+        assert len(params) == library.params_size(), "the host's parameters are not the kernel's"
+        assert library.launch(maps, params, *launch.grid, launch.threads, launch.cluster), "the kernel deadlocked"
 
     return run

@@ -1,6 +1,6 @@
 // Stands in for the kernel's ptx.cuh, so that its CUDA source runs on a CPU.
 //
-// Each thread of a block is a fiber. Warp instructions meet at a rendezvous and follow the PTX manual's fragment
+// Each thread of a cluster is a fiber. Warp instructions meet at a rendezvous and follow the PTX manual's fragment
 // layouts. Copies and wgmma complete at once, so this checks indexing, arithmetic and deadlock, but not fences.
 #pragma once
 
@@ -23,29 +23,31 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-using std::min;
+using std::max, std::min;
 
-struct Index { unsigned x; };
-inline Index threadIdx, blockIdx, gridDim;
+struct Index { unsigned x, y, z; };
+inline Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int kThreads = 512;
-inline ucontext_t scheduler, fibers[kThreads];
-inline long progress;  // stops growing in a deadlock
-alignas(1024) inline char shared[227 * 1024];
+constexpr int kLargestCluster = 8, kMostThreads = 2048;
+inline ucontext_t scheduler, fibers[kMostThreads];
+inline int cluster_size, fiber;  // the running one, counted across the cluster
+inline long progress;            // stops growing in a deadlock
+alignas(1024) inline char shared_by_rank[kLargestCluster][227 * 1024];
+inline char* shared;  // the running block's
 
 template <class F> void block_until(F ready) {
-  while (!ready()) swapcontext(&fibers[threadIdx.x], &scheduler);
+  while (!ready()) swapcontext(&fibers[fiber], &scheduler);
   ++progress;
 }
 
 // Returns every lane's value. Two buffers suffice, as no lane gets more than one exchange ahead.
 template <class T> const T* exchange(const T& value) {
-  alignas(16) static char values[kThreads / 32][2][32 * 64];
-  static long arrivals[kThreads / 32];
+  alignas(16) static char values[kMostThreads / 32][2][32 * 64];
+  static long arrivals[kMostThreads / 32];
   static_assert(sizeof(T) <= 64);
-  const int warp = threadIdx.x / 32;
+  const int warp = fiber / 32;
   const long round = arrivals[warp]++ / 32;
   ++progress;
   T* all = reinterpret_cast<T*>(values[warp][round % 2]);
@@ -53,6 +55,18 @@ template <class T> const T* exchange(const T& value) {
   block_until([&] { return arrivals[warp] >= 32 * (round + 1); });
   return all;
 }
+
+// A barrier for `count` threads that are all still running.
+struct Meeting {
+  long arrivals, round;
+
+  void attend(int count) {
+    const long mine = round;
+    if (++arrivals == count) arrivals = 0, ++round;
+    ++progress;
+    block_until([&] { return round > mine; });
+  }
+};
 
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
@@ -80,11 +94,17 @@ inline bool __all_sync(u32, bool x) {
   return std::count(all, all + 32, true) == 32;
 }
 
+inline int __reduce_max_sync(u32, int x) {
+  const int* all = emulator::exchange(x);
+  return *std::max_element(all, all + 32);
+}
+
+inline int __clzll(u64 x) { return std::countl_zero(x); }
+inline int __ffsll(u64 x) { return x ? std::countr_zero(x) + 1 : 0; }
+
 inline void __syncthreads() {
-  static long arrivals;
-  const long round = arrivals++ / emulator::kThreads;
-  ++emulator::progress;
-  emulator::block_until([&] { return arrivals >= emulator::kThreads * (round + 1); });
+  static emulator::Meeting meetings[emulator::kLargestCluster];
+  meetings[emulator::fiber / blockDim.x].attend(blockDim.x);
 }
 
 // numeric.cuh
@@ -131,6 +151,7 @@ inline u32 maximum_f16(u32 a, u32 b) {
 // sync.cuh
 
 template <class T> T& shared_memory() { return *reinterpret_cast<T*>(emulator::shared); }
+template <class T> T& static_shared_memory() { return shared_memory<T>(); }
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared; }
 inline void arrive(Barrier& barrier) { emulator::settle(barrier, 1, 0); }
 inline void arrive_expecting(Barrier& barrier, int bytes) { emulator::settle(barrier, 1, bytes); }
@@ -147,6 +168,29 @@ inline void initialize(Barrier& barrier, int arrivals) {
 inline void wait(Barrier& barrier, int parity) {
   emulator::block_until([&] { return reinterpret_cast<emulator::BarrierState&>(barrier).parity != parity; });
 }
+
+// cluster.cuh
+
+inline int rank_in_cluster() { return emulator::fiber / blockDim.x; }
+inline void publish_barriers() {}
+
+inline void meet_cluster() {
+  static emulator::Meeting meeting;
+  meeting.attend(emulator::cluster_size * blockDim.x);
+}
+
+inline void send(float& place, float value, Barrier& landed, int rank) {
+  char* remote = emulator::shared_by_rank[rank];
+  *reinterpret_cast<float*>(remote + shared_address(&place)) = value;
+  emulator::settle(*reinterpret_cast<Barrier*>(remote + shared_address(&landed)), 0, -int(sizeof value));
+}
+
+// copy.cuh
+
+template <int kBytes> void copy_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
+inline void await_copies() {}
+template <class T> T load_streaming(const T* from) { return *from; }
+template <class T> void store_streaming(T* to, const T& value) { *to = value; }
 
 // tma.cuh
 
@@ -172,6 +216,7 @@ inline void store_box(const void* box, const TensorMap& map, int token, int head
 }
 
 inline void await_stores() {}
+inline void prefetch_box(const TensorMap&, int, int, int) {}
 inline void prefetch_to_l2(const void*, int) {}
 
 // mma.cuh

@@ -1,22 +1,27 @@
-"""Loads and launches a CUDA kernel whose parameters are an array of tensor maps and one plain struct."""
+"""Loads and launches a CUDA kernel. It takes an array of tensor maps, if any, and a struct that starts with pointers."""
 
 import ctypes
 import functools
+import operator
+import struct
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from cuda.bindings import driver as cuda
 
+from ..triton.launch import Launcher, Pointer
 from . import nvrtc
 
 _MAP_BYTES = 128
-_MAX_STRUCT_BYTES = 256
 _SWIZZLE_BYTES = 128
 
 
 class TensorShape(NamedTuple):
-    """A `[token, head, channel]` tensor, read in swizzled boxes of 128 bytes by `box_tokens`."""
+    """A `[token, head, channel]` tensor, moved in swizzled boxes of 128 bytes by `box_tokens`."""
 
     sizes: tuple[int, int, int]
     strides: tuple[int, ...]  # by token and by head, in elements
@@ -24,64 +29,79 @@ class TensorShape(NamedTuple):
     box_tokens: int
 
 
-# The index of a tensor among a launch's addresses, and its shape.
-Mapped = tuple[int, TensorShape]
-
-
+@dataclass(frozen=True, slots=True)
 class Launch:
-    """A kernel's grid and parameter buffer. Tensor maps are encoded once, and each launch only readdresses them."""
+    """A kernel, `fused_NAME` in the source `NAME.cu`, with its grid and parameters."""
 
-    def __init__(self, function: Any, blocks: int, threads: int, shared_bytes: int, maps: Sequence[Mapped | None]) -> None:
-        self._function = function
-        self._configuration = _configure(blocks, threads, shared_bytes)
-        self._buffer = ctypes.create_string_buffer((len(maps) + 1) * _MAP_BYTES + _MAX_STRUCT_BYTES)
-        first_map = -(-ctypes.addressof(self._buffer) // _MAP_BYTES) * _MAP_BYTES
-        self._struct = first_map + len(maps) * _MAP_BYTES
-        self._parameters = (ctypes.c_void_p * 2)(first_map, self._struct)
-        self._maps = []
-        for address, mapped in zip(range(first_map, self._struct, _MAP_BYTES), maps, strict=True):
-            if mapped is not None:
-                index, shape = mapped
-                encoded = _encode(shape, placeholder=_MAP_BYTES << 20)
-                ctypes.memmove(address, encoded.getPtr(), _MAP_BYTES)
-                self._maps.append((index, cuda.CUtensorMap(_ptr=address)))
-        self._lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
+    source: str
+    variant: nvrtc.Macros
+    grid: tuple[int, int, int]
+    threads: int
+    pointers: Sequence[Pointer | None]
+    constants: bytes  # the rest of the struct
+    maps: Sequence[tuple[Pointer, TensorShape] | None] = ()
+    shared_bytes: int = 0
+    cluster: int = 1
 
-    def __call__(self, addresses: Sequence[int], struct: bytes, stream: int) -> None:
-        with self._lock:
-            for index, tensor_map in self._maps:
-                _checked(cuda.cuTensorMapReplaceAddress(tensor_map, addresses[index]))
-            ctypes.memmove(self._struct, struct, len(struct))
-            self._configuration.hStream = stream
-            _checked(cuda.cuLaunchKernelEx(self._configuration, self._function, ctypes.addressof(self._parameters), 0))
+    def macros(self) -> nvrtc.Macros:
+        return self.variant
 
+    def load(self) -> Launcher:
+        """Everything is encoded here, so that a launch only fills in addresses."""
+        function = _load_function(self.source, self.variant, self.shared_bytes, torch.cuda.current_device())
+        configuration, head = self._configure(), struct.Struct(f"{len(self.pointers)}Q")
+        # The last address is always 0, and stands in for absent pointers.
+        pick = operator.itemgetter(*(-1 if pointer is None else pointer.index for pointer in self.pointers))
+        buffer = ctypes.create_string_buffer((len(self.maps) + 2) * _MAP_BYTES + head.size + len(self.constants))
+        first_map = -(-ctypes.addressof(buffer) // _MAP_BYTES) * _MAP_BYTES
+        params = first_map + len(self.maps) * _MAP_BYTES
+        ctypes.memmove(params + head.size, self.constants, len(self.constants))
+        parameters = (ctypes.c_void_p * 2)(first_map, params)  # without maps, the first is the struct
+        maps = [
+            (mapped[0].index, _place_map(mapped[1], address))
+            for address, mapped in zip(range(first_map, params, _MAP_BYTES), self.maps, strict=True)
+            if mapped is not None
+        ]
+        offset = params - ctypes.addressof(buffer)
+        lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
 
-def _configure(blocks: int, threads: int, shared_bytes: int) -> Any:
-    overlap = cuda.CUlaunchAttribute()
-    overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    configuration = cuda.CUlaunchConfig()
-    configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = blocks, 1, 1
-    configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1
-    configuration.sharedMemBytes = shared_bytes
-    configuration.attrs, configuration.numAttrs = [overlap], 1
-    return configuration
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            with lock:
+                for index, tensor_map in maps:
+                    _checked(cuda.cuTensorMapReplaceAddress(tensor_map, addresses[index]))
+                head.pack_into(buffer, offset, *pick(addresses))
+                configuration.hStream = stream
+                _checked(cuda.cuLaunchKernelEx(configuration, function, ctypes.addressof(parameters), 0))
+
+        return launch
+
+    def _configure(self) -> Any:
+        overlap, cluster, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
+        overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = self.cluster, 1, 1
+        configuration = cuda.CUlaunchConfig()
+        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = self.grid
+        configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = self.threads, 1, 1
+        configuration.sharedMemBytes = self.shared_bytes
+        configuration.attrs, configuration.numAttrs = [overlap, cluster], 1 + (self.cluster > 1)
+        return configuration
 
 
 @functools.cache
-def load_function(source: str, name: str, macros: nvrtc.Macros, shared_bytes: int, device_index: int) -> Any:
+def _load_function(source: str, macros: nvrtc.Macros, shared_bytes: int, device_index: int) -> Any:
     """Load a kernel into the current context, which must be that device's."""
     module = _checked(cuda.cuModuleLoadData(nvrtc.cached_binary(source, macros)))
-    function = _checked(cuda.cuModuleGetFunction(module, name.encode()))
+    function = _checked(cuda.cuModuleGetFunction(module, f"fused_{Path(source).stem}".encode()))
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(cuda.cuFuncSetAttribute(function, limit, shared_bytes))
     return function
 
 
-@functools.lru_cache(maxsize=64)  # q and k, and both passes of a call, share their shapes
-def _encode(shape: TensorShape, placeholder: int) -> Any:
-    types = cuda.CUtensorMapDataType
-    return _checked(
+def _place_map(shape: TensorShape, address: int) -> Any:
+    types, placeholder = cuda.CUtensorMapDataType, _MAP_BYTES << 20
+    encoded = _checked(
         cuda.cuTensorMapEncodeTiled(
             types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if shape.itemsize == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
             3,
@@ -96,6 +116,8 @@ def _encode(shape: TensorShape, placeholder: int) -> Any:
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
+    ctypes.memmove(address, encoded.getPtr(), _MAP_BYTES)
+    return cuda.CUtensorMap(_ptr=address)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

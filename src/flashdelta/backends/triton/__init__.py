@@ -3,18 +3,39 @@
 from ...call import Operands, Problem, Runner
 from ...device import Device
 from .chain import chain_kernel
-from .decode import decode_kernel, decode_program
-from .launch import settle_cache_keys
-from .prefill import prefill_program
+from .conv import conv_kernel
+from .launch import Program, settle_cache_keys
+from .norm import norm_kernel
+from .prefill import add_prefill
 from .prepare import prepare_kernel
+from .recurrence import recurrence_kernel, recurrence_launch
 from .scan import scan_kernel
+from .scatter import scatter_kernel
 from .schedule import schedule_kernel
 from .split import split_kernel
-from .views import with_loadable_views
+from .unfused import surround, with_unnormed
+from .views import Views, with_loadable_views
 
-settle_cache_keys(schedule_kernel, split_kernel, prepare_kernel, scan_kernel, chain_kernel, decode_kernel)
+settle_cache_keys(
+    *(schedule_kernel, split_kernel, prepare_kernel, scan_kernel, chain_kernel),
+    *(recurrence_kernel, conv_kernel, norm_kernel, scatter_kernel),
+)
 
 
 def build(x: Operands, problem: Problem, device: Device) -> Runner:
-    program = prefill_program if problem.options.phase == "prefill" else decode_program
+    program = prefill_program if problem.options.phase == "prefill" else step_program
     return with_loadable_views(x, problem, lambda views: program(views, device).load(x.q.device))
+
+
+def prefill_program(views: Views, device: Device) -> Program:
+    return surround(add_prefill, views, device)
+
+
+def step_program(views: Views, device: Device) -> Program:
+    return surround(_add_recurrence, views, device)
+
+
+def _add_recurrence(program: Program, views: Views, device: Device) -> None:
+    if views.pointer["norm_weight"] is not None:
+        views = with_unnormed(program, views)
+    program.steps.append(recurrence_launch(views, device))

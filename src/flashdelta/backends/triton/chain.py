@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
@@ -13,8 +14,6 @@ from .launch import Launch, Pointer, follow_previous_kernel
 from .variant import dot_precision, padded
 from .views import Views
 
-_ROOMY_BYTES = 200 * 1024
-TUNE = {"warps": 8, "stages": 3, "block": 128, "precision": "bf16x3", "values": 0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,18 +29,21 @@ class _Shape:
 
 def chain_launch(views: Views, device: Device, links: Pointer, rows: int, carries: Pointer) -> Launch:
     """`links` holds, for each of these rows and each head, its first lane and the summaries that follow it."""
-    problem, roomy = views.problem, device.shared_memory >= _ROOMY_BYTES
-    block = min(padded(problem.key_dim), TUNE["block"] if roomy else 64)
+    problem, roomy = views.problem, device.has_ample_shared_memory
+    block = min(padded(problem.key_dim), 128 if roomy else 64)
     blocks = triton.cdiv(problem.key_dim, block)
-    stages = TUNE["stages"] if roomy and problem.key_dim <= 128 else 1
-    values = TUNE["values"] or (16 if problem.value_heads * problem.value_dim <= 16 * device.multiprocessors else 32)
-    shape = _Shape(problem.key_dim, problem.value_dim, block, blocks, values, stages, TUNE["precision"] if device.is_gpu else dot_precision(device, exact=True))
+    stages = 3 if roomy and problem.key_dim <= 128 else 1
+    values = 16 if problem.value_heads * problem.value_dim <= 16 * device.multiprocessors else 32
+    precision = dot_precision(device, exact=True)
+    if precision == "tf32x3" and views.dtype("q") != torch.float32:
+        precision = "bf16x3"  # faster, and still far finer than the summaries
+    shape = _Shape(problem.key_dim, problem.value_dim, block, blocks, values, stages, precision)
     return Launch(
         chain_kernel,
         grid=(rows * problem.value_heads, triton.cdiv(problem.value_dim, values)),
         pointers=(links, carries),
         arguments=(problem.value_heads, shape),
-        warps=TUNE["warps"],
+        warps=8,
     )
 
 

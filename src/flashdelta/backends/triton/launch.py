@@ -7,9 +7,9 @@ new lengths and batch sizes. Here a kernel is specialised only on what its argum
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy
 import torch
@@ -23,6 +23,7 @@ from ...call import Operands, Runner
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _SCRATCH_ALIGNMENT = 256
+_WIDEST_VECTOR = 8  # elements
 _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -32,7 +33,7 @@ _TYPE_NAMES = {
     torch.bool: "u1",
 }
 
-# Takes the addresses of a call's operands and scratch buffers, and a stream.
+# Takes the addresses of a call's operands, then those of its scratch buffers and a 0, and a stream.
 Launcher = Callable[[Sequence[Any], int], None]
 _Settings = tuple[int, int, bool]
 
@@ -51,6 +52,11 @@ class Strides(NamedTuple):
     values: tuple[int, ...]
     multiple: int = 1
 
+    @classmethod
+    def dense(cls, values: tuple[int, ...], *sizes: int) -> Self:
+        """For scratch memory whose rows are made of runs of these sizes."""
+        return cls(values, math.gcd(_WIDEST_VECTOR, *sizes))
+
 
 class Step(Protocol):
     def load(self) -> Launcher:
@@ -61,7 +67,8 @@ class Step(Protocol):
 class Launch:
     """A Triton kernel with its grid and arguments.
 
-    Its pointers come first; `None` stands for an absent one. Its last parameter is for `follow_previous_kernel`.
+    Its pointers come first, one parameter each, or as a single one if they are a named tuple. `None` stands for an
+    absent pointer. Its last parameter is for `follow_previous_kernel`.
     """
 
     kernel: Any
@@ -77,22 +84,31 @@ class Launch:
         return _compile(self.kernel, self._declarations(), self._settings(), target)
 
     def load(self) -> Launcher:
-        values = (*(a.values if isinstance(a, Strides) else a for a in self.arguments), False)
+        (width, height), is_bundle = self.grid, _is_named(self.pointers)
+        if not width * height:
+            return lambda addresses, stream: None
+        values = (*map(_value, self.arguments), False)
+        if INTERPRETED:
+
+            def interpret(tensors: Sequence[Any], _: int) -> None:
+                pointers = _like(self.pointers, (p and tensors[p.index] for p in self.pointers))
+                self.kernel[self.grid](*((pointers,) if is_bundle else pointers), *values)
+
+            return interpret
         # An absent pointer is a compile-time constant, so any address may stand in its place.
         pick = operator.itemgetter(*(0 if p is None else p.index for p in self.pointers))
-        if INTERPRETED:
-            return lambda tensors, _: self.kernel[self.grid](*(p and tensors[p.index] for p in self.pointers), *values)
         kernel = _loaded(self.kernel, self._declarations(), self._settings(), torch.cuda.current_device())
-        run, (width, height) = kernel.run, self.grid
-        handles = (kernel.function, kernel.packed_metadata, None, None, None)  # no launch hooks
+        run, handles = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)  # no launch hooks
+        if is_bundle:
+            return lambda addresses, stream: run(width, height, 1, stream, *handles, pick(addresses), *values)
         return lambda addresses, stream: run(width, height, 1, stream, *handles, *pick(addresses), *values)
 
     def _settings(self) -> _Settings:
         return self.warps, self.stages, self.overlap
 
-    def _declarations(self) -> tuple[tuple[Any, Any], ...]:
-        """Each argument's type, with its alignment or, for a constant, its value."""
-        return tuple(map(_declare, (*self.pointers, *self.arguments)))
+    def _declarations(self) -> tuple[Any, ...]:
+        pointers = (self.pointers,) if _is_named(self.pointers) else self.pointers
+        return tuple(map(_declare, (*pointers, *self.arguments)))
 
 
 @dataclass(slots=True)
@@ -109,6 +125,14 @@ class Program:
         self.scratch_bytes += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return Pointer(len(Operands._fields) + len(self._buffers) - 1, dtype, 16)
 
+    def part(self, buffer: Pointer, first: int, *sizes: int) -> Pointer:
+        """The rest of a scratch buffer from element `first`, which is a sum of multiples of these sizes."""
+        offset, size, dtype = self._buffers[buffer.index - len(Operands._fields)]
+        skipped = min(first * dtype.itemsize, size)
+        self._buffers.append((offset + skipped, size - skipped, dtype))
+        alignment = math.gcd(16, *(size * dtype.itemsize for size in sizes))
+        return Pointer(len(Operands._fields) + len(self._buffers) - 1, dtype, alignment)
+
     def load(self, device: torch.device) -> Runner:
         if INTERPRETED:
             return self._interpret
@@ -123,10 +147,11 @@ class Program:
                 with torch.cuda.device(index):
                     return run(x)
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in x]
-            if scratch_bytes:
+            if offsets:
                 scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
                 base = scratch.data_ptr()
                 addresses += [base + offset for offset in offsets]
+            addresses.append(0)
             stream = current_stream(index)
             for launch in launchers:
                 launch(addresses, stream)
@@ -160,37 +185,57 @@ def settle_cache_keys(*kernels: Any) -> list[str]:
     return [] if INTERPRETED else [kernel.cache_key for kernel in kernels]
 
 
-def _declare(argument: Any) -> tuple[Any, Any]:
-    if isinstance(argument, Pointer):
-        return "*" + _TYPE_NAMES[argument.dtype], argument.alignment
+class _Declared(NamedTuple):
+    kind: str
+    detail: Any  # a divisor of the value, or for a constant the value itself
+
+
+def _is_named(argument: Any) -> bool:
+    return hasattr(argument, "_fields")
+
+
+def _like(model: Any, items: Iterable[Any]) -> Any:
+    return model._make(items) if _is_named(model) else tuple(items)
+
+
+def _value(argument: Any) -> Any:
     if isinstance(argument, Strides):
-        return ("i64",) * len(argument.values), argument.multiple
+        return argument.values
+    return _like(argument, map(_value, argument)) if isinstance(argument, tuple) else argument
+
+
+def _declare(argument: Any) -> Any:
+    """All that a kernel is specialised on: a `_Declared`, or a tuple of the argument's own shape."""
+    if isinstance(argument, Pointer):
+        return _Declared("*" + _TYPE_NAMES[argument.dtype], argument.alignment)
+    if isinstance(argument, Strides):
+        return (_Declared("i64", argument.multiple),) * len(argument.values)
+    if isinstance(argument, tuple):
+        return _like(argument, map(_declare, argument))
     if type(argument) in (int, float):
-        return "i32" if isinstance(argument, int) else "fp32", 1
-    return "constexpr", argument
+        return _Declared("i32" if isinstance(argument, int) else "fp32", 1)
+    return _Declared("constexpr", argument.value if isinstance(argument, tl.constexpr) else argument)
 
 
-def _compile(
-    kernel: Any, declarations: tuple[tuple[Any, Any], ...], settings: _Settings, target: GPUTarget
-) -> CompiledKernel:
+def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, target: GPUTarget) -> CompiledKernel:
     warps, stages, overlap = settings
     overlap = overlap and target.backend == "cuda" and target.arch >= 90
-    declarations = (*declarations, _declare(overlap))
-    signature, constants, hints = {}, {}, {}
-    for position, (name, (kind, detail)) in enumerate(zip(kernel.arg_names, declarations, strict=True)):
-        signature[name] = kind
-        if kind == "constexpr":
-            constants[name] = detail
-        elif detail > 1:
-            paths = [(position, i) for i in range(len(kind))] if isinstance(kind, tuple) else [(position,)]
-            hints |= {path: [["tt.divisibility", detail]] for path in paths}
-    source = ASTSource(kernel, signature, constants, hints)
+    constants, hints = {}, {}
+
+    def kind_of(declared: Any, path: tuple[int, ...]) -> Any:
+        if not isinstance(declared, _Declared):
+            return _like(declared, (kind_of(item, (*path, i)) for i, item in enumerate(declared)))
+        if declared.kind == "constexpr":
+            constants[path] = declared.detail
+        elif declared.detail > 1:
+            hints[path] = [["tt.divisibility", declared.detail]]
+        return declared.kind
+
+    signature = dict(zip(kernel.arg_names, kind_of((*declarations, _declare(overlap)), ()), strict=True))
     options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if overlap else {})
-    return triton.compile(source, target=target, options=options)
+    return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
 
 
 @functools.cache
-def _loaded(
-    kernel: Any, declarations: tuple[tuple[Any, Any], ...], settings: _Settings, device_index: int
-) -> CompiledKernel:
+def _loaded(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, device_index: int) -> CompiledKernel:
     return _compile(kernel, declarations, settings, triton.runtime.driver.active.get_current_target())

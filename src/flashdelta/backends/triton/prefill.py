@@ -10,20 +10,19 @@ from .prepare import prepare_kernel
 from .scan import scan_kernel
 from .schedule import add_schedule
 from .split import add_passes, usable_lanes
-from .tiles import PrefillTiles, prefill_tiles
+from .tiles import prefill_tiles
 from .variant import Variant
 from .views import Views
 
 
-def prefill_program(views: Views, device: Device, tiles: PrefillTiles | None = None) -> Program:
-    problem, variant, program = views.problem, Variant.of(views, device), Program()
-    tiles = tiles or prefill_tiles(views, device)
+def add_prefill(program: Program, views: Views, device: Device) -> None:
+    problem, variant, tiles = views.problem, Variant.of(views, device), prefill_tiles(views, device)
     heads, group, chunk = problem.value_heads, problem.value_heads // problem.key_heads, tiles.chunk
     scans_per_lane = heads * triton.cdiv(problem.value_dim, tiles.values)
     lanes = usable_lanes(views, tiles.resident_scans * device.multiprocessors // scans_per_lane)
     schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=True)
     if problem.rows == 0:
-        return program
+        return
 
     records, dtype = schedule.chunk_count * heads, torch.float32 if variant.wide else torch.bfloat16
     prepared = (
@@ -65,4 +64,3 @@ def prefill_program(views: Views, device: Device, tiles: PrefillTiles | None = N
         )
 
     add_passes(program, views, device, schedule, chunk=chunk, lanes=lanes, run_jobs=scan)
-    return program

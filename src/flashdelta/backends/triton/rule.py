@@ -82,3 +82,15 @@ def sum_of_squares(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def inverse_norm(squares: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(squares + L2_EPSILON) if VARIANT.l2norm else tl.full(squares.shape, 1.0, tl.float32)
+
+
+@triton.jit
+def decayed(state: tl.tensor, log2_factor: tl.tensor) -> tl.tensor:
+    """Scale a state by `2 ** log2_factor`.
+
+    A factor near 1, rounded to fp32, errs the same way on every step. Adding `state * (factor - 1)` does not.
+    """
+    x = log2_factor / LOG2_E
+    slow = tl.abs(x) < 0.0625
+    change = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120))))
+    return tl.fma(state, tl.where(slow, change, tl.exp2(log2_factor)), state * tl.where(slow, 1.0, 0.0))

@@ -22,19 +22,33 @@ class PrefillTiles:
 
 
 @dataclass(frozen=True, slots=True)
-class DecodeTiles:
-    values: int  # state rows in one program
+class StepTiles:
+    values: int  # state rows that one program holds at a time
     warps: int
 
 
 def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
-    keys, values = padded(views.problem.key_dim), padded(views.problem.value_dim)
+    problem = views.problem
+    keys, values, chunk = padded(problem.key_dim), padded(problem.value_dim), problem.longest_chunk(32)
     if views.dtype("q") == torch.float32:
         return PrefillTiles(16, 16, 1, 1, min(values, 32), 4, 1, 2)
-    chunk = views.problem.longest_chunk(32)
-    return PrefillTiles(chunk, 16, 1, 3, min(values, 64), 4, 2, 2)
+    if keys > 128:
+        if not device.has_ample_shared_memory:
+            return PrefillTiles(16, 32, 1, 2, min(values, 32), 4, 1, 2)
+        return PrefillTiles(chunk, 32, 2, 2, min(values, 128), 8, 2, 1)
+    prepare = (min(keys, 64), 1, 1) if problem.rule == "gdn" else (16, 1, 3)
+    if keys <= 64:
+        return PrefillTiles(chunk, *prepare, 16, 1, 3, 8)
+    stages = 4 if problem.rule == "gdn" and device.has_ample_shared_memory else 2
+    return PrefillTiles(chunk, *prepare, min(values, 64), 4, stages, 2)
 
 
-def decode_tiles(views: Views, device: Device) -> DecodeTiles:
-    values = padded(views.problem.value_dim)
-    return DecodeTiles(min(values, 32), 4) if views.key_major else DecodeTiles(8, 1)
+def step_tiles(views: Views, device: Device, *, whole_head: bool) -> StepTiles:
+    problem = views.problem
+    keys, values = padded(problem.key_dim), padded(problem.value_dim)
+    if whole_head or device.interpreted:
+        return StepTiles(min(values, 64 if keys <= 128 else 32), 8)
+    if not views.key_major:
+        return StepTiles(8, 1)
+    is_small = problem.rows * problem.value_heads < device.multiprocessors
+    return StepTiles(16, 1) if is_small and keys <= 128 else StepTiles(min(values, 64 if keys <= 128 else 32), 4)

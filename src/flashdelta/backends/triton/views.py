@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections import namedtuple
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,15 +16,26 @@ from .launch import Pointer, Strides
 
 _log = logging.getLogger("flashdelta")
 _VECTOR_BYTES = 16
-_TOKEN_TENSORS = ("q", "k", "v", "g", "beta", "w", "out")
+_ABSENT = Strides((0, 0))
+_TOKEN_TENSORS = ("q", "k", "v", "g", "beta", "w", "out", "norm_gate")
 _ROW_TENSORS = ("cu_seqlens", "slots", "write_slots", "has_state")
+_PARAMETERS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
+_SCRATCH_TENSORS = ("convolved", "unnormed", "staged")
+
+# The pointers or the strides of a call, as one kernel parameter.
+Bundle = namedtuple("Bundle", (*Operands._fields, *_SCRATCH_TENSORS, "rows"))  # type: ignore[misc]
 
 
 @dataclass(frozen=True, slots=True)
 class Views:
+    """Strides are by (token, head) for activations, (slot, head) for states and (slot, channel, entry) for histories.
+
+    Snapshots and their histories then have one more, by column, which is 0 in a pool. "rows" has the first stride of
+    each of the four index tensors that every call may have.
+    """
+
     problem: Problem
     pointer: dict[str, Pointer | None]
-    # (token, head) for activations, (slot, head) for states, and for "rows" the stride of each index tensor.
     strides: dict[str, Strides]
     slot_count: int
     snapshot_range: tuple[int, int]  # the first live slot of the snapshots' pool, and its size
@@ -37,6 +50,21 @@ class Views:
     def dtype(self, name: str) -> torch.dtype | None:
         pointer = self.pointer[name]
         return None if pointer is None else pointer.dtype
+
+    def tensor(self, name: str) -> tuple[Pointer | None, Strides]:
+        return self.pointer[name], self.strides[name]
+
+    def replaced(self, **tensors: tuple[Pointer | None, Strides] | None) -> Self:
+        pointer, strides = dict(self.pointer), dict(self.strides)
+        for name, tensor in tensors.items():
+            pointer[name], strides[name] = tensor or (None, _ABSENT)
+        return replace(self, pointer=pointer, strides=strides)
+
+    def bundle(self, names: str | None = None) -> tuple[Any, Any]:
+        """The pointers and the strides of these tensors, or of all. The rest are `None`."""
+        chosen = {name: self.pointer[name] for name in (self.pointer if names is None else names.split())}
+        strides = {name: self.strides[name] for name in chosen if chosen[name]} | {"rows": self.strides["rows"]}
+        return Bundle._make(map(chosen.get, Bundle._fields)), Bundle._make(map(strides.get, Bundle._fields))
 
 
 def with_loadable_views(x: Operands, problem: Problem, build: Callable[[Views], Runner]) -> Runner:
@@ -69,32 +97,37 @@ def with_loadable_views(x: Operands, problem: Problem, build: Callable[[Views], 
 
 
 def describe(x: Operands, problem: Problem) -> Views:
-    pointer: dict[str, Pointer | None] = {}
+    pointer: dict[str, Pointer | None] = dict.fromkeys(_SCRATCH_TENSORS)
     strides = {"rows": Strides(tuple(0 if (t := getattr(x, name)) is None else t.stride(0) for name in _ROW_TENSORS))}
     for index, (name, tensor) in enumerate(zip(x._fields, x, strict=True)):
-        if tensor is None:
-            pointer[name], strides[name] = None, Strides((0, 0))
-            continue
-        multiple = 1
-        if name in _TOKEN_TENSORS:
-            multiple = _vector_length(tensor, problem)
-            strides[name] = Strides(_token_strides(tensor, problem), multiple)
-        elif name in ("snapshot_slots", "snapshot_positions"):
-            strides[name] = Strides(tensor.stride())
-        elif name in ("source", "target", "snapshots"):
-            multiple = _state_vector_length(tensor)
-            strides[name] = Strides(tensor.stride()[:2], multiple)
-        pointer[name] = Pointer(index, tensor.dtype, multiple * tensor.itemsize)
+        strides[name] = _ABSENT if tensor is None else _strides(name, tensor, problem)
+        alignment = 0 if tensor is None else strides[name].multiple * tensor.itemsize
+        pointer[name] = None if tensor is None else Pointer(index, tensor.dtype, alignment)
     key_major = is_stored_by_rows(x.target) == (problem.options.layout == "kv")
     snapshot_range = int(problem.options.snapshot_null_zero), 0 if x.snapshots is None else len(x.snapshots)
     return Views(problem, pointer, strides, len(x.target), snapshot_range, key_major)
 
 
+def _strides(name: str, tensor: Tensor, problem: Problem) -> Strides:
+    strides = tensor.stride()
+    if name in _TOKEN_TENSORS:
+        return Strides(_token_strides(tensor, problem), _vector_length(tensor, problem))
+    if name in _PARAMETERS:
+        return Strides((0,), _VECTOR_BYTES // tensor.itemsize if name.startswith(("conv", "norm")) else 1)
+    if name in ("source", "target", "records"):
+        return _vector_strides(tensor, strides[: 3 if name == "records" else 2])
+    if name == "snapshots":
+        return _vector_strides(tensor, (strides[0], strides[-3], strides[1] if tensor.ndim == 5 else 0))
+    if name == "snapshot_history":
+        return Strides((strides[0], *strides[-2:], strides[1] if tensor.ndim == 4 else 0))
+    return Strides((*strides, 0) if name in ("slots", "snapshot_slots") and tensor.ndim == 1 else strides)
+
+
 def _is_loadable(name: str, tensor: Tensor | None, x: Operands, problem: Problem) -> bool:
     if tensor is None or tensor.numel() == 0:
         return True
-    if name in ("A_log", "dt_bias"):
-        return tensor.is_contiguous()
+    if name in _PARAMETERS:
+        return tensor.is_contiguous() and tensor.data_ptr() % (_strides(name, tensor, problem).multiple * tensor.itemsize) == 0
     if name == "source" and not problem.options.pooled:
         return tensor[0, 0].is_contiguous()
     if name not in _TOKEN_TENSORS:
@@ -128,7 +161,7 @@ def _token_strides(tensor: Tensor, problem: Problem) -> tuple[int, int]:
     )
 
 
-def _state_vector_length(states: Tensor) -> int:
+def _vector_strides(states: Tensor, strides: tuple[int, ...]) -> Strides:
     full = _VECTOR_BYTES // states.itemsize
-    aligned = states.data_ptr() % _VECTOR_BYTES == 0 and all(stride % full == 0 for stride in states.stride()[:2])
-    return full if aligned else 1
+    aligned = states.data_ptr() % _VECTOR_BYTES == 0 and all(stride % full == 0 for stride in strides)
+    return Strides(strides, full if aligned else 1)

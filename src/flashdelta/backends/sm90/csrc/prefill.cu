@@ -1,14 +1,14 @@
 // The fused Hopper prefill: one persistent block on each SM, with three warp roles around a ring of chunks.
 //
-//   warp 15      loader    TMA: device memory -> tiles            waits `released`, signals `loaded`
+//   warp 15      loader    TMA: tiles in, output out              waits `released`, signals `loaded`
 //   warps 8-14   prepare   gates, norms, products, inverse        waits `loaded`, signals `prepared`
 //   warps 0-7    scan      state in wgmma accumulators, output    waits `prepared`, signals `released`
-#include "loader.cuh"
-#include "prepare.cuh"
-#include "scan.cuh"
+#include "prefill/loader.cuh"
+#include "prefill/prepare.cuh"
+#include "prefill/scan.cuh"
 
 constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + 1);
-constexpr int kScanRegisters = SCAN_REGISTERS, kPrepareRegisters = 256 - kScanRegisters;
+constexpr int kScanRegisters = kChunk == 32 ? 168 : 152, kPrepareRegisters = 256 - kScanRegisters;
 static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4));
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -7,6 +7,8 @@
 
 #include "ptx/numeric.cuh"
 #include "ptx/sync.cuh"
+#include "ptx/cluster.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"

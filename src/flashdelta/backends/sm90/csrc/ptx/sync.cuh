@@ -15,6 +15,11 @@ template <class T> DEVICE T& shared_memory() {
   return *reinterpret_cast<T*>(dynamic_shared);
 }
 
+template <class T> DEVICE T& static_shared_memory() {
+  __shared__ T memory;
+  return memory;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 DEVICE void initialize(Barrier& barrier, int arrivals) {

@@ -28,7 +28,7 @@ class ScalarDecay {
       });
     };
     Slice even(tiles, 0);
-#pragma unroll kUnroll
+#pragma unroll 1
     for (int channel = 8; channel < kDim - 8; channel += 16) {
       const Slice odd(tiles, channel);
       add(even);
@@ -40,7 +40,7 @@ class ScalarDecay {
     const float key_squares = diagonal([&](int i) { return products.block[i][i].top; });
     const float query_squares = diagonal([&](int i) { return squares[i].bottom; });
 
-    const float gate = maximum(notes_.gate(to_float(raw), notes_.biases[0]), kFloor);
+    const float gate = maximum(notes_.gate(to_float(raw), notes_.biases[0]), kLog2DecayFloor);
     const float sum = running_sum(lane_token() < job.remaining ? gate : 0.f);
     const float total = from_lane(sum, 31);
     if (lane() < 8) record.decay[lane()] = fast_exp2(total);
@@ -48,10 +48,6 @@ class ScalarDecay {
   }
 
  private:
-  // 2^-160 is zero in fp32, so this changes no decay, and it stops a reset from swamping the running sum.
-  static constexpr float kFloor = -160.f;
-  static constexpr int kUnroll = UNROLL;
-
   // Eight channels of every key and query.
   struct Slice {
     Packed pairs[kBlocks / 2];

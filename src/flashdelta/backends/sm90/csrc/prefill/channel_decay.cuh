@@ -113,7 +113,7 @@ class ChannelDecay {
       const Floats beta = EraseTile::load<false>(tiles, channel);
 #pragma unroll
       for (int b = 0; b < 4; ++b) {
-        const float2 gate = {erase_gate(params_, beta.block[b].x), erase_gate(params_, beta.block[b].y)};
+        const float2 gate = {params_.scalars.erase_gate(beta.block[b].x), params_.scalars.erase_gate(beta.block[b].y)};
         e.block[b] = pack<Input>(unpack<Input>(k.block[b]) * gate);
       }
     }

@@ -38,9 +38,9 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tile
   if (job.remaining < kChunk) blank_tail(tiles, job.remaining);
   const Decayed decayed = decay(tiles, record, job);
 
-  const float key_norm = inverse_norm(params, decayed.key_squares);
-  const float query_norm = inverse_norm(params, decayed.query_squares) * params.scale;
-  const float strength = key_norm * (kChannelGates ? 1.f : erase_gate(params, to_float(beta)));
+  const float key_norm = params.scalars.inverse_norm(decayed.key_squares);
+  const float query_norm = params.scalars.inverse_norm(decayed.query_squares) * params.scalars.scale;
+  const float strength = key_norm * (kChannelGates ? 1.f : params.scalars.erase_gate(to_float(beta)));
   if (lane() < kChunk) {
     const float from_start = kChannelDecay ? 1.f : fast_exp2(decayed.from_start);
     record.erase[lane()] = key_norm * from_start;
@@ -63,7 +63,8 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tile
     weighted.block[i][j] = {block.top * -row(notes.key_norm), masked(block.bottom * row(notes.query_norm), causal)};
     pin(weighted.block[i][j]);
   });
-  schedule_apart(params, [&] { divide(weighted, record.mixer); });  // interleaved, the two would spill
+  // This test always passes. It stops the assembler from interleaving the two steps, which would spill.
+  if (params.job_count > 0) divide(weighted, record.mixer);
   fence_async_proxy();
 }
 
@@ -77,7 +78,7 @@ template <class Decay> DEVICE void prepare_chunks(const Params& params, Shared& 
     const Job job = shared.records[stage].job;
     if (job.remaining > 0) {
       if (job.head != head) decay.switch_head(head = job.head), __syncwarp();
-      if (!(EXP & 8)) prepare_chunk(params, decay, notes, shared.tiles[stage], shared.records[stage], job);
+      prepare_chunk(params, decay, notes, shared.tiles[stage], shared.records[stage], job);
     }
     arrive_as_warp(shared.prepared[stage]);
     if (job.kind == kEmpty) return;

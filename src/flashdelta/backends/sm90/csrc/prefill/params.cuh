@@ -1,39 +1,13 @@
-// What a kernel is compiled for and launched with. `kernel.py` defines the macros and mirrors the structs.
+// What the prefill is compiled for and launched with. `prefill.py` defines the macros and mirrors the structs.
 #pragma once
 
-#include "types.cuh"
+#include "../variant.cuh"
 
-using Input = INPUT;  // q, k and v
-using Gate = GATE;
-using Beta = BETA;
-using Write = WRITE;
-using Rate = RATE;
-using Bias = BIAS;
-using Output = OUTPUT;
-using Source = SOURCE;
-using Target = TARGET;
-using Snapshot = SNAPSHOT;
-
-constexpr bool kChannelDecay = CHANNEL_DECAY;  // KDA and GDN-2
-constexpr bool kChannelGates = CHANNEL_GATES;  // GDN-2
-constexpr bool kBounded = BOUNDED;
-constexpr bool kSoftplus = SOFTPLUS;
 constexpr bool kKeyMajor = KEY_MAJOR;
-constexpr bool kAlignedStates = ALIGNED_STATES;
-constexpr bool kRawBeta = RAW_BETA;
-constexpr bool kSnapshots = SNAPSHOTS;
-
-constexpr int kDim = 128;
 constexpr int kChunk = CHUNK;
 constexpr int kBlocks = kChunk / 8;
 
 struct Maps { TensorMap q, k, v, g, beta, w, out; };
-
-// Strides are in elements, by token (or slot) and by head.
-struct Strides {
-  i64 outer, head;
-  __device__ i64 operator()(int at_outer, int at_head) const { return at_outer * outer + at_head * head; }
-};
 
 enum Kind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
 
@@ -62,12 +36,7 @@ struct Params {
   float* carries;
   const int* snapshot_slots;  // by the token after a chunk, divided by kChunk
   Strides g_strides, beta_strides, out_strides, source_strides, target_strides, snapshot_strides;
-  int job_count, heads, group, l2norm;
+  int job_count, heads, group;
   int any_state_is_stored;  // treat each chunk as if it were its job's last
-  float scale, lower_bound, beta_factor;
+  Scalars scalars;
 };
-
-// Runs `work` behind a test that always passes. The assembler cannot know that, so it mixes nothing else in.
-template <class F> __device__ __forceinline__ void schedule_apart(const Params& params, F work) {
-  if (params.job_count > 0) work();
-}

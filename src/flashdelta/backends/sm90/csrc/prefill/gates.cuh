@@ -1,11 +1,8 @@
-// The gates and norms of the three rules.
+// The decay gate, as cheaply as bf16 products allow.
 #pragma once
 
 #include "fragment.cuh"
 #include "params.cuh"
-
-constexpr float kLog2E = 1.4426950409f;
-constexpr float kL2Epsilon = 1e-6f;
 
 // One head's decay gate. It returns the log2 decay times a constant factor.
 struct DecayGate {
@@ -14,7 +11,8 @@ struct DecayGate {
   DEVICE DecayGate(const Params& params, int head, float factor) {
     const float rate = params.A_log ? fast_exp2(kLog2E * to_float(params.A_log[head])) : 1.f;
     input_scale = kBounded ? -kLog2E * rate : kLog2E;
-    output_scale = kBounded ? fast_reciprocal(kLog2E * params.lower_bound * factor) : kSoftplus ? -rate * factor : kLog2E * factor;
+    output_scale = (kSoftplus ? -rate : kLog2E) * factor;
+    if constexpr (kBounded) output_scale = fast_reciprocal(output_scale * params.scalars.lower_bound);
   }
 
   DEVICE float bias(const Params& params, int index) const {
@@ -31,7 +29,3 @@ struct DecayGate {
     return fmaf(series, e, fmaxf(x, 0.f)) * output_scale;
   }
 };
-
-DEVICE float write_gate(float w) { return kRawBeta ? fast_reciprocal(1.f + fast_exp2(-kLog2E * w)) : w; }
-DEVICE float erase_gate(const Params& params, float beta) { return kRawBeta ? params.beta_factor * write_gate(beta) : beta; }
-DEVICE float inverse_norm(const Params& params, float squares) { return params.l2norm ? fast_rsqrt(squares + kL2Epsilon) : 1.f; }

@@ -50,7 +50,7 @@ DEVICE void box_output(const Tokens& x, Tiles& tiles, int first_value) {
     const Packed packed = pack<Output>({early.top, late.top}, {early.bottom, late.bottom});
     store_blocks<true>(ValueTile::row(tiles, first_value, 8 * b), packed);
   }
-  if (!(EXP & 4)) fence_async_proxy();
+  fence_async_proxy();
 }
 
 DEVICE void store_output(const Tokens& x, const Params& params, const Job& job, int first_value) {
@@ -86,7 +86,6 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
   for (int b = 0; b < kDim / 16; ++b) pin(held[b] = pack<bf16>(state[2 * b], state[2 * b + 1]));
   Stacked read[2 * kBlocks];  // by erasers, then by queries
   const Operand readers = describe_tile(KeyTile::at(tiles, 0, 0), kHalfBytes);
-  if (EXP & 1) __syncwarp();
   begin_products();
 #pragma unroll
   for (int b = 0; b < kDim / 16; ++b) multiply_by_rows(read, held[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
@@ -105,7 +104,7 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
   for (int b = 0; b < kBlocks; ++b)
     multiply_tf32(mixed, residual.block[b], mixer + Mixer::column(b) * sizeof(record.mixer.blocks[0]), b > 0);
   commit_products();
-  if (EXP & 2) schedule_apart(params, [&] { decay_state(state, decay); }); else decay_state(state, decay);
+  decay_state(state, decay);
   pin(state);
   await_products(mixed);
 

@@ -1,14 +1,10 @@
 // A lane's place in a fragment, and elementwise arithmetic on fragments.
 #pragma once
 
-#include <ptx.cuh>
-
-constexpr u32 kAllLanes = 0xffffffff;
+#include "../variant.cuh"
 
 DEVICE int lane_row() { return lane() / 4; }
 DEVICE int lane_column() { return lane() % 4 * 2; }
-
-template <class T> DEVICE T from_lane(T x, int source) { return __shfl_sync(kAllLanes, x, source); }
 
 // The block whose entries are entry(row, column).
 template <class F> DEVICE float2 tabulate(F entry) {
@@ -28,16 +24,6 @@ DEVICE Stacked operator+(const Stacked& a, const Stacked& b) { return {a.top + b
 DEVICE Stacked operator-(const Stacked& a, const Stacked& b) { return {a.top - b.top, a.bottom - b.bottom}; }
 DEVICE float2 fast_exp2(float2 x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
 DEVICE Stacked scale_columns(const Stacked& a, float2 weights) { return {a.top * weights, a.bottom * weights}; }
-
-template <class T> DEVICE float to_float(T x) {
-  if constexpr (kSame<T, f32>) return x;
-  else return unpack<T>(x.bits).x;
-}
-
-template <class T> DEVICE T from_float(float x) {
-  if constexpr (kSame<T, f32>) return x;
-  else return {u16(pack<T>({x, 0.f}))};
-}
 
 template <class T> DEVICE Packed pack(const Stacked& left, const Stacked& right) {
   return {pack<T>(left.top), pack<T>(left.bottom), pack<T>(right.top), pack<T>(right.bottom)};

@@ -1,0 +1,72 @@
+// A thread's share of a state, and its way in from and out to device memory.
+#pragma once
+
+#include "locate.cuh"
+#include "shared.cuh"
+
+struct State { Quad rows[kRows][4]; };
+
+template <class T> struct alignas(kRunQuads * 4 * sizeof(T) < 16 ? 8 : 16) Run { Narrow<T> quads[kRunQuads]; };
+
+// As loaded. Widening waits for the loads, so it is left until the state is needed.
+struct StoredState { Run<Source> rows[kRows][4 / kRunQuads]; };
+
+// Calls visit(row, run, address) on each of this thread's runs of a matrix.
+template <class T, class F> DEVICE void for_each_run(T* matrix, const Place& place, F visit) {
+  matrix += place.first_value() * kDim + lane() % 8 * 4 * kRunQuads;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+    for (int run = 0; run < 4 / kRunQuads; ++run) visit(row, run, matrix + row * kDim + run * 32 * kRunQuads);
+  }
+}
+
+DEVICE StoredState fetch_state(const Params& params, const Place& place, const Row& row) {
+  StoredState stored = {};
+  if (!params.source || row.source < 0) return stored;
+  for_each_run(params.source + params.source_strides(row.source, place.head), place, [&](int r, int run, const Source* at) {
+    if constexpr (kAlignedStates) {
+      stored.rows[r][run] = load_streaming(reinterpret_cast<const Run<Source>*>(at));
+    } else {
+#pragma unroll
+      for (int quad = 0; quad < kRunQuads; ++quad)
+        stored.rows[r][run].quads[quad] = Narrow<Source>::of(Quad::of([&](int i) { return to_float(at[4 * quad + i]); }));
+    }
+  });
+  return stored;
+}
+
+DEVICE State widen(const StoredState& stored) {
+  State state;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+    for (int quad = 0; quad < 4; ++quad) state.rows[r][quad] = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads].widen();
+  }
+  return state;
+}
+
+template <class T> DEVICE void store_matrix(const State& state, T* matrix, const Place& place) {
+  for_each_run(matrix, place, [&](int r, int run, T* at) {
+    const Quad* quads = state.rows[r] + run * kRunQuads;
+    if constexpr (kAlignedStates) {
+      Run<T> narrow;
+#pragma unroll
+      for (int quad = 0; quad < kRunQuads; ++quad) narrow.quads[quad] = Narrow<T>::of(quads[quad]);
+      store_streaming(reinterpret_cast<Run<T>*>(at), narrow);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kRunQuads; ++i) at[i] = from_float<T>(quads[i / 4].at[i % 4]);
+    }
+  });
+}
+
+DEVICE void store_state(const State& state, const Params& params, const Place& place, const Row& row) {
+  if (row.target >= 0) store_matrix(state, params.target + params.target_strides(row.target, place.head), place);
+}
+
+DEVICE void store_snapshot(const State& state, const Params& params, const Place& place, const Token& token) {
+  if (!kSnapshots || token.snapshot_place < 0) return;
+  const i64 head = params.snapshot_strides(params.staged ? place.row : token.snapshot_place, place.head);
+  store_matrix(state, params.snapshots + head + token.snapshot_column * params.snapshot_column_stride, place);
+}
