@@ -1,5 +1,7 @@
 """The definition of every call, as a float64 loop over tokens. No compute path imports it or shares its code."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -42,7 +44,7 @@ def reference(
     decay = _log_decay(g, gates or ACTIVATED).exp()
     erase, write = _strengths(beta, None if w is None else w.reshape(v.shape).double(), gates or ACTIVATED)
 
-    spans = _spans(token_shape, cu_seqlens)
+    spans = row_spans(token_shape, cu_seqlens)
     pool = state if isinstance(state, StatePool) else None
     initial = state.tensor if isinstance(state, StatePool) else state
     value_major = (pool.layout if pool is not None else layout or "vk") == "vk"
@@ -123,14 +125,14 @@ def _strengths(beta: Tensor, w: Tensor | None, gates: Gates) -> tuple[Tensor, Te
     return (beta[..., None], beta[..., None]) if w is None else (beta, w)
 
 
-def _spans(token_shape: torch.Size, cu_seqlens: Tensor | None) -> list[range | None]:
+def row_spans(token_shape: torch.Size, cu_seqlens: Tensor | None) -> list[range | None]:
     """Each row's tokens, or None where its offsets are out of range or reach back into an earlier row."""
     if cu_seqlens is None:
         length = token_shape[1:].numel()
         return [range(row * length, (row + 1) * length) for row in range(token_shape[0])]
     offsets, claimed = cu_seqlens.tolist(), 0
     spans: list[range | None] = []
-    for start, end in zip(offsets, offsets[1:], strict=False):
+    for start, end in itertools.pairwise(offsets):
         in_range = 0 <= start <= end <= token_shape.numel()
         spans.append(range(start, end) if in_range and start >= claimed else None)
         claimed = max(claimed, end) if in_range else claimed
