@@ -1,8 +1,10 @@
-"""Seeded inputs. A case is a dict of the keyword arguments that `prefill`, `decode` and `reference` share."""
+"""Seeded inputs. A case is a dict of the keyword arguments of a call."""
 
+import copy
 import dataclasses
 import itertools
 import math
+import random
 
 import torch
 
@@ -10,6 +12,8 @@ import flashdelta as fd
 
 RULES = ("gdn", "kda", "gdn2")
 TOKEN_INPUTS = ("q", "k", "v", "g", "beta", "w")
+# Everything that a call can fuse. Tests share this one choice where they can, as each other costs a compile.
+LAYER = {"conv": 4, "norm": "silu", "gates": "softplus"}
 
 # The `Gates` arguments of each form. True stands for a random parameter tensor.
 GATE_FORMS = {
@@ -21,6 +25,35 @@ GATE_FORMS = {
     "bounded_no_rate": {"dt_bias": True, "lower_bound": -20.0},
     "negative_eigenvalues": {"allow_neg_eigval": True},
 }
+
+
+class ModelledJournal(fd.Journal):
+    """A journal, and what it stands for: each slot's deferred tokens, or each of its drafts' paths, as plain lists."""
+
+    def __init__(self, pool, **options):
+        super().__init__(pool, **options)
+        self.deferred, self.drafts = {}, {}
+
+    def forget(self, slot):
+        self.deferred.pop(slot, None)
+        self.drafts.pop(slot, None)
+
+    def poison_spare_records(self):
+        for slot in range(len(self.pool)):
+            pending = len(self.deferred.get(slot) or self.drafts.get(slot, ()))
+            self.records[slot, :, pending:] = math.nan
+            if self.inputs is not None:
+                self.inputs[slot, pending:] = math.nan
+
+    def accepted_tokens(self, slot, accepted):
+        """None if the count is out of range."""
+        if not self.drafts.get(slot):
+            return self.deferred.get(slot, [])
+        return [[], *self.drafts[slot]][accepted] if 0 <= accepted <= len(self.drafts[slot]) else None
+
+
+def pool_of(state):
+    return state.pool if isinstance(state, fd.Journal) else state if isinstance(state, fd.StatePool) else None
 
 
 def make_case(
@@ -39,6 +72,14 @@ def make_case(
     layout="vk",
     pool_slots=None,
     null_zero=False,
+    conv=0,
+    bias=True,
+    entries=None,
+    history_dtype=None,
+    channels_last=True,
+    rolling=False,
+    norm=None,
+    journal=0,
     device="cpu",
     seed=0,
     **arguments,
@@ -47,6 +88,8 @@ def make_case(
 
     Give `shape` (q's token axes) for a batch, `lengths` for packed rows, or `shape` and `cu_seqlens` for any offsets.
     `state` is "pool", "tensor" or None. A pool has NaN between its slots, and rows take them in reverse order.
+    `conv` is a convolution's width: q, k and v then come from one buffer, and a pool gets a history of `entries`.
+    `norm` is a gated norm's activation, and `journal` the capacity of a journal around the pool.
     Other `arguments` go to the call, with lists as tensors.
     """
     generator = torch.Generator(device).manual_seed(seed)
@@ -81,21 +124,38 @@ def make_case(
     if gates != "activated":
         case["gates"] = fd.Gates(**form)
 
+    channels = 2 * key_heads * key_dim + value_heads * value_dim
     matrix = (value_dim, key_dim) if layout == "vk" else (key_dim, value_dim)
     if state == "pool":
         slots = pool_slots or rows + 2
         tensor = padded_slots((0.25 * normal(slots, value_heads, *matrix)).to(state_dtype))
-        case["state"] = fd.StatePool(tensor, layout=layout, null_zero=null_zero)
+        history = None
+        if conv:
+            inputs = normal(slots, channels, entries or conv - 1).to(history_dtype or dtype)
+            history = padded_slots(inputs.mT).mT if channels_last else padded_slots(inputs)
+        pool = fd.StatePool(tensor, layout=layout, null_zero=null_zero, history=history, rolling=rolling)
+        case["state"] = ModelledJournal(pool, rule=rule, capacity=journal) if journal else pool
         arguments.setdefault("slots", list(range(rows, 0, -1)))
     else:
         case["state"] = (0.25 * normal(rows, value_heads, *matrix)).to(state_dtype) if state else None
         case["layout"] = layout
+    if conv:
+        case["q"], case["k"], case["v"] = side_by_side([case[name] for name in "qkv"], token_axes=len(shape))
+        weight = 0.5 * normal(channels, conv)
+        case["conv"] = fd.ShortConv(weight.to(dtype), (0.2 * normal(channels)).to(dtype) if bias else None)
+    if norm:
+        weight, gate = 1 + 0.2 * normal(value_dim), normal(*case["v"].shape)
+        case["norm"] = fd.GatedNorm(weight.to(dtype), gate.to(dtype), eps=1e-5, activation=norm)
     for name, value in {"cu_seqlens": cu_seqlens, **arguments}.items():
         if isinstance(value, list):
             value = torch.tensor(value, dtype=torch.bool if name == "has_state" else torch.int32, device=device)
         if value is not None:
             case[name] = value
     return case
+
+
+def short_id(value):
+    return str(value).removeprefix("torch.").replace(" ", "")
 
 
 def offsets(lengths):
@@ -108,7 +168,14 @@ def token_inputs(case):
 
 def take_tokens(case, *index):
     """The case with its per-token inputs indexed. It shares the original's state."""
-    return case | {name: tensor[index] for name, tensor in token_inputs(case).items()}
+    return map_tokens(case, lambda tensor: tensor[index])
+
+
+def map_tokens(case, function):
+    case = case | {name: function(tensor) for name, tensor in token_inputs(case).items()}
+    if "norm" in case:
+        case["norm"] = dataclasses.replace(case["norm"], gate=function(case["norm"].gate))
+    return case
 
 
 def with_pool(case, tensor):
@@ -116,8 +183,55 @@ def with_pool(case, tensor):
 
 
 def fork(case):
-    """The case with a pool of its own."""
-    return with_pool(case, padded_slots(case["state"].tensor))
+    """The case with its own copy of all that a call may write, strides and padding included."""
+    return case | copy.deepcopy({name: case[name] for name in ("state", "snapshots", "checkpoints") if name in case})
+
+
+def indices(case, values):
+    return None if values is None else torch.tensor(values, dtype=torch.int32, device=case["q"].device)
+
+
+def slot_table(rows, width, first=1):
+    """Distinct slots from `first` on, in descending order."""
+    return torch.arange(first, first + rows * width).flip(0).view(rows, width).tolist()
+
+
+def blank_like(case, *leading, dtype=None):
+    """States like the case's, and a history if it has a convolution, with other leading axes. Both hold junk."""
+    q, v, pool = case["q"], case["v"], pool_of(case["state"])
+    sizes = {"k": q.size(-1), "v": v.size(-1)}
+    matrix = [sizes[axis] for axis in (case["layout"] if pool is None else pool.layout)]
+    dtype = dtype or (torch.float32 if pool is None else pool.tensor.dtype)
+    states = padded_slots(q.new_full((*leading, v.size(-2), *matrix), 7.0, dtype=dtype))
+    if "conv" not in case:
+        return states, None
+    channels, width = case["conv"].weight.shape
+    return states, padded_slots(q.new_full((*leading, width - 1, channels), 7.0)).mT
+
+
+def with_side_buffer(case, size, columns, *, rows=None, dtype=None, newest_first=False):
+    states, history = blank_like(case, size, columns, dtype=dtype)
+    return case | {
+        "snapshots": fd.Snapshots(states, history=history, rows=indices(case, rows), newest_first=newest_first)
+    }
+
+
+def with_checkpoints(case, slots, *, every=16, positions=None, pool_slots=0, dtype=None, null_zero=False):
+    """`pool_slots` gives them a pool of their own."""
+    pool = None
+    if pool_slots:
+        states, history = blank_like(case, pool_slots, dtype=dtype)
+        layout = case.get("layout") or pool_of(case["state"]).layout
+        pool = fd.StatePool(states, layout=layout, null_zero=null_zero, history=history)
+    checkpoints = fd.Checkpoints(indices(case, slots), every=every, positions=indices(case, positions), pool=pool)
+    return case | {"checkpoints": checkpoints}
+
+
+def side_by_side(tensors, token_axes=1):
+    """Copies of per-token tensors as column ranges of one buffer, as a fused projection gives them."""
+    columns = [t.flatten(token_axes) for t in tensors]
+    slices = torch.cat(columns, dim=-1).split([t.size(-1) for t in columns], dim=-1)
+    return [piece.view(t.shape) for piece, t in zip(slices, tensors, strict=True)]
 
 
 def set_basis(vectors, channel, value=1.0):
@@ -134,3 +248,14 @@ def surrounded(tensor, margin):
     """A copy of `tensor` with `margin` NaNs on both sides of its last axis, and NaNs around its first."""
     buffer = tensor.new_full((len(tensor) + 2, *tensor.shape[1:-1], tensor.shape[-1] + 2 * margin), math.nan)
     return buffer[1:-1, ..., margin:-margin].copy_(tensor)
+
+
+def chain(tokens):
+    """The parents of drafts that each follow the one before."""
+    return list(range(-1, tokens - 1))
+
+
+def random_tree(tokens, seed=0):
+    """Parents that mostly reach a few tokens back, so that paths get long."""
+    draw = random.Random(seed)
+    return [max(-1, token - draw.choice([1, 1, 1, 2, 3, 7])) for token in range(tokens)]

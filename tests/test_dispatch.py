@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import make_case
+from cases import make_case, with_pool
 from harness import same_bits
 
 import flashdelta as fd
@@ -19,6 +19,7 @@ PACKAGE = Path(fd.__file__).parent
 A100, H100, CPU = fd.Device(arch="sm_80"), fd.Device(arch="sm_90"), fd.Device(arch="cpu")
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize(
     ("device", "expected"),
     [
@@ -41,18 +42,56 @@ def test_auto_picks_the_fastest_back_end_that_serves_the_device(phase, device, e
     assert expected not in choice.refusals
 
 
-def test_hopper_prefills_with_the_fastest_back_end_of_all():
-    assert fd.select_backend("prefill", device=H100).backend == BACKENDS[0]
+STEPS = ("decode", "verify")
 
 
 @pytest.mark.parametrize(
     ("phase", "shape"),
-    [("decode", {}), ("prefill", {"dtype": torch.float32}), ("prefill", {"key_dim": 96, "value_dim": 192})],
+    [
+        ("prefill", {}),
+        ("prefill", {"dtype": torch.float16, "layout": "kv", "group": 16}),
+        *((phase, shape) for phase in STEPS for shape in ({}, {"dtype": torch.float32}, {"group": 3}, {"group": 8})),
+    ],
 )
-def test_triton_serves_every_other_call_on_hopper(phase, shape):
-    assert fd.select_backend(phase, device=H100, **shape).backend == "triton"
+def test_hopper_uses_the_fastest_back_end_of_all(phase, shape):
+    assert fd.select_backend(phase, device=H100, **shape).backend == BACKENDS[0] == "sm90"
 
 
+@pytest.mark.parametrize(
+    ("phase", "shape", "reason"),
+    [
+        ("prefill", {"dtype": torch.float32}, "bf16 or fp16"),
+        *((phase, {"key_dim": 96, "value_dim": 192}, "K = V = 128") for phase in ("prefill", *STEPS)),
+        *((phase, {"layout": "kv"}, "layout") for phase in STEPS),
+        *((phase, {"group": 9}, "at most 8 value heads") for phase in STEPS),
+        ("verify", {"tree": True}, "trees"),
+    ],
+)
+def test_triton_serves_every_other_call_on_hopper(phase, shape, reason):
+    choice = fd.select_backend(phase, device=H100, **shape)
+    assert choice.backend == "triton"
+    assert reason in choice.refusals["sm90"]
+
+
+@pytest.mark.parametrize(
+    ("options", "transposed", "reason"),
+    [
+        ({"parents": [[-1, 0]]}, False, "trees"),
+        ({"heads": (1, 9)}, False, "value heads"),
+        ({"layout": "kv"}, False, "layout"),
+        ({}, True, "layout"),
+    ],
+)
+def test_a_call_tells_dispatch_its_tree_its_group_and_its_order_in_memory(options, transposed, reason, monkeypatch):
+    monkeypatch.setattr(fd.Device, "of", lambda _: H100)
+    monkeypatch.setattr(plans, "_plans", {})
+    case = make_case(lengths=[2], dims=(128, 128), **options)
+    case = with_pool(case, case["state"].tensor.mT) if transposed else case
+    with pytest.raises(fd.BackendError, match=f"^backend=sm90 cannot serve this verify call.*{reason}"):
+        fd.verify(**case, backend="sm90")
+
+
+@pytest.mark.also_verify
 @pytest.mark.parametrize(
     ("device", "reason"),
     [

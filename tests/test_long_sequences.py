@@ -3,8 +3,9 @@
 import math
 
 import pytest
-from cases import RULES, fork, token_inputs
-from harness import assert_same_bits, same_bits
+import torch
+from cases import LAYER, RULES, fork, token_inputs
+from harness import REPEATED_KEY_TOLERANCE, assert_same_bits, same_bits
 
 pytestmark = pytest.mark.heavy
 
@@ -42,6 +43,50 @@ def test_one_slow_channel_among_fast_ones(prefill, rule):
     case["beta"].mul_(0.02)
     case["state"].tensor.mul_(20)
     prefill.check(case)
+
+
+@pytest.mark.parametrize("state", ["pool", "tensor", None])
+@pytest.mark.parametrize("rule", ["kda", "gdn2"])
+def test_heads_that_all_forget_within_a_warm_up(prefill, rule, state):
+    # Slow enough that a part which skipped its warm-up would start out wrong.
+    case = prefill.case(rule, lengths=[2111, 1500], state=state)
+    case["g"].sub_(0.9)
+    prefill.check(case)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", ["kda", "gdn2"])
+def test_heads_that_forget_beside_heads_that_remember_in_place(prefill, rule):
+    # The third head forgets at the start of the row only.
+    case = prefill.case(rule, lengths=[1100], heads=(1, 3))
+    case["beta"].mul_(0.05)
+    case["g"].mul_(0.02)
+    case["g"][:, 0] -= 0.5
+    case["g"][:100, 2] -= 0.5
+    prefill.check(case)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", ["kda", "gdn2"])
+def test_a_state_that_dodges_every_decay_is_not_forgotten(prefill, rule):
+    # Each token reflects the state from one pair of channels to the other, and wipes all but the pair that holds it.
+    # So every channel's decays sum to minus hundreds, and yet nothing is lost. Each value is exact in bf16.
+    case = prefill.case(rule, lengths=[1100], heads=(1, 1))
+    case["k"].zero_()[..., :4] = case["k"].new_tensor([1, 1, -1, -1])
+    case["v"].zero_()
+    case["beta"].fill_(2)
+    case["g"].fill_(-30)
+    case["g"][0::2, :, 0:2], case["g"][1::2, :, 2:4] = 0, 0
+    states = case["state"].tensor
+    states.zero_()[..., :2] = torch.arange(states.size(2), device=states.device)[:, None] % 7 - 3
+    before = states.clone()
+    prefill.check(case, tolerance=prefill.tolerance(case, half=REPEATED_KEY_TOLERANCE[rule]))
+    assert states[1].norm() > 0.9 * before[1].norm()
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_whole_layer_over_long_rows(prefill, rule):
+    prefill.check(prefill.case(rule, lengths=[2111, 2, 1100], **LAYER))
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -6,15 +6,8 @@ import weakref
 
 import pytest
 import torch
-from cases import RULES, fork, padded_slots, surrounded, take_tokens, token_inputs, with_pool
+from cases import RULES, fork, padded_slots, side_by_side, surrounded, take_tokens, token_inputs, with_pool
 from harness import assert_same_bits, same_bits
-
-
-def side_by_side(tensors):
-    """Copies of `[T, ...]` tensors as column ranges of one buffer, as a fused projection gives them."""
-    columns = [t.flatten(1) for t in tensors]
-    slices = torch.cat(columns, dim=1).split([t.shape[1] for t in columns], dim=1)
-    return [piece.view(t.shape) for piece, t in zip(slices, tensors, strict=True)]
 
 
 def interleaved(tensors):
@@ -26,6 +19,7 @@ def reversed_axes(tensor):
     return tensor.permute(order).contiguous().permute(order)
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("pack_gates", [side_by_side, interleaved])
 @pytest.mark.parametrize("group", [1, 3])
 def test_slices_of_fused_projections_give_the_same_bits(kernel, group, pack_gates):
@@ -72,6 +66,7 @@ def test_indices_may_be_columns_of_a_table(kernel):
     kernel.check(case)
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize(("key_dim", "layout"), [(60, "vk"), (100, "kv")])
 def test_odd_head_sizes_stay_inside_their_rows(kernel, key_dim, layout):
     heads = kernel.size(12, interpreted=1)
@@ -80,6 +75,8 @@ def test_odd_head_sizes_stay_inside_their_rows(kernel, key_dim, layout):
     kernel.check(case, out=surrounded(torch.full_like(case["v"], math.nan), 8))
 
 
+@pytest.mark.emulated
+@pytest.mark.also_verify
 @pytest.mark.parametrize(
     "view",
     [
@@ -110,6 +107,8 @@ def test_new_tensors_of_the_same_shapes_are_the_ones_used(kernel, rule):
 # On a CPU the 4 GiB buffers below cost only the pages that are touched.
 
 
+@pytest.mark.emulated
+@pytest.mark.also_verify
 def test_slots_beyond_2_to_the_31_elements(kernel):
     heads = (16, 32) if kernel.on_card else (1, 2)
     case = kernel.case(lengths=[3, 2], heads=heads, state_dtype=torch.bfloat16, pool_slots=2, slots=[0, 1])
@@ -124,10 +123,10 @@ def test_slots_beyond_2_to_the_31_elements(kernel):
     assert (large[bystanders] == 7).all()
 
 
+@pytest.mark.also_verify
 def test_tokens_beyond_2_to_the_31_elements(kernel):
-    case = kernel.case(
-        shape=(2112,), cu_seqlens=[0 if kernel.on_card else 2112 - kernel.length(72), 2112], heads=(1, 1)
-    )
+    length = kernel.length(2112 if kernel.on_card else 72)
+    case = kernel.case(shape=(2112,), cu_seqlens=[2112 - length, 2112], heads=(1, 1))
     compact = kernel.run(fork(case))
     rows = case["q"].new_empty(2112, 1, 2**20)
     for column, name in enumerate("qkv"):
@@ -136,6 +135,7 @@ def test_tokens_beyond_2_to_the_31_elements(kernel):
     assert_same_bits(kernel.run(case, out=out), compact)
 
 
+@pytest.mark.also_verify
 def test_a_call_keeps_none_of_its_tensors_alive(kernel):
     # No other test has this pool size, so this is the call that builds the plan.
     case = kernel.case(lengths=[6], pool_slots=13)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from cases import RULES, set_basis, take_tokens
-from harness import DECODE_TOLERANCE, FP32_TOLERANCE, REPEATED_KEY_TOLERANCE, assert_close
+from harness import DECODE_TOLERANCE, FP32_TOLERANCE, REPEATED_KEY_TOLERANCE, Kernel, assert_close
 
 import flashdelta as fd
 
@@ -38,6 +38,7 @@ def check_moving_average(kernel, rule, beta, tokens):
     assert_close(state[0, :, :, 0].cpu(), averages[-1], tolerance, "state")
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("beta", [0.9, 0.99, 1.0])
 @pytest.mark.parametrize("rule", RULES)
 def test_one_repeated_key_gives_a_moving_average(kernel, rule, beta):
@@ -50,6 +51,7 @@ def test_a_moving_average_holds_over_a_long_prompt(prefill, rule, beta):
     check_moving_average(prefill, rule, beta, tokens=16384)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("beta", [0.9, 0.99])
 @pytest.mark.parametrize("rule", RULES)
 def test_nearly_equal_keys(prefill, rule, beta):
@@ -61,6 +63,7 @@ def test_nearly_equal_keys(prefill, rule, beta):
     prefill.check(case, tolerance=prefill.tolerance(case, half=REPEATED_KEY_TOLERANCE[rule]))
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("log_decay", [0, -3, -5, -6, -30, -2661, -math.inf])
 @pytest.mark.parametrize("rule", RULES)
 def test_any_constant_decay(kernel, rule, log_decay):
@@ -70,6 +73,7 @@ def test_any_constant_decay(kernel, rule, log_decay):
     kernel.check(case)
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("log_decay", [-30, -2661])
 def test_a_total_decay_leaves_only_the_current_token(kernel, log_decay):
     case = kernel.case("kda", lengths=[kernel.length(129)], scale=1.0, **ONE_HEAD)
@@ -78,6 +82,8 @@ def test_a_total_decay_leaves_only_the_current_token(kernel, log_decay):
     assert_close(kernel.run(case).out, (case["beta"] * similarity)[..., None] * case["v"], kernel.tolerance(case))
 
 
+@pytest.mark.emulated
+@pytest.mark.also_verify
 @pytest.mark.parametrize("rule", ["kda", "gdn2"])
 def test_channels_that_never_decay_beside_channels_that_reset(kernel, rule):
     case = kernel.case(rule, lengths=[kernel.length(129)], **ONE_HEAD)
@@ -85,6 +91,7 @@ def test_channels_that_never_decay_beside_channels_that_reset(kernel, rule):
     kernel.check(case)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 @pytest.mark.parametrize("rule", RULES)
 def test_a_reset_does_not_swamp_the_slow_decays_after_it(prefill, rule, dtype):
@@ -94,6 +101,7 @@ def test_a_reset_does_not_swamp_the_slow_decays_after_it(prefill, rule, dtype):
     prefill.check(case)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(("gates", "rule"), [("softplus", "gdn"), ("bounded", "kda")])
 def test_saturated_raw_gates(kernel, gates, rule):
     storage = {"state_dtype": torch.bfloat16} if rule == "gdn" else {"state_dtype": torch.float16, "layout": "kv"}
@@ -103,6 +111,7 @@ def test_saturated_raw_gates(kernel, gates, rule):
     kernel.check(case)
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("rule", RULES)
 def test_a_partial_last_chunk_with_fast_decay(kernel, rule):
     lengths = [kernel.length(n) for n in (1, 15, 17, 63, 65, 100)]
@@ -120,6 +129,7 @@ def large_state_case(kernel, tokens, value, beta):
     return case
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("tokens", [1, 64])
 @pytest.mark.parametrize(
     ("value", "out_dtype", "readout"), [(1e5, torch.float16, 8838.83), (1e6, torch.float32, 88388.3)]
@@ -131,6 +141,7 @@ def test_a_state_beyond_fp16_is_read_and_kept(kernel, tokens, value, out_dtype, 
     assert (state == value).all()
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("tokens", [1, 64])
 def test_a_state_beyond_fp16_is_updated(kernel, tokens):
     case = large_state_case(kernel, tokens, 1e5, beta=0.5)
@@ -152,14 +163,17 @@ def write_one_token(kernel, case):
     return kernel.run(case).state[0, 0]
 
 
+@pytest.mark.emulated
+@pytest.mark.also_verify
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 def test_the_sigmoid_of_a_bf16_beta_is_not_rounded(kernel, dtype):
     case = kernel.case(lengths=[1], dtype=dtype, gate_dtype=torch.bfloat16, **ONE_HEAD) | {"gates": fd.Gates()}
     set_basis(case["k"], 0)
     case["beta"].fill_(0.5)
-    assert_close(write_one_token(kernel, case)[:, 0], 0.622459, kernel.tolerance(case))
+    assert_close(write_one_token(kernel, case)[:, 0], 0.622459, min(kernel.tolerance(case), FP32_TOLERANCE))
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize(
     ("first", "rest", "unit_first", "unit_rest"),
     [(1e-3, 0, 0.70725, 0), (0, 0, 0, 0), (30, 30, 0.0883883, 0.0883883)],
@@ -175,6 +189,7 @@ def test_the_norm_adds_its_epsilon_under_the_root_in_fp32(kernel, first, rest, u
     assert_close(state[:, 1:], unit_rest, kernel.tolerance(case))
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("rule", RULES)
 def test_g_is_a_log_decay_and_is_applied_exactly_once(kernel, rule):
     # No other test has this pool size, so the call also builds a new plan.
@@ -187,15 +202,15 @@ def test_g_is_a_log_decay_and_is_applied_exactly_once(kernel, rule):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("log_decay", [-1e-4, -3e-5])
-def test_decode_does_not_drift_under_slow_decay(decode, log_decay):
-    case = decode.case(shape=(1,), **ONE_HEAD)
+@pytest.mark.parametrize(("phase", "log_decay"), [("decode", -1e-4), ("decode", -3e-5), ("verify", -1e-4)])
+def test_steps_do_not_drift_under_slow_decay(kernel, phase, log_decay):
+    case = kernel.case(shape=(1,) if phase == "decode" else (1, 1), **ONE_HEAD)
     case["g"].fill_(log_decay)
     case["beta"].zero_()
     state = case["state"].tensor
     expected = state.double() * math.exp(4096 * log_decay)
     for _ in range(4096):
-        decode.call(case)
+        kernel.call(case)
     assert_close(state, expected, DECODE_TOLERANCE)
 
 
@@ -218,7 +233,8 @@ def test_prefill_rounds_a_16_bit_state_once(prefill):
 
 
 @pytest.mark.parametrize(("layout", "dims"), [("vk", None), ("kv", None), ("vk", (64, 128)), ("kv", (64, 128))])
-def test_decode_reads_the_layout_that_prefill_wrote(prefill, layout, dims):
+@pytest.mark.parametrize("step", ["decode", "verify"])
+def test_a_step_reads_the_layout_that_prefill_wrote(prefill, layout, dims, step):
     square = (128, 128) if prefill.on_card else (32, 32)
     case = prefill.case(shape=(1, 2), dims=dims or square, layout=layout, scale=1.0, **ONE_HEAD)
     for name, channel in (("q", 0), ("k", 0), ("v", 1)):
@@ -229,5 +245,5 @@ def test_decode_reads_the_layout_that_prefill_wrote(prefill, layout, dims):
     state = prefill.run(take_tokens(case, slice(None), slice(1))).state[0, 0]
     assert state.nonzero().tolist() == [[1, 0] if layout == "vk" else [0, 1]]
     decoder = "triton" if prefill.backend.interpreted else "auto"
-    out, _ = fd.decode(**take_tokens(case, slice(None), 1), backend=decoder)
-    assert_close(out, case["v"][:, 1], prefill.tolerance(case))
+    out, _ = Kernel(prefill.backend._replace(name=decoder), step).run(take_tokens(case, slice(None), slice(1, 2)))
+    assert_close(out, case["v"][:, 1:], prefill.tolerance(case))

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from cases import RULES, make_case, take_tokens
+from cases import RULES, make_case, short_id, take_tokens
 from harness import TF32_TOLERANCE, assert_close
 
 import flashdelta as fd
@@ -14,10 +14,7 @@ import flashdelta as fd
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
-def short_id(value):
-    return str(value).removeprefix("torch.").replace(" ", "")
-
-
+@pytest.mark.emulated
 @pytest.mark.parametrize("rule", RULES)
 def test_packed_rows_update_a_pool(kernel, rule):
     kernel.check(kernel.case(rule, lengths=[kernel.length(n) for n in (150, 1, 64, 33)], heads=(1, 2)))
@@ -100,6 +97,7 @@ def test_tf32_stays_within_its_tolerance(prefill, rule):
     prefill.check(prefill.case(rule, lengths=[70], dtype=FP32), allow_tf32=True, tolerance=TF32_TOLERANCE)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("rule", RULES)
 def test_decode_takes_one_token_a_row(decode, rule):
     decode.check(decode.case(rule, shape=(5,)))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import RULES, fork, take_tokens
+from cases import LAYER, RULES, fork, take_tokens
 from harness import assert_close, assert_same_bits, same_bits
 
 import flashdelta as fd
@@ -21,16 +21,19 @@ def run_in_two_calls(prefill, case, cut):
     return fd.Result(torch.cat(outputs, dim=1), case["state"].tensor)
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("rule", RULES)
 def test_a_second_run_gives_the_same_bits(kernel, rule):
     case = kernel.case(rule, lengths=[kernel.length(100), 3])
     assert_same_bits(kernel.run(fork(case)), kernel.run(fork(case)))
 
 
+@pytest.mark.also_verify
 @pytest.mark.gpu
 @pytest.mark.parametrize("rule", RULES)
 def test_a_full_card_gives_the_same_bits_every_run(kernel, rule):
-    case = kernel.case(rule, shape=(4, 1024) if kernel.phase == "prefill" else (64,), heads=(32, 64))
+    shapes = {"prefill": (4, 1024), "decode": (64,), "verify": (64, 4)}
+    case = kernel.case(rule, shape=shapes[kernel.phase], heads=(32, 64))
     first = kernel.run(fork(case))
     assert first.out.isfinite().all()
     for _ in range(30):
@@ -55,6 +58,17 @@ def test_a_rows_bits_do_not_depend_on_its_batch(invariant, rule):
         out, state = invariant.check(alone, batch_invariant=True)
         assert same_bits(out[0], batch.out[row])
         assert same_bits(state[rows - row], batch.state[rows - row])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("phase", ["decode", "verify"])
+def test_a_steps_bits_do_not_depend_on_its_place_in_the_batch(kernel, phase):
+    case = kernel.case(shape=(64, 4), **LAYER)
+    batch = kernel.run(fork(case))
+    order = torch.arange(64, device="cuda").roll(37)
+    out, state = kernel.run(take_tokens(case, order) | {"slots": case["slots"][order]})
+    assert same_bits(out, batch.out[order])
+    assert same_bits(state, batch.state)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -10,12 +10,7 @@ from harness import assert_same_bits, same_bits
 INT32_MAX = 2**31 - 1
 
 
-def changed_slots(kernel, case):
-    before = case["state"].tensor.clone()
-    after = kernel.check(case).state
-    return {slot for slot in range(len(before)) if not same_bits(before[slot], after[slot])}
-
-
+@pytest.mark.also_verify
 @pytest.mark.parametrize("state", ["pool", "tensor", None])
 @pytest.mark.parametrize("lengths", [[0, 65, 0, 0, 65, 0], [0, 0]], ids=["some", "all"])
 def test_empty_rows_keep_their_states(kernel, lengths, state):
@@ -41,6 +36,7 @@ def test_calls_with_no_work(kernel, geometry, state):
     kernel.check(kernel.case("kda", state=state, **geometry))
 
 
+@pytest.mark.emulated
 def test_an_empty_row_still_moves_or_clears_its_state(kernel):
     case = kernel.case(lengths=[0, 3, 0], slots=[0, 1, 2], write_slots=[3, 1, 2], has_state=[True, True, False])
     state = kernel.check(case).state
@@ -49,25 +45,29 @@ def test_an_empty_row_still_moves_or_clears_its_state(kernel):
 
 
 def test_rows_use_the_first_slots_by_default(kernel):
-    assert changed_slots(kernel, kernel.case(lengths=[3, 4], slots=None)) == {0, 1}
+    assert kernel.changed_slots(kernel.case(lengths=[3, 4], slots=None)) == {0, 1}
 
 
+@pytest.mark.emulated
+@pytest.mark.also_verify
 @pytest.mark.parametrize(("null_zero", "changed"), [(False, {0, 3}), (True, {3})])
 @pytest.mark.parametrize("geometry", [{"shape": (4, 1)}, {"lengths": [5, 2, 17, 3]}], ids=["batched", "packed"])
 def test_null_slots_touch_no_state(kernel, geometry, null_zero, changed):
     case = kernel.case(pool_slots=5, slots=[3, -1, 0, -1], null_zero=null_zero, **geometry)
-    assert changed_slots(kernel, case) == changed
+    assert kernel.changed_slots(case) == changed
 
 
+@pytest.mark.also_verify
 def test_a_batch_of_null_rows_does_nothing(kernel):
-    assert changed_slots(kernel, kernel.case(shape=(3, 2), slots=[-1, 0, -7], null_zero=True)) == set()
+    assert kernel.changed_slots(kernel.case(shape=(3, 2), slots=[-1, 0, -7], null_zero=True)) == set()
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(("null_zero", "changed"), [(False, {0, 2, 5}), (True, {2, 5})])
 def test_write_slots_redirect_or_drop_the_state(kernel, null_zero, changed):
     # Three rows fork from slot 1. The last row is null, so its write slot is left alone.
     slots = {"slots": [1, 1, 1, 2, -1], "write_slots": [5, -1, 0, 2, 4]}
-    assert changed_slots(kernel, kernel.case("kda", lengths=[4, 9, 2, 3, 2], null_zero=null_zero, **slots)) == changed
+    assert kernel.changed_slots(kernel.case("kda", lengths=[4, 9, 2, 3, 2], null_zero=null_zero, **slots)) == changed
 
 
 @pytest.mark.parametrize("state", ["pool", "tensor"])
@@ -86,6 +86,8 @@ def test_plain_initial_states_are_left_untouched(kernel, state_dtype, layout):
     kernel.check(kernel.case(shape=(2, 7), state="tensor", state_dtype=state_dtype, layout=layout))
 
 
+@pytest.mark.emulated
+@pytest.mark.also_verify
 @pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
 def test_nan_in_null_rows_reaches_nothing(kernel, packed):
     geometry = {"lengths": [5] * 4} if packed else {"shape": (4, 5)}
@@ -96,6 +98,7 @@ def test_nan_in_null_rows_reaches_nothing(kernel, packed):
     assert_same_bits(kernel.check(case, out=torch.full_like(case["v"], math.nan)), clean)
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("start", [0, 5])
 @pytest.mark.parametrize("rule", RULES)
 def test_nan_in_padding_reaches_nothing(kernel, rule, start):
@@ -107,6 +110,7 @@ def test_nan_in_padding_reaches_nothing(kernel, rule, start):
     assert_same_bits(kernel.check(case, out=torch.full_like(case["v"], math.nan)), clean)
 
 
+@pytest.mark.also_verify
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize("rule", RULES)
 def test_one_rows_nan_never_reaches_another(kernel, rule, poison):
@@ -122,6 +126,7 @@ def test_one_rows_nan_never_reaches_another(kernel, rule, poison):
         assert same_bits(state[slot], clean.state[slot])
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("slots", "write_slots"),
     [
@@ -133,11 +138,12 @@ def test_one_rows_nan_never_reaches_another(kernel, rule, poison):
     ids=["read_past_the_end", "read_far_away", "write_past_the_end", "good_write_bad_read"],
 )
 def test_a_slot_outside_the_pool_makes_its_row_null(kernel, slots, write_slots):
-    assert changed_slots(
-        kernel, kernel.case(lengths=[3, 5, 2], pool_slots=4, slots=slots, write_slots=write_slots)
-    ) == {1}
+    assert kernel.changed_slots(kernel.case(lengths=[3, 5, 2], pool_slots=4, slots=slots, write_slots=write_slots)) == {
+        1
+    }
 
 
+@pytest.mark.emulated
 def test_64_bit_indices_are_not_truncated(kernel):
     case = kernel.case(lengths=[3, 4, 2, 5, 6], pool_slots=6)
     indices = {
@@ -146,7 +152,7 @@ def test_64_bit_indices_are_not_truncated(kernel):
         "write_slots": [0, 1, 2, 2**32 + 3, 4],
     }
     case |= {name: torch.tensor(values, device=kernel.backend.device) for name, values in indices.items()}
-    assert changed_slots(kernel, case) == {1}
+    assert kernel.changed_slots(case) == {1}
 
 
 @pytest.mark.parametrize("state", ["pool", "tensor"])
@@ -169,13 +175,20 @@ def test_bad_offsets_make_their_rows_null(kernel, cu_seqlens, state):
     kernel.check(kernel.case(shape=(40,), cu_seqlens=cu_seqlens, state=state))
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("phase", ["decode", "verify"])
+def test_a_step_skips_rows_whose_offsets_are_bad(kernel, phase):
+    # The rows are good, decreasing, overlapping, too long, decreasing, negative twice, and good.
+    assert kernel.changed_slots(kernel.case(shape=(9,), cu_seqlens=[1, 3, 2, 4, INT32_MAX, 5, -1, 5, 8])) == {8, 1}
+
+
 @pytest.mark.heavy
 def test_a_bad_offset_is_remembered_across_many_rows(kernel):
     # The first row claims every token, so none of the 1100 after it may run.
     case = kernel.case(
         shape=(60,), cu_seqlens=[0, 60, *[0] * 1099, 60], heads=(1, 1), dims=None if kernel.on_card else (8, 8)
     )
-    assert changed_slots(kernel, case) == {1101}
+    assert kernel.changed_slots(case) == {1101}
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -183,6 +196,7 @@ def test_one_token_rows_beside_a_long_one(prefill, rule):
     prefill.check(prefill.case(rule, lengths=[1, 1, 300, 1], heads=prefill.size((2, 6), interpreted=(1, 1))))
 
 
+@pytest.mark.also_verify
 @pytest.mark.heavy
 def test_more_sequence_heads_than_a_grid_axis_holds(kernel):
     kernel.check(kernel.case(shape=(1024, 1), heads=(64, 64), dims=(16, 16)))

@@ -1,0 +1,329 @@
+"""Drafts without snapshots, and deferred writes. Every check also fills the spare records with NaN."""
+
+import math
+import random
+
+import pytest
+import torch
+from cases import (
+    LAYER,
+    RULES,
+    chain,
+    fork,
+    indices,
+    make_case,
+    map_tokens,
+    random_tree,
+    short_id,
+    take_tokens,
+    token_inputs,
+    with_checkpoints,
+)
+from harness import DECODE_TOLERANCE, Backend, Kernel, assert_close, same_bits
+
+import flashdelta as fd
+
+
+class Requests:
+    """A journal, and checked calls on it with new inputs each time."""
+
+    def __init__(self, backend, rule="gdn", *, capacity=4, slots=(3, 1), tolerance=None, **options):
+        self.backend, self.rule, self.tolerance, self.calls = backend, rule, tolerance, 0
+        self.options = {"pool_slots": 5, "slots": list(slots), "journal": capacity, **options}
+        self.journal = Kernel(backend, "verify").case(rule, lengths=[0] * len(slots), **self.options)["state"]
+
+    def case(self, phase, lengths, **options):
+        self.calls += 1
+        case = Kernel(self.backend, phase).case(self.rule, lengths=lengths, seed=self.calls, **self.options | options)
+        return case | {"state": self.journal}
+
+    def check(self, phase, lengths, **options):
+        return Kernel(self.backend, phase).check(self.case(phase, lengths, **options), tolerance=self.tolerance).out
+
+    def commit(self, **lists):
+        Kernel(self.backend, "verify").check_commit(self.journal, tolerance=self.tolerance or DECODE_TOLERANCE, **lists)
+
+    def states(self):
+        return self.journal.pool.tensor.clone()
+
+    def pending(self):
+        return self.journal.marks[:, 0, 0].tolist()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("layer", [{}, LAYER], ids=["plain", "layer"])
+@pytest.mark.parametrize("rule", RULES)
+def test_commit_folds_in_the_accepted_drafts(backend, rule, layer):
+    requests = Requests(backend, rule, slots=[3, 1, 0], **layer)
+    before = requests.states()
+    requests.check("verify", [4, 3, 2])
+    assert same_bits(requests.states(), before)
+    requests.commit(slots=[3, 1, 0], accepted=[4, 1, 0])
+    assert same_bits(requests.states()[0], before[0])
+    assert requests.pending() == [0] * 5
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", RULES)
+def test_the_next_verify_folds_them_in_as_it_loads(backend, rule):
+    requests = Requests(backend, rule, **LAYER)
+    requests.check("verify", [4, 2], accepted=[3, 99])  # nothing is pending, so the counts are ignored
+    requests.check("verify", [2, 3], accepted=[3, 0])
+    requests.check("verify", [1, 0], accepted=[2, 1])
+    assert requests.pending() == [0, 0, 0, -1, 0]
+
+
+def test_no_draft_is_accepted_by_default(backend):
+    requests = Requests(backend, **LAYER)
+    before = requests.states()
+    requests.check("verify", [2, 1])
+    requests.check("verify", [1, 2])
+    requests.commit()
+    assert same_bits(requests.states(), before)
+
+
+def test_a_second_commit_does_nothing(backend):
+    requests = Requests(backend, **LAYER)
+    requests.check("verify", [2, 1])
+    requests.commit(accepted=[4, 1, 0, 2, 0])
+    committed = requests.states()
+    requests.commit(accepted=[4, 1, 0, 2, 0])
+    assert same_bits(requests.states(), committed)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("phase", ["verify", "decode", "commit"])
+@pytest.mark.parametrize("count", [-1, 3, 2**31 - 1])
+def test_a_count_beyond_the_pending_drafts_makes_its_row_null(backend, phase, count):
+    requests = Requests(backend, **LAYER)
+    requests.check("verify", [2, 2])
+    if phase == "commit":
+        requests.commit(slots=[3, 1], accepted=[count, 2])
+    else:
+        assert not requests.check(phase, [1, 1], accepted=[count, 2])[0].any()
+    assert requests.pending()[3] == -2
+    requests.commit(slots=[3], accepted=[2])
+
+
+def test_null_and_over_long_rows_leave_their_drafts_pending(backend):
+    requests = Requests(backend, slots=[3, 1, 0, 9], null_zero=True, **LAYER)
+    requests.check("verify", [2, 1, 1, 1])
+    requests.check("verify", [5, 1, 1, 1], slots=[3, -1, 0, 5], accepted=[1] * 4)
+    assert requests.pending() == [0, -1, 0, -2, 0]
+    requests.commit(slots=[-1, 0, 5, 3, 1], accepted=[1] * 5)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_tree_commits_the_path_to_the_last_accepted_node(backend, rule):
+    requests = Requests(backend, rule, capacity=6, **LAYER)
+    trees = {"parents": [[-1, 0, 0, 1, 2, 4], [-1, -1, 0, 1, 9, 9]]}
+    requests.check("verify", [6, 4], **trees)
+    requests.check("verify", [5, 2], accepted=[6, 4], **trees)
+    requests.commit(slots=[3, 1], accepted=[5, 2])
+
+
+@pytest.mark.parametrize("phase", ["verify", "decode"])
+def test_a_chain_may_follow_a_tree(backend, phase):
+    # Another back end takes the tree where this one runs chains only, so the records cross between the two.
+    requests = Requests(backend, **LAYER)
+    drafter = Kernel(backend._replace(name="triton") if backend.name == "sm90" else backend, "verify")
+    case = requests.case("verify", [4, 3])
+    drafter.check(case | {"parents": indices(case, [[-1, 0, 0, 2], [-1, -1, 1, 0]])})
+    requests.check(phase, [1, 2], accepted=[4, 3])
+
+
+def test_a_bad_parent_keeps_the_earlier_drafts(backend):
+    requests = Requests(backend, **LAYER)
+    requests.check("verify", [2, 1], parents=[chain(4)] * 2)
+    requests.check("verify", [3, 2], parents=[[-1, 0, 2, 0], chain(4)], accepted=[2, 1])
+    assert requests.pending() == [0, -2, 0, -2, 0]
+
+
+@pytest.mark.heavy
+@pytest.mark.emulated
+@pytest.mark.parametrize("parents", [None, [random_tree(64), chain(64)]], ids=["chain", "tree"])
+def test_the_64th_draft_can_be_accepted(backend, parents):
+    requests = Requests(backend, capacity=64, parents=parents, **LAYER)
+    requests.check("verify", [64, 64])
+    requests.check("verify", [9, 33], accepted=[64, 63])
+    requests.commit(slots=[3, 1], accepted=[9, 33])
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("poison", [1e4, math.nan])
+def test_rejected_drafts_have_no_effect(verify, poison):
+    case = verify.case(lengths=[4], journal=4, **LAYER)
+    results = []
+    for is_poisoned in (False, True):
+        trial = map_tokens(fork(case), torch.clone)
+        for tensor in token_inputs(trial).values() if is_poisoned else ():
+            tensor[2:] = poison
+        first = verify.run(trial).out[:2]
+        second = verify.run(case | {"state": trial["state"], "accepted": indices(case, [2])})
+        results.append([first, *second, trial["state"].pool.history])
+    assert all(map(same_bits, *results))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("layer", [{}, LAYER], ids=["plain", "layer"])
+@pytest.mark.parametrize("rule", RULES)
+def test_decode_writes_a_state_only_when_its_journal_fills(backend, rule, layer):
+    requests = Requests(backend, rule, capacity=3, **layer)
+    writes = []
+    for lengths in ([1, 2], [1, 0], [1, 1], [1, 1]):
+        before = requests.states()
+        requests.check("decode", lengths)
+        writes.append([slot for slot in (3, 1) if not same_bits(requests.states()[slot], before[slot])])
+    assert writes == [[], [], [3, 1], []]
+    requests.commit()
+
+
+@pytest.mark.parametrize("capacity", [1, 4])
+def test_a_decode_longer_than_the_journal_writes_its_state(backend, capacity):
+    requests = Requests(backend, capacity=capacity, **LAYER)
+    requests.check("decode", [1, 0])
+    requests.check("decode", [6, 4])
+    assert requests.pending() == [0] * 5
+
+
+@pytest.mark.emulated
+def test_deferred_decodes_and_drafts_take_turns(backend):
+    requests = Requests(backend, **LAYER)
+    requests.check("decode", [2, 1])
+    requests.check("verify", [3, 2], accepted=[0, 77])  # deferred tokens are kept whatever the count
+    requests.check("decode", [1, 1], accepted=[2, 0])
+    requests.check("decode", [1, 2], accepted=[-5, 1])
+    requests.commit(slots=[1], accepted=[0])
+    assert requests.pending() == [0, 0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "state_dtype", "layout"),
+    [
+        ("gdn", torch.bfloat16, torch.bfloat16, "vk"),
+        ("kda", torch.float16, torch.float16, "vk"),
+        ("gdn2", torch.float32, torch.float32, "kv"),
+    ],
+    ids=short_id,
+)
+def test_dtypes_and_layouts(backend, rule, dtype, state_dtype, layout):
+    # Records made from an unrounded state are replayed on the rounded one, which the model starts from.
+    tolerance = DECODE_TOLERANCE + torch.finfo(state_dtype).eps / 2
+    requests = Requests(backend, rule, dtype=dtype, state_dtype=state_dtype, layout=layout, tolerance=tolerance)
+    requests.check("decode", [2, 1])
+    requests.check("verify", [3, 1])
+    requests.commit(slots=[3, 1], accepted=[2, 1])
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("heads", [(2, 4), (1, 3)], ids=str)
+def test_grouped_heads_share_their_recorded_inputs(backend, heads):
+    requests = Requests(backend, slots=[3], heads=heads, **LAYER)
+    requests.check("verify", [3])
+    requests.check("verify", [2], accepted=[2])
+    requests.check("decode", [1], accepted=[1])
+    requests.check("decode", [1])
+    requests.commit(slots=[3])
+
+
+@pytest.mark.gpu
+def test_a_shared_journal_does_not_race_on_a_full_card(backend):
+    requests = Requests(backend, slots=range(48), pool_slots=48, heads=(16, 32), **LAYER)
+    draw = random.Random(0)
+    for phase, length in (("verify", 4), ("verify", 4), ("decode", 1), ("decode", 2), ("decode", 2), ("verify", 4)):
+        requests.check(phase, [length] * 48, accepted=[draw.randint(0, 4) for _ in range(48)])
+    requests.commit(accepted=[3] * 48)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("then", ["verify", "decode", "prefill"])
+@pytest.mark.parametrize("first", ["verify", "decode"])
+def test_a_reused_slot_forgets_what_was_pending(backend, first, then):
+    requests = Requests(backend, **LAYER)
+    requests.check(first, [2, 2])
+    for tensor in (requests.journal.pool.tensor, requests.journal.pool.history):
+        tensor[3] = math.nan
+    counts = {} if then == "prefill" else {"accepted": [99, 1]}
+    requests.check(then, [1, 1], has_state=[False, True], **counts)
+    requests.commit(slots=[3, 1], accepted=[1, 1])
+
+
+@pytest.mark.parametrize("slots", [[3, -1, 5, 2**31 - 1], None], ids=["some", "all"])
+def test_reset_drops_what_is_pending(backend, slots):
+    requests = Requests(backend, slots=[3, 4], **LAYER)
+    requests.check("decode", [2, 1])
+    requests.journal.reset(None if slots is None else torch.tensor(slots, device=backend.device))
+    assert requests.pending() == [0, 0, 0, 0, int(slots is not None)]
+    for slot in slots or range(5):
+        requests.journal.forget(slot)
+    requests.check("decode", [1, 1])
+
+
+def test_a_prefill_flushes_deferred_tokens_and_drops_drafts(backend):
+    requests = Requests(backend, **LAYER)
+    requests.check("decode", [2, 1], slots=[3, 4])
+    requests.check("verify", [2, 1], slots=[1, 0])
+    requests.check("prefill", [18, 3])
+    assert requests.pending() == [-1, 0, 0, 0, 1]
+
+
+def test_a_prefill_clears_the_slots_that_it_overwrites(prefill):
+    requests = Requests(prefill.backend, **LAYER)
+    requests.check("decode", [2, 1], slots=[0, 4])
+    prefill.check(with_checkpoints(requests.case("prefill", [18, 3], write_slots=[3, 0]), [[4], [-1]]))
+    assert requests.pending() == [0] * 5
+
+
+def test_prefills_may_fork_from_a_slot_with_deferred_tokens(backend):
+    requests = Requests(backend, **LAYER)
+    requests.check("decode", [2, 1])
+    requests.check("prefill", [2, 3], slots=[3, 3], write_slots=[0, 2])
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_torch_back_end_reads_and_writes_the_same_records(backend, rule):
+    if backend.name == "torch":
+        pytest.skip("this is the other side of the test")
+    requests, other = Requests(backend, rule, **LAYER), Backend("torch", backend.device)
+    requests.check("verify", [3, 2])
+    Kernel(other, "verify").check(requests.case("verify", [2, 3], accepted=[2, 2]))
+    requests.commit(slots=[3, 1], accepted=[1, 3])
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_nine_drafts_cost_less_than_half_a_state(rule):
+    journal = make_case(rule, lengths=[1], heads=(16, 32), dims=(128, 128), conv=4, journal=9)["state"]
+    states = journal.pool.tensor.nbytes
+    assert journal.nbytes == sum(t.untyped_storage().nbytes() for t in (journal.records, journal.marks, journal.inputs))
+    assert states + journal.pool.history.nbytes + journal.nbytes < 1.5 * states
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+def test_replay_does_not_build_up_error(verify, rule):
+    steps = 8192 if verify.on_card else 1024
+    accepted = torch.randint(0, 5, (steps,), generator=torch.Generator().manual_seed(0))
+    stream = verify.case(rule, shape=(1, int(accepted.sum()) + 4), heads=(1, 1), journal=4)
+    stream["k"] = stream["k"][:, :1] + 0.3 * stream["k"]
+    stream["g"].fill_(-1e-3)
+    plain = take_tokens(fork(stream), slice(None), slice(-4))
+    plain["state"] = plain["state"].pool
+    expected_out, expected_state = fd.reference(**plain)
+    decoded = verify.switch("decode").run(plain, out=torch.empty_like(plain["v"], dtype=torch.float32))
+
+    is_kept = torch.arange(4) < accepted[:, None]
+    drafts = take_tokens(stream, 0, (accepted.cumsum(0) - accepted)[:, None] + torch.arange(4))
+    for name in "qkv":
+        drafts[name][~is_kept] = 1e4
+    out = torch.empty_like(drafts["v"], dtype=torch.float32)
+    counts = indices(stream, [[count, 0, 0, 0] for count in (0, *accepted.tolist())])[:, :1]  # every row aligned
+    for step in range(steps):
+        verify.call(take_tokens(drafts, slice(step, step + 1)), accepted=counts[step], out=out[step : step + 1])
+    fd.commit(stream["state"], slots=stream["slots"], accepted=counts[-1], backend=verify.backend.name)
+
+    assert_close(stream["state"].pool.tensor[1], expected_state[1], DECODE_TOLERANCE, "state")
+    for replayed, direct, expected in zip(
+        *(t.chunk(4) for t in (out[is_kept], decoded.out[0], expected_out[0])), strict=True
+    ):
+        assert_close(replayed, expected, DECODE_TOLERANCE, "out")
+        assert (replayed - expected).norm() <= 3 * (direct - expected).norm()
