@@ -8,8 +8,7 @@ import torch
 HAS_CARD = torch.cuda.is_available()
 if not HAS_CARD:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+torch.set_num_threads(1)  # the tensors are small, and threads that wait for a busy core slow the suite twentyfold
 
 pytest.register_assert_rewrite("harness")
 

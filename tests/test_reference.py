@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
-from cases import make_case
+from cases import LAYER, make_case
 from harness import same_bits
+from oracle import Expectation
 
 import flashdelta as fd
 
@@ -162,3 +163,18 @@ def test_the_norm_divides_by_the_root_mean_square_and_gates(activation, factor):
     norm = fd.GatedNorm(torch.tensor([2.0, -1]), gate, eps=11, activation=activation)
     out, _ = fd.reference(one_head([1]), one_head([1]), one_head([1, 7]), one_head(0), one_head(1), norm=norm, **PLAIN)
     assert_values(out, [2 / 6 * factor, -7 / 6 * factor])
+
+
+@pytest.mark.parametrize("state", ["pool", "tensor", None])
+def test_the_oracle_routes_rows_as_the_reference_does(state):
+    options = {"has_state": [True, True, True, False, True, True, True, True]}
+    if state == "pool":
+        options |= {"slots": [1, 2, 3, 4, 0, 5, 6, 7], "write_slots": [8, 2, 3, 4, 9, 99, -1, 9], "null_zero": True}
+    options |= {} if state == "tensor" else LAYER
+    case = make_case("kda", shape=(16,), cu_seqlens=[1, 3, 2, 5, 8, 9, 11, 14, 14], state=state, **options)
+    out, states = fd.reference(**case)
+    expected = Expectation("prefill", case)
+    written = case["state"].tensor.double() if state == "pool" else expected.states
+    for slot, value in expected.writes["pool"].items():
+        written[slot] = value
+    torch.testing.assert_close((expected.out, written), (out, states), rtol=1e-12, atol=1e-12)
