@@ -15,7 +15,12 @@ _POINTERS = (
     "q k v g beta w out source target A_log dt_bias cu_seqlens slots write_slots accepted snapshot_slots has_state "
     "conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history records marks journal_inputs"
 )
-_TYPES = {
+_STRIDES = {
+    **dict.fromkeys(("q", "k", "v", "g", "beta", "w", "out", "norm_gate", "source", "target"), 2),
+    **dict.fromkeys(("cu_seqlens", "slots", "write_slots", "accepted", "snapshot_slots", "has_state"), 2),
+    **{"snapshots": 3, "history": 4, "snapshot_history": 4},
+}
+_FLOAT_TYPES = {
     "TAP": "conv_weight",
     "CONV_BIAS": "conv_bias",
     "HISTORY": "history",
@@ -23,20 +28,31 @@ _TYPES = {
     "NORM_WEIGHT": "norm_weight",
     "NORM_GATE": "norm_gate",
 }
+_INDEX_TYPES = {
+    "OFFSET": "cu_seqlens",
+    "SLOT": "slots",
+    "WRITE_SLOT": "write_slots",
+    "ACCEPTED": "accepted",
+    "SNAPSHOT_SLOT": "snapshot_slots",
+}
 TUNE = {}
 
 
 def add_step(program: Program, views: Views, device: Device) -> None:
-    problem, form = views.problem, Form.of(views)
-    spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
-    if not spans:
-        return
+    problem, form, n = views.problem, Form.of(views), Sizes.of(views)
     has_conv, has_norm, has_journal = (p is not None for p in views.pointers("conv_weight norm_weight records"))
-    group = problem.value_heads // problem.key_heads if has_conv else 1
-    shares, warps = _block_shape(views, device, most_shares=LARGEST_CLUSTER // group)
+    group = problem.value_heads // problem.key_heads
+    shares, warps = _block_shape(views, device, most_shares=LARGEST_CLUSTER // (group if has_conv else 1))
+    strides = [stride for name, count in _STRIDES.items() for stride in (*views.strides[name].values, 0, 0)[:count]]
+    is_short = max(strides) < 2**32
+
+    types = {macro: variant.c_type(views, name, "f32") for macro, name in _FLOAT_TYPES.items()}
+    types |= {macro: variant.c_type(views, name, "Absent") for macro, name in _INDEX_TYPES.items()}
     numbers = {
         "VERIFY": form.verifies,
         "ONE_TOKEN": form.one_token,
+        "TABLE": form.has_table,
+        "ROLLING": form.rolling,
         "JOURNAL": has_journal,
         "NORM": has_norm,
         "CONV_WIDTH": problem.conv_width * has_conv,
@@ -44,18 +60,28 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "WARPS": warps,
         "RESIDENT": TUNE.get("resident", 16),
         "HINT": TUNE.get("hint", 1),
+        "EARLY": TUNE.get("early", 1) > 0,
     }
-    layers = -(-spans // _GRID_AXIS)
-    launch = Launch(
-        "step.cu",
-        variant.macros(views, _TYPES, numbers),
-        grid=(problem.value_heads * shares, -(-spans // layers), layers),
-        threads=32 * warps,
-        pointers=views.pointers(_POINTERS),
-        constants=_constants(views, form),
-        cluster=group * shares if has_conv or has_norm or has_journal else 1,
+    early_rows = 0 if views.pointer["source"] is None else min(n.rows, TUNE.get("early", 1) * -(-2 * device.multiprocessors // n.heads))
+    rest = (
+        *(early_rows, n.rows, n.tokens, n.row_length, n.longest_row, n.first_live_slot, n.slot_count, n.table_width),
+        *(n.snapshots, n.first_snapshot_slot, n.snapshot_slot_count, form.pooled, form.newest_first, form.staged),
+        *(problem.options.norm_silu, n.key_heads, n.heads, group, problem.channels, n.capacity, n.norm_eps),
     )
-    program.steps.append(launch)
+    layout = struct.Struct(f"{len(strides)}{'I' if is_short else 'Q'}{len(rest)}if")
+    spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
+    program.steps += [
+        Launch(
+            "step.cu",
+            variant.macros(views, types | {"STRIDE": "u32" if is_short else "u64"}, numbers),
+            grid=(group * shares, problem.key_heads, min(spans - first_row, _GRID_AXIS)),
+            threads=32 * warps,
+            pointers=views.pointers(_POINTERS),
+            constants=layout.pack(*strides, first_row, *rest) + variant.scalars(problem),
+            cluster=group * shares if has_conv else shares if has_norm or has_journal else 1,
+        )
+        for first_row in range(0, spans, _GRID_AXIS)
+    ]
 
 
 def _block_shape(views: Views, device: Device, most_shares: int) -> tuple[int, int]:
@@ -64,26 +90,3 @@ def _block_shape(views: Views, device: Device, most_shares: int) -> tuple[int, i
     wanted = 4 if problem.rows * problem.value_heads < device.multiprocessors else 2
     shares = min(TUNE.get("shares", wanted), 1 << most_shares.bit_length() - 1)
     return shares, TUNE.get("warps", 8 if shares == 1 else 4)
-
-
-def _constants(views: Views, form: Form) -> bytes:
-    def strides(name: str, count: int) -> tuple[int, ...]:
-        return (*views.strides[name].values, 0, 0)[:count]
-
-    def layout(name: str) -> tuple[int, ...]:
-        itemsize = dtype.itemsize if (dtype := views.dtype(name)) else 0
-        return *(stride * itemsize for stride in strides(name, 2)), itemsize
-
-    n = Sizes.of(views)
-    wide = [
-        *(strides(name, 2) for name in ("q", "k", "v", "g", "beta", "w", "out", "norm_gate", "source", "target")),
-        *(strides("snapshots", 3), strides("has_state", 1), strides("history", 4), strides("snapshot_history", 4)),
-        *map(layout, ("cu_seqlens", "slots", "write_slots", "accepted", "snapshot_slots")),
-    ]
-    return struct.pack(
-        "47q18if",
-        *(value for values in wide for value in values),
-        *(n.rows, n.tokens, n.row_length, n.longest_row, n.key_heads, n.heads, n.first_live_slot, n.slot_count),
-        *(n.table_width, n.snapshots, n.first_snapshot_slot, n.snapshot_slot_count, n.capacity),
-        *(form.pooled, form.rolling, form.newest_first, form.staged, views.problem.options.norm_silu, n.norm_eps),
-    ) + variant.scalars(views.problem)

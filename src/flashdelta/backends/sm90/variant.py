@@ -8,7 +8,7 @@ from ...call import Problem
 from ..triton.views import Views
 from .nvrtc import Macros
 
-_C_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", None: "f32"}
+_C_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.int32: "i32", torch.int64: "i64"}
 _TYPES = {
     "INPUT": "q",
     "GATE": "g",
@@ -23,8 +23,13 @@ _TYPES = {
 }
 
 
+def c_type(views: Views, name: str, absent: str) -> str:
+    dtype = views.dtype(name)
+    return absent if dtype is None else _C_TYPES[dtype]
+
+
 def macros(views: Views, types: dict[str, str], numbers: dict[str, int]) -> Macros:
-    """The shared macros and a kernel's own: `types` name the tensors whose dtypes they stand for."""
+    """The shared macros and a kernel's own."""
     rule, options = views.problem.rule, views.problem.options
     numbers = numbers | {
         "CHANNEL_DECAY": rule != "gdn",
@@ -36,7 +41,8 @@ def macros(views: Views, types: dict[str, str], numbers: dict[str, int]) -> Macr
         "SNAPSHOTS": views.problem.snapshots > 0,
     }
     return (
-        *((macro, _C_TYPES[views.dtype(name)]) for macro, name in (_TYPES | types).items()),
+        *((macro, c_type(views, name, "f32")) for macro, name in _TYPES.items()),
+        *types.items(),
         *((macro, str(int(number))) for macro, number in numbers.items()),
     )
 

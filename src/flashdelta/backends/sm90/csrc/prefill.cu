@@ -3,6 +3,7 @@
 //   warp 15      loader    TMA: tiles in, output out              waits `released`, signals `loaded`
 //   warps 8-14   prepare   gates, norms, products, inverse        waits `loaded`, signals `prepared`
 //   warps 0-7    scan      state in wgmma accumulators, output    waits `prepared`, signals `released`
+#define PINNED_LANE
 #include "prefill/loader.cuh"
 #include "prefill/prepare.cuh"
 #include "prefill/scan.cuh"

@@ -9,6 +9,7 @@ using i64 = long long;
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 using f32 = float;
+using i32 = int;
 
 template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;

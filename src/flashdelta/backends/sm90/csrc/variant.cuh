@@ -29,12 +29,6 @@ constexpr float kL2Epsilon = 1e-6f;
 // 2^-160 is zero in fp32, so this floor changes no decay, and it keeps infinities out of sums.
 constexpr float kLog2DecayFloor = -160.f;
 
-// Strides are in elements, by token (or slot) and by head.
-struct Strides {
-  i64 outer, head;
-  DEVICE i64 operator()(int at_outer, int at_head) const { return at_outer * outer + at_head * head; }
-};
-
 template <class T> DEVICE T from_lane(T x, int source) { return __shfl_sync(kAllLanes, x, source); }
 
 template <class T> DEVICE float to_float(T x) {

@@ -9,6 +9,12 @@ constexpr int kBlocks = kChunk / 8;
 
 struct Maps { TensorMap q, k, v, g, beta, w, out; };
 
+// Strides are in elements, by token (or slot) and by head.
+struct Strides {
+  i64 outer, head;
+  DEVICE i64 operator()(int at_outer, int at_head) const { return at_outer * outer + at_head * head; }
+};
+
 enum Kind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
 
 // One head of a run of tokens as the schedule lists it, or what is left of that.

@@ -1,12 +1,6 @@
 // Blocks of one cluster, working together.
 #pragma once
 
-DEVICE int rank_in_cluster() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
 // Makes newly initialised barriers usable by blocks that this one meets afterwards.
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 

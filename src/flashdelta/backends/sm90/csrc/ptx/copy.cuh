@@ -6,6 +6,9 @@ template <int kBytes> DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(kBytes) : "memory");
 }
 
+// Leaves nothing in the L1 for a later load to find.
+template <class T> DEVICE T load_uncached(const T* from) { return *static_cast<const volatile T*>(from); }
+
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #if HINT & 1

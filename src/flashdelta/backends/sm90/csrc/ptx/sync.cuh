@@ -1,12 +1,14 @@
 // Shared memory, its barriers, and the registers of a warp role.
 #pragma once
 
-// Read through a shuffle, which the assembler will not repeat. It does repeat reads of the thread index, which are
-// slow, inside the hot loops.
+// When registers are short, the assembler rereads the thread index inside hot loops, which is slow. A kernel that
+// defines PINNED_LANE takes it through a shuffle, which is never repeated.
 DEVICE int lane() {
   int index = threadIdx.x % 32;
+#ifdef PINNED_LANE
   asm("shfl.sync.idx.b32 %0, %0, %0, 31, 0xffffffff;" : "+r"(index));
   __builtin_assume(index >= 0 && index < 32);
+#endif
   return index;
 }
 

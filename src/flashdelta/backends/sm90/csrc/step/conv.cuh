@@ -4,115 +4,128 @@
 #include "locate.cuh"
 #include "shared.cuh"
 
-// The first of the convolution's channels for this warp's head of q, k or v.
-DEVICE int first_channel(const Params& params, const Place& place) {
-  return (place.warp * params.key_heads + (place.warp < 2 ? place.key_head : place.head)) * kDim;
+constexpr int kWidth = kWindow + 1;
+
+// The first of this lane's channels, counted as the convolution counts them.
+DEVICE u32 first_channel(const Params& params, const Place& place) {
+  return (place.warp * params.key_heads + (place.warp < 2 ? place.key_head : place.head)) * kDim + 4 * lane();
 }
 
-template <class T> DEVICE T* window_at(T* history, const HistoryStrides& strides, int slot, int channel) {
-  return history + slot * strides.slot + channel * strides.channel;
+DEVICE History* recorded_input(const Params& params, const Row& row, u32 record, u32 channel) {
+  return params.journal_inputs + (u64(u32(row.home)) * params.capacity + record) * params.channels + channel;
 }
 
-DEVICE History* recorded_input(const Params& params, const Row& row, int record, int channel) {
-  return params.journal_inputs + (i64(row.home) * params.capacity + record) * params.channels() + channel;
-}
+struct Taps {
+  Narrow<Tap> weights[kWidth];  // by channel, then by tap
+  Narrow<ConvBias> biases;
+};
 
-// Slides along a row's tokens.
-class Convolution {
- public:
-  DEVICE Convolution(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
-    if constexpr (kConv) {
-      const int channel = first_channel(params, place);
-      const auto* weights = reinterpret_cast<const Narrow<Tap>*>(params.conv_weight + (channel + 4 * lane()) * kWidth);
+DEVICE Taps fetch_taps(const Params& params, const Place& place) {
+  Taps taps = {};
+  const u32 channel = first_channel(params, place);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) weights_[i] = weights[i].widen();
-      bias_ = params.conv_bias ? gather_channels(params.conv_bias + channel) : Quad{};
-      if (batch.first == 0) {
-        load_window(params, row, channel);
-      } else {
+  for (int i = 0; i < kWidth; ++i) taps.weights[i] = reinterpret_cast<const Narrow<Tap>*>(params.conv_weight + channel * kWidth)[i];
+  if (params.conv_bias) taps.biases = *reinterpret_cast<const Narrow<ConvBias>*>(params.conv_bias + channel);
+  return taps;
+}
+
+// The inputs before the row. The newest are those on the journal's path, and the pool has the rest.
+DEVICE void load_window(const Params& params, const Place& place, const Row& row, Shared& shared) {
+  const HistoryStrides& strides = params.history_strides;
+  const u32 channel = first_channel(params, place);
+  History window[kWindow][4] = {};
+  if (params.history && row.history >= 0) {
+    const History* entry = params.history + strides(row.history, channel, row.history_offset + kWindow);
+    u64 path = row.path;
 #pragma unroll
-        for (int i = 0; i < kWindow; ++i) window_[i] = shared.tokens[(kBatch - kWindow + i) % kBatch].inputs[place.warp][lane()].widen();
-      }
+    for (int i = kWindow - 1; i >= 0; --i) {
+      const bool is_recorded = kJournal && path;
+      const int newest = 63 - __clzll(path | 1);
+      const History* input = is_recorded ? recorded_input(params, row, newest, channel) : entry -= strides.entry;
+      path &= ~(u64(1) << newest);
+#pragma unroll
+      for (int c = 0; c < 4; ++c, input += is_recorded ? 1 : strides.channel) window[i][c] = *input;
     }
   }
-
-  DEVICE void keep_window(const Place& place, Shared& shared) const {
 #pragma unroll
-    for (int i = 0; kConv && i < kWindow; ++i) shared.earlier[place.warp][i].own() = window_[i];
+  for (int i = 0; i < kWindow; ++i)
+    shared.earlier[place.warp][i].own() = Quad::of([&](int c) { return to_float(window[i][c]); });
+}
+
+DEVICE Quad input_at(const Place& place, Shared& shared, int step) {
+  return step < 0 ? shared.earlier[place.warp][kWindow + step].own() : shared.tokens[step].inputs[place.warp][lane()].widen();
+}
+
+// Makes the end of a full batch the next one's window.
+DEVICE void slide_window(const Place& place, Shared& shared) {
+#pragma unroll
+  for (int i = 0; kConv && i < kWindow; ++i)
+    if (place.warp < 3) shared.earlier[place.warp][i].own() = input_at(place, shared, kBatch - kWindow + i);
+}
+
+// Slides along a batch.
+class Convolution {
+ public:
+  DEVICE Convolution(const Taps& taps, const Place& place, Shared& shared) : taps_(taps) {
+#pragma unroll
+    for (int i = 0; kConv && i < kWindow; ++i) window_[i] = input_at(place, shared, i - kWindow);
   }
 
   DEVICE Quad operator()(const Quad& input) {
     if constexpr (!kConv) return input;
+    window_[kWindow] = input;
     const Quad output = Quad::of([&](int channel) {
-      float total = bias_.at[channel];
+      float total = taps_.biases.widen().at[channel];
 #pragma unroll
-      for (int tap = 0; tap < kWidth; ++tap) {
-        const int weight = channel * kWidth + tap;
-        total = fmaf(weights_[weight / 4].at[weight % 4], (tap < kWindow ? window_[tap % kWindow] : input).at[channel], total);
-      }
+      for (int tap = 0, weight = channel * kWidth; tap < kWidth; ++tap, ++weight)
+        total = fmaf(taps_.weights[weight / 4].widen().at[weight % 4], window_[tap].at[channel], total);
       return total * sigmoid(total);
     });
 #pragma unroll
-    for (int i = 0; i < kWindow; ++i) window_[i] = i + 1 < kWindow ? window_[(i + 1) % kWindow] : input;
+    for (int i = 0; i < kWindow; ++i) window_[i] = window_[i + 1];
     return output;
   }
 
  private:
-  static constexpr int kWidth = kWindow + 1;
-
-  // The newest inputs are those on the journal's path, and the pool has the rest.
-  DEVICE void load_window(const Params& params, const Row& row, int channel) {
-    const HistoryStrides& strides = params.history_strides;
-    u64 path = row.path;
-    int entry = row.history_offset + kWindow;
-#pragma unroll
-    for (int i = kWindow - 1; i >= 0; --i) {
-      const History* input = nullptr;
-      i64 stride = strides.channel;
-      if (kJournal && path) {
-        const int newest = 63 - __clzll(path);
-        input = recorded_input(params, row, newest, channel), stride = 1, path ^= u64(1) << newest;
-      } else if (params.history && row.history >= 0) {
-        input = window_at(params.history, strides, row.history, channel) + --entry * strides.entry;
-      }
-      window_[i] = input ? gather_channels(input, stride) : Quad{};
-    }
-  }
-
-  Quad weights_[kWidth], bias_, window_[kWindow];
+  const Taps& taps_;
+  Quad window_[kWidth];
 };
 
-// One block of each head writes for v, and one of each key head for q and k.
-DEVICE void save_inputs(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
-  if constexpr (kConv) {
-    const bool is_first_of_group = place.head * params.key_heads == place.key_head * params.heads;
-    if (!params.history || place.share > 0 || place.warp > 2 || (place.warp < 2 && !is_first_of_group)) return;
-    const int channel = first_channel(params, place);
-    const auto input = [&](int step) {
-      return step < 0 ? shared.earlier[place.warp][kWindow + step].own() : shared.tokens[step].inputs[place.warp][lane()].widen();
-    };
-    const auto store_window = [&](auto* window, const HistoryStrides& strides, int last) {
+template <class T> DEVICE void store_entry(T* entry, const HistoryStrides& strides, const Quad& input) {
 #pragma unroll
-      for (int i = 0; i < kWindow; ++i) scatter_channels(window + i * strides.entry, strides.channel, input(last + 1 - kWindow + i));
-    };
+  for (int c = 0; c < 4; ++c, entry += strides.channel) *entry = from_float<T>(input.at[c]);
+}
 
-    const HistoryStrides& strides = params.history_strides;
-    if (row.target >= 0 && (kVerify ? batch.first == 0 : batch.first + batch.count == row.length))
-      store_window(window_at(params.history, strides, row.target, channel), strides, kVerify ? -1 : batch.count - 1);
-    if constexpr (kJournal) {
-      for (int step = 0; step < batch.count && row.first_record >= 0; ++step)
-        store_channels(recorded_input(params, row, row.first_record + batch.first + step, channel), input(step));
-    } else if (kVerify && params.rolling) {
-      History* entries = window_at(params.history, strides, row.home, channel) + (batch.first + kWindow - 1) * strides.entry;
-      for (int step = batch.first || !batch.count ? 0 : 1 - kWindow; step < batch.count; ++step)
-        scatter_channels(entries + step * strides.entry, strides.channel, input(step));
-    } else if (kSnapshots && params.snapshot_history) {
+// The window that ends at a step of the batch.
+template <class T> DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& place, Shared& shared, int last) {
+#pragma unroll
+  for (int i = 1 - kWindow; i <= 0; ++i, entry += strides.entry) store_entry(entry, strides, input_at(place, shared, last + i));
+}
+
+// One block of each head writes for v, and one of each key head for q and k: the last, as the first has the norm.
+DEVICE void save_inputs(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
+                        bool is_last) {
+  if (!kConv || !params.history || place.warp > 2) return;
+  if (place.warp < 2 ? blockIdx.x != gridDim.x - 1 : place.share != kShares - 1) return;
+  const u32 channel = first_channel(params, place);
+  const HistoryStrides& strides = params.history_strides;
+  if (row.target >= 0 && (kVerify ? batch.first == 0 : is_last))
+    store_window(params.history + strides(row.target, channel, 0), strides, place, shared, kVerify ? -1 : batch.count - 1);
+
+  const bool rolls = kVerify && kRolling;
+#pragma unroll 1
+  for (int step = rolls && batch.first == 0 && batch.count > 0 ? 1 - kWindow : 0; step < batch.count; ++step) {
+    if (kJournal && row.first_record >= 0) {
+      History* input = recorded_input(params, row, row.first_record + batch.first + step, channel);
+      *reinterpret_cast<Narrow<History>*>(input) = Narrow<History>::of(input_at(place, shared, step));
+    } else if (rolls) {
+      History* entry = params.history + strides(row.home, channel, batch.first + step + kWindow - 1);
+      store_entry(entry, strides, input_at(place, shared, step));
+    } else if (kSnapshots && shared.tokens[step].snapshot.place >= 0) {
+      const auto [saved_place, column] = shared.tokens[step].snapshot;
       const HistoryStrides& saved = params.saved_history_strides;
-      for (int step = 0; step < batch.count; ++step) {
-        const Token& token = shared.tokens[step];
-        SavedHistory* window = window_at(params.snapshot_history, saved, token.snapshot_place, channel);
-        if (token.snapshot_place >= 0) store_window(window + token.snapshot_column * saved.column, saved, step);
-      }
+      SavedHistory* window = params.snapshot_history + saved(saved_place, channel, 0) + u64(column) * saved.column;
+      store_window(window, saved, place, shared, step);
     }
   }
 }

@@ -8,7 +8,7 @@
 constexpr int kRecordFloats = 2 * kDim + (kChannelDecay ? kDim : 4);
 
 DEVICE float* record_at(const Params& params, const Place& place, const Row& row, int index) {
-  return params.records + ((i64(row.home) * params.heads + place.head) * params.capacity + index) * kRecordFloats;
+  return params.records + ((u64(u32(row.home)) * params.heads + place.head) * params.capacity + u32(index)) * kRecordFloats;
 }
 
 // Starts to copy the oldest records on a path, takes them off it, and returns their number.
@@ -27,7 +27,9 @@ DEVICE int fetch_records(const Params& params, const Place& place, const Row& ro
 }
 
 DEVICE void activate_records(const Place& place, Shared& shared, int count) {
-  if constexpr (kJournal) await_copies();
+  if (!kJournal) return;
+  await_copies();
+#pragma unroll 1
   for (int index = place.warp; index < count && (kChannelDecay || lane() == 0); index += kWarps) {
     Quad& decay = shared.records[index].decay.own();
     decay = decay.map([](float x) { return encode_decay(x); });
@@ -37,9 +39,10 @@ DEVICE void activate_records(const Place& place, Shared& shared, int count) {
 // The keys and decays, which all of a head's blocks hold. Each block writes the updates of its own rows.
 DEVICE void write_records(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
   if (!kJournal || row.first_record < 0 || place.share != kShares - 1) return;
+#pragma unroll 1
   for (int step = place.warp; step < batch.count; step += kWarps) {
     float* stored = record_at(params, place, row, row.first_record + batch.first + step);
-    store_channels(stored, shared.tokens[step].key.own());
+    store_channels(stored, shared.tokens[step].key().own());
     if constexpr (kChannelDecay) store_channels(stored + 2 * kDim, shared.tokens[step].log2_decay.own());
     else if (lane() == 0) stored[2 * kDim] = shared.tokens[step].log2_decay[0];
   }

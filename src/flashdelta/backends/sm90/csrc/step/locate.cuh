@@ -16,52 +16,65 @@ struct Row {
 
 struct Span { int first, start, end; bool valid; };
 
+// A value that does not fit an int becomes one that is out of every range.
+template <class T> DEVICE int narrow_index(T index) { return index == int(index) ? int(index) : index < 0 ? -1 : 0x7fffffff; }
+
 // Rows' spans [first, end) partition the tokens whatever the offsets hold. One more row takes the trailing padding.
 DEVICE Span span_of(const Params& params, int row) {
-  if (kOneToken) return {row, row, row + (row < params.rows), row < params.rows};
-  if (!params.cu_seqlens) {
-    const int start = min(row, params.rows) * params.row_length;
-    return {start, start, min(row + 1, params.rows) * params.row_length, row < params.rows};
-  }
+  if (kOneToken) return {row, row, row + 1, true};
+  if (!kHas<Offset>) return {row * params.row_length, row * params.row_length, (row + 1) * params.row_length, true};
   const auto offsets = [&](int index) {
-    const int start = params.offsets_layout(params.cu_seqlens, min(index, params.rows));
-    const int end = params.offsets_layout(params.cu_seqlens, min(index + 1, params.rows));
-    const bool in_range = index < params.rows && 0 <= start && start <= end && end <= params.tokens;
-    return Span{0, in_range ? start : 0, in_range ? end : 0, in_range};
+    const Offset start = params.cu_seqlens[params.offset_strides(min(index, params.rows))];
+    const Offset end = params.cu_seqlens[params.offset_strides(min(index + 1, params.rows))];
+    const bool in_range = (index < params.rows) & (0 <= start) & (start <= end) & (end <= params.tokens);
+    return Span{0, in_range ? int(start) : 0, in_range ? int(end) : 0, in_range};
   };
+  const auto earlier_end = [&](int index) { return offsets(index).end * (index < row); };
   const Span own = offsets(row);
-  int first = 0;
-#pragma unroll 2
-  for (int earlier = lane(); earlier < row; earlier += 32) first = max(first, offsets(earlier).end);
+  int first = max(earlier_end(lane()), earlier_end(32 + lane()));
+#pragma unroll 1
+  for (int block = 64; block < row; block += 64)
+    first = max(first, max(earlier_end(block + lane()), earlier_end(block + 32 + lane())));
   first = __reduce_max_sync(kAllLanes, first);
   return {first, own.start, row == params.rows ? params.tokens : max(first, own.end), own.valid && own.start >= first};
 }
 
-DEVICE i64* marks_of(const Params& params, const Place& place, int slot) {
-  return params.marks + (i64(slot) * params.heads + place.head) * (1 + params.capacity);
+// A row's indices as they were loaded. Lanes hold a whole row of a slot table, so no load waits for `accepted`.
+struct Indices {
+  Slot columns[2];
+  WriteSlot write_slot;
+  Accepted accepted;
+  bool has_state = true;
+};
+
+DEVICE Indices fetch_indices(const Params& params, const Place& place) {
+  Indices x = {};
+  if (kHas<Offset> && place.row == params.rows) return x;
+#pragma unroll
+  for (int half = 0; kHas<Slot> && half < 1 + kTable; ++half)
+    x.columns[half] = params.slots[params.slot_strides(place.row, kTable ? min(32 * half + lane(), params.table_width - 1) : 0)];
+  if (kHas<WriteSlot>) x.write_slot = params.write_slots[params.write_slot_strides(place.row)];
+  if (kHas<Accepted>) x.accepted = params.accepted[params.accepted_strides(place.row)];
+  if (params.has_state) x.has_state = params.has_state[params.has_state_strides(place.row)];
+  return x;
 }
 
-DEVICE Row locate(const Params& params, const Place& place) {
-  // Lanes fetch a whole row of the slot table, so that no load of an index has to wait for another.
-  const int index = min(place.row, params.rows - 1), width = params.table_width;
-  int columns[2] = {index, index}, accepted = width > 0, target = 0;
-  bool resumes = true, ok = place.row < params.rows;
-  if (ok) {
-    if (params.slots) columns[0] = params.slots_layout(params.slots, index, lane() < width ? lane() : 0);
-    if (32 + lane() < width) columns[1] = params.slots_layout(params.slots, index, 32 + lane());
-    if (params.accepted) accepted = params.accepted_layout(params.accepted, index);
-    if (params.write_slots) target = params.write_slots_layout(params.write_slots, index);
-    if (params.has_state) resumes = params.has_state[index * params.has_state_stride];
-  }
-  auto [first, start, end, valid] = span_of(params, place.row);
+DEVICE i64* marks_of(const Params& params, const Place& place, u32 slot) {
+  return params.marks + (u64(slot) * params.heads + place.head) * (1 + params.capacity);
+}
 
-  const auto is_live = [&](int slot) { return slot >= params.first_live_slot && slot < params.slot_count; };
-  const int home = from_lane(columns[0], 0);
-  const int slot = width ? from_lane(accepted > 32 ? columns[1] : columns[0], accepted - 1) : home;
-  if (!params.write_slots) target = home;
-  ok &= is_live(slot) & (!width | ((accepted >= 1) & (accepted <= width)));
-  ok &= (!params.rolling | is_live(home)) & (kVerify | (target < params.slot_count));
-  resumes &= ok;
+DEVICE Row locate(const Params& params, const Place& place, const Indices& x, const Span& span) {
+  auto [first, start, end, valid] = span;
+  const int accepted = kHas<Accepted> ? narrow_index(x.accepted) : kTable;
+  const int column = kHas<Slot> ? narrow_index(x.columns[0]) : place.row;
+  const int home = kTable ? from_lane(column, 0) : column;
+  const int slot = kTable ? from_lane(accepted > 32 ? narrow_index(x.columns[1]) : column, accepted - 1) : column;
+  int target = kHas<WriteSlot> ? narrow_index(x.write_slot) : home;
+
+  const auto is_live = [&](int slot) { return (slot >= params.first_live_slot) & (slot < params.slot_count); };
+  bool ok = (place.row < params.rows) & is_live(slot) & (!kTable | ((accepted >= 1) & (accepted <= params.table_width)));
+  ok &= (!kRolling | is_live(home)) & (kVerify | (target < params.slot_count));
+  const bool resumes = ok & x.has_state;
   valid &= !kVerify | (end - start <= params.longest_row);
 
   u64 path = 0;
@@ -70,10 +83,10 @@ DEVICE Row locate(const Params& params, const Place& place) {
   if constexpr (kJournal) {
     const i64* marks = marks_of(params, place, resumes ? home : 0);
     const int pending = resumes ? marks[0] : 0;
-    const u64 lineage = resumes && accepted > 0 && accepted <= params.capacity ? marks[accepted] : 0;
+    const u64 lineage = resumes && accepted > 0 && accepted <= int(params.capacity) ? marks[accepted] : 0;
     valid &= (pending >= 0) | ((accepted >= 0) & (accepted <= -pending));
     path = pending < 0 ? lineage : (u64(1) << pending) - 1;
-    stores = !resumes | (kVerify ? path != 0 : (pending < 0) | (pending + end - start >= params.capacity));
+    stores = !resumes | (kVerify ? path != 0 : (pending < 0) | (pending + end - start >= int(params.capacity)));
     first_record = kVerify ? 0 : stores ? -1 : pending;
   }
 
@@ -81,16 +94,16 @@ DEVICE Row locate(const Params& params, const Place& place) {
   if (!live) start = end;
   // Without a pool the target is fresh memory, so even a row with bad offsets passes its state on.
   if (!stores | (params.pooled & !live)) target = -1;
-  const int source = resumes ? slot : -1, history = resumes && params.rolling ? home : source;
-  return {first, start, end - start, live, home, source, target, history, params.rolling ? accepted - 1 : 0, path, first_record};
+  const int source = resumes ? slot : -1, history = resumes && kRolling ? home : source;
+  return {first, start, end - start, live, home, source, target, history, kRolling ? accepted - 1 : 0, path, first_record};
 }
 
 // The slot or buffer row, or else -1, and the column that take what is saved after a step.
 struct SnapshotPlace { int place, column; };
 
-DEVICE SnapshotPlace snapshot_place(const Params& params, const Place& place, const Row& row, int step) {
+DEVICE SnapshotPlace snapshot_place(const Params& params, const Place& place, const Row& row, int step, SnapshotSlot listed) {
   const int column = params.newest_first ? row.length - 1 - step : step;
-  const int at = params.snapshot_slots ? params.snapshot_slots_layout(params.snapshot_slots, place.row, step) : place.row;
-  const bool is_saved = at >= params.first_snapshot_slot && at < params.snapshot_slot_count && column < params.snapshot_columns;
-  return {is_saved ? at : -1, column};
+  const int at = kHas<SnapshotSlot> ? narrow_index(listed) : place.row;
+  const bool is_live = at >= params.first_snapshot_slot && at < params.snapshot_slot_count;
+  return {is_live && column < params.snapshot_columns ? at : -1, column};
 }

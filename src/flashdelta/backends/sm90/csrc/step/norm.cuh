@@ -14,20 +14,21 @@ DEVICE void zero_padding(const Params& params, const Place& place, const Row& ro
     store_channels(output_at(params, place, token), Quad{});
 }
 
-DEVICE void fetch_norm_inputs(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
+DEVICE void fetch_norm_inputs(const Params& params, const Place& place, Shared& shared, const Batch& batch) {
   if (!kNorm || place.share > 0) return;
   fetch_channels(&shared.norm_weight[place.warp].own(), params.norm_weight);
+#pragma unroll 1
   for (int step = place.warp; step < batch.count; step += kWarps)
-    fetch_channels(&shared.tokens[step].gate.own(), params.norm_gate + params.gate_strides(row.start + batch.first + step, place.head));
+    fetch_channels(&shared.tokens[step].gate.own(), params.norm_gate + params.gate_strides(batch.token + step, place.head));
 }
 
 DEVICE void emit(const Params& params, const Place& place, Shared& shared, int token, int step, int value, float output) {
   if constexpr (!kNorm) output_at(params, place, token)[value] = from_float<Output>(output);
   else if constexpr (kShares == 1) shared.tokens[step].output[value] = output;
-  else send(shared.tokens[step].output[value], output, shared.outputs_landed, rank_in_cluster() - place.share);
+  else send(shared.tokens[step].output[value], output, shared.outputs_landed, kConv ? blockIdx.x - place.share : 0);
 }
 
-DEVICE void finish_norm(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch, int lap) {
+DEVICE void finish_norm(const Params& params, const Place& place, Shared& shared, const Batch& batch, int lap) {
   if (!kNorm || place.share > 0) return;
   await_copies();
   if constexpr (kShares == 1) {
@@ -37,11 +38,12 @@ DEVICE void finish_norm(const Params& params, const Place& place, const Row& row
     wait(shared.outputs_landed, lap % 2);
   }
   const Quad weight = fetched<NormWeight>(&shared.norm_weight[place.warp].own());
+#pragma unroll 1
   for (int step = place.warp; step < batch.count; step += kWarps) {
     Token& token = shared.tokens[step];
     const Quad raw = token.output.own();
     const Quad gate = fetched<NormGate>(&token.gate.own()).map([&](float z) { return sigmoid(z) * (params.norm_silu ? z : 1.f); });
     const float scale = fast_rsqrt(warp_sum(raw.dot(raw)) * (1.f / kDim) + params.norm_eps);
-    store_channels(output_at(params, place, row.start + batch.first + step), raw * scale * weight * gate);
+    store_channels(output_at(params, place, batch.token + step), raw * scale * weight * gate);
   }
 }

@@ -9,9 +9,21 @@ using History = HISTORY;
 using SavedHistory = SAVED_HISTORY;
 using NormWeight = NORM_WEIGHT;
 using NormGate = NORM_GATE;
+using Stride = STRIDE;
+
+// An index tensor that a call lacks has the type `Absent`.
+enum Absent {};
+template <class T> constexpr bool kHas = !kSame<T, Absent>;
+using Offset = OFFSET;
+using Slot = SLOT;
+using WriteSlot = WRITE_SLOT;
+using Accepted = ACCEPTED;
+using SnapshotSlot = SNAPSHOT_SLOT;
 
 constexpr bool kVerify = VERIFY;
 constexpr bool kOneToken = ONE_TOKEN;
+constexpr bool kTable = TABLE;
+constexpr bool kRolling = ROLLING;
 constexpr bool kJournal = JOURNAL;
 constexpr bool kNorm = NORM;
 constexpr bool kConv = CONV_WIDTH > 0;
@@ -23,23 +35,24 @@ constexpr int kWarps = WARPS;
 constexpr int kRows = kDim / kShares / kWarps / 4;
 constexpr int kResidentBlocks = RESIDENT / kWarps;
 constexpr bool kClustered = kConv || (kShares > 1 && (kJournal || kNorm));
+constexpr bool kSendsOutputs = kNorm && kShares > 1;
 
-// The layout of an int32 or int64 tensor of one or two axes, in bytes.
-struct Indices {
-  i64 row_stride, column_stride, itemsize;
+// Strides are in elements, by token, slot or row and then by head or column. `Stride` is u32 where they all fit,
+// which makes each term one instruction.
+struct ShortStrides {
+  Stride outer, inner;
+  DEVICE u64 operator()(u32 at_outer, u32 at_inner = 0) const { return u64(at_outer) * outer + u64(at_inner) * inner; }
+};
 
-  // Values that do not fit an int become the nearest that does, which is out of every range.
-  DEVICE int operator()(const char* base, int row, int column = 0) const {
-    const char* at = base + row * row_stride + column * column_stride;
-    if (itemsize == 4) return *reinterpret_cast<const int*>(at);
-    return int(max(min(*reinterpret_cast<const i64*>(at), i64(0x7fffffff)), i64(-1)));
+struct HistoryStrides {
+  Stride slot, channel, entry, column;
+  DEVICE u64 operator()(u32 at_slot, u32 at_channel, u32 at_entry) const {
+    return u64(at_slot) * slot + u64(at_channel) * channel + u64(at_entry) * entry;
   }
 };
 
-struct HistoryStrides { i64 slot, channel, entry, column; };
-
 struct Params {
-  const Input *q, *k, *v;
+  const Input* vectors[3];  // q, k and v
   const Gate* g;
   const Beta* beta;
   const Write* w;
@@ -48,7 +61,11 @@ struct Params {
   Target* target;
   const Rate* A_log;
   const Bias* dt_bias;
-  const char *cu_seqlens, *slots, *write_slots, *accepted, *snapshot_slots;
+  const Offset* cu_seqlens;
+  const Slot* slots;
+  const WriteSlot* write_slots;
+  const Accepted* accepted;
+  const SnapshotSlot* snapshot_slots;
   const bool* has_state;
   const Tap* conv_weight;
   const ConvBias* conv_bias;
@@ -61,31 +78,30 @@ struct Params {
   i64* marks;
   History* journal_inputs;
 
-  Strides q_strides, k_strides, v_strides, g_strides, beta_strides, w_strides, out_strides, gate_strides;
-  Strides source_strides, target_strides, snapshot_strides;
-  i64 snapshot_column_stride, has_state_stride;
+  ShortStrides vector_strides[3], g_strides, beta_strides, w_strides, out_strides, gate_strides;
+  ShortStrides source_strides, target_strides, offset_strides, slot_strides, write_slot_strides, accepted_strides;
+  ShortStrides snapshot_slot_strides, has_state_strides, snapshot_strides;
+  Stride snapshot_column_stride;
   HistoryStrides history_strides, saved_history_strides;
-  Indices offsets_layout, slots_layout, write_slots_layout, accepted_layout, snapshot_slots_layout;
 
-  int rows, tokens, row_length, longest_row, key_heads, heads, first_live_slot, slot_count, table_width;
-  int snapshot_columns, first_snapshot_slot, snapshot_slot_count, capacity;
-  int pooled, rolling, newest_first, staged, norm_silu;
+  int first_row, early_rows, rows, tokens, row_length, longest_row, first_live_slot, slot_count, table_width;
+  int snapshot_columns, first_snapshot_slot, snapshot_slot_count, pooled, newest_first, staged, norm_silu;
+  u32 key_heads, heads, group, channels, capacity;
   float norm_eps;
   Scalars scalars;
-
-  DEVICE int channels() const { return (2 * key_heads + heads) * kDim; }
 };
 
-// Where a thread is in the grid. Rows take two axes, because one holds only 65,535.
+// Where a thread is. The grid's axes are the shares of a key head's value heads, the key heads, and the rows.
 struct Place {
-  int row, key_head, head, share, warp;
+  int row;
+  u32 key_head, head, share, warp;
 
   DEVICE explicit Place(const Params& params)
-      : row(blockIdx.y + blockIdx.z * gridDim.y),
-        key_head(blockIdx.x / kShares / u32(params.heads / params.key_heads)),
-        head(blockIdx.x / kShares),
+      : row(params.first_row + blockIdx.z),
+        key_head(blockIdx.y),
+        head(blockIdx.y * params.group + blockIdx.x / kShares),
         share(blockIdx.x % kShares),
         warp(from_lane(threadIdx.x / 32, 0)) {}
 
-  DEVICE int first_value() const { return ((share * kWarps + warp) * 4 + lane() / 8) * kRows; }
+  DEVICE u32 first_value() const { return (share * kWarps * 4 + threadIdx.x / 8) * kRows; }
 };

@@ -24,7 +24,8 @@ template <bool kPresent> DEVICE void decay_state(State& state, const KeyCells<kP
   if constexpr (kChannelDecay) {
     for_each_entry(state, [&](float& entry, int, int quad, int i) {
       const float encoded = decay.held(quad).at[i];
-      entry = fmaf(entry, encoded, entry * float(is_slow(encoded)));
+      const float one_if_slow = __uint_as_float(int(__float_as_uint(encoded)) >> 31 & __float_as_uint(1.f));
+      entry = fmaf(entry, encoded, entry * one_if_slow);
     });
   } else if (const float encoded = decay.cells[0].at[0]; is_slow(encoded)) {
     for_each_entry(state, [&](float& entry, int, int, int) { entry = fmaf(entry, encoded, entry); });
@@ -59,7 +60,7 @@ DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updat
 
 DEVICE void fold(State& state, const Place& place, Shared& shared, int records) {
 #pragma unroll 1
-  for (int index = 0; index < records; ++index) {
+  for (int index = 0; kJournal && index < records; ++index) {
     Record& record = shared.records[index];
     float updates[kRows];
 #pragma unroll
@@ -77,18 +78,18 @@ DEVICE void run_tokens(State& state, const Params& params, const Place& place, c
     Token& token = shared.tokens[step];
     decay_state(state, token.decay);
     const float erased = read_state(state, [&](int quad) {
-      return kChannelGates ? token.key.held(quad) * token.erase.held(quad) : token.key.held(quad);
+      return kChannelGates ? token.key().held(quad) * token.erase.held(quad) : token.key().held(quad);
     });
-    const float update = kChannelGates ? token.write[value] * token.value[value] - erased : token.strength * (token.value[value] - erased);
+    const float update = kChannelGates ? token.write[value] * token.value(value) - erased : token.strength * (token.value(value) - erased);
     float updates[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) updates[r] = kRows == 1 ? update : from_lane(update, lane() / 8 * 8 + r * kLanesPerRow);
-    write_state(state, token.key, updates);
+    write_state(state, token.key(), updates);
 
-    const float output = read_state(state, [&](int quad) { return token.query.held(quad); });
-    if (speaks_for_row) emit(params, place, shared, row.start + batch.first + step, step, value, output);
+    const float output = read_state(state, [&](int quad) { return token.query().held(quad); });
+    if (speaks_for_row) emit(params, place, shared, batch.token + step, step, value, output);
     if (kJournal && row.first_record >= 0 && speaks_for_row)
       record_at(params, place, row, row.first_record + batch.first + step)[kDim + value] = update;
-    store_snapshot(state, params, place, token);
+    store_snapshot(state, params, place, token.snapshot);
   }
 }

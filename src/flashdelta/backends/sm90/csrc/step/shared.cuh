@@ -1,6 +1,7 @@
 // Shared memory: a batch of tokens, activated once for the whole block, and a batch of the journal's records.
 #pragma once
 
+#include "locate.cuh"
 #include "vector.cuh"
 
 // A vector over a head's channels. One that is absent from a variant takes almost no room.
@@ -13,16 +14,16 @@ template <bool kPresent = true> struct Cells {
 // A thread's 16 keys are runs of 16 bytes of a stored state. Vectors over keys are ordered to match, so that a row's
 // eight lanes read neighbouring cells.
 constexpr int kRunQuads = 4 / sizeof(Target);
+DEVICE int key_cell() { return kRunQuads == 1 ? lane() : lane() / 16 * 16 + lane() % 2 * 8 + lane() % 16 / 2; }
 
 template <bool kPresent = true> struct KeyCells {
   Quad cells[kPresent ? 32 : 1];
-  DEVICE Quad& own() { return cells[kRunQuads == 1 ? lane() : lane() / 16 * 16 + lane() % 2 * 8 + lane() % 16 / 2]; }
+  DEVICE Quad& own() { return cells[key_cell()]; }
   DEVICE Quad held(int quad) const { return cells[8 * quad + lane() % 8]; }
 };
 
 struct Token {
-  KeyCells<> key, query;
-  Cells<> value;
+  KeyCells<> vectors[3];  // q, k and v. The last is in plain order.
   KeyCells<kChannelDecay> decay;  // a scalar decay takes the first cell
   KeyCells<kChannelGates> erase;
   Cells<kChannelGates> write;
@@ -30,7 +31,11 @@ struct Token {
   Cells<kNorm> output, gate;
   Narrow<Input> inputs[kConv ? 3 : 1][kConv ? 32 : 1];  // q, k and v before the convolution
   float strength;
-  int snapshot_place, snapshot_column;
+  SnapshotPlace snapshot;
+
+  DEVICE KeyCells<>& query() { return vectors[0]; }
+  DEVICE KeyCells<>& key() { return vectors[1]; }
+  DEVICE float value(int channel) const { return reinterpret_cast<const float*>(&vectors[2])[channel]; }
 };
 
 struct Record {
@@ -53,4 +58,4 @@ struct Shared {
   Barrier outputs_landed;
 };
 
-struct Batch { int first, count; };
+struct Batch { int token, first, count; };  // `first` counts from the start of the row

@@ -21,6 +21,19 @@ template <class T, class F> DEVICE void for_each_run(T* matrix, const Place& pla
   }
 }
 
+// While the previous kernel still runs, starts the state on its way to the L2. That kernel may yet change the
+// indices, but a wrong guess costs only bandwidth.
+DEVICE void guess_state(const Params& params, const Place& place) {
+  if (!kAlignedStates || place.row >= params.early_rows || threadIdx.x != 32 * kWarps - 1) return;
+  int column = 0, slot = place.row;
+  if constexpr (kTable && kHas<Accepted>) column = load_uncached(params.accepted + params.accepted_strides(place.row)) - 1;
+  if (kTable && u32(column) >= params.table_width) return;
+  if constexpr (kHas<Slot>) slot = load_uncached(params.slots + params.slot_strides(place.row, column));
+  if (u32(slot) >= params.slot_count) return;
+  constexpr int kEntries = kDim * kDim / kShares;
+  prefetch_to_l2(params.source + params.source_strides(slot, place.head) + place.share * kEntries, kEntries * sizeof(Source));
+}
+
 DEVICE StoredState fetch_state(const Params& params, const Place& place, const Row& row) {
   StoredState stored = {};
   if (!params.source || row.source < 0) return stored;
@@ -65,8 +78,8 @@ DEVICE void store_state(const State& state, const Params& params, const Place& p
   if (row.target >= 0) store_matrix(state, params.target + params.target_strides(row.target, place.head), place);
 }
 
-DEVICE void store_snapshot(const State& state, const Params& params, const Place& place, const Token& token) {
-  if (!kSnapshots || token.snapshot_place < 0) return;
-  const i64 head = params.snapshot_strides(params.staged ? place.row : token.snapshot_place, place.head);
-  store_matrix(state, params.snapshots + head + token.snapshot_column * params.snapshot_column_stride, place);
+DEVICE void store_snapshot(const State& state, const Params& params, const Place& place, const SnapshotPlace& saved) {
+  if (!kSnapshots || saved.place < 0) return;
+  const u64 head = params.snapshot_strides(params.staged ? place.row : saved.place, place.head);
+  store_matrix(state, params.snapshots + head + u64(u32(saved.column)) * params.snapshot_column_stride, place);
 }

@@ -1,66 +1,98 @@
 // Brings a batch of tokens into shared memory and activates it. Warps 0 to 2 take q, k and v, and warp 3 the gates.
 //
-// Each lane copies its channels of every token at once, and then rewrites them in place.
+// Each lane copies its channels of every token at once, and later rewrites them in place.
 #pragma once
 
 #include "conv.cuh"
 #include "decay.cuh"
 #include "norm.cuh"
 
-DEVICE void stage_vectors(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
-  const int role = place.warp, head = role < 2 ? place.key_head : place.head;
-  const Strides strides = role == 0 ? params.q_strides : role == 1 ? params.k_strides : params.v_strides;
-  const Input* first = (role == 0 ? params.q : role == 1 ? params.k : params.v) + strides(row.start + batch.first, head);
-  const auto cell = [&](Token& token) { return role == 0 ? &token.query.own() : role == 1 ? &token.key.own() : &token.value.own(); };
-  const auto landing = [&](Token& token) { return kConv ? static_cast<void*>(&token.inputs[role][lane()]) : cell(token); };
+// What goes to registers instead, as it was loaded. A lane takes the scalars of one token.
+struct Fetched {
+  Taps taps;
+  Rate log_rate;
+  Bias biases[4];
+  Gate gate;
+  Beta beta;
+  SnapshotSlot snapshot_slot;
+};
 
-  Convolution convolve(params, place, row, shared, batch);
-  for (int step = 0; step < batch.count; ++step) fetch_channels(landing(shared.tokens[step]), first + step * strides.outer);
-  convolve.keep_window(place, shared);
+DEVICE Quad& cell(Token& token, const Place& place) {
+  return token.vectors[place.warp].cells[place.warp < 2 ? key_cell() : lane()];
+}
+
+DEVICE void* landing(Token& token, const Place& place) {
+  return kConv ? static_cast<void*>(&token.inputs[place.warp][lane()]) : &cell(token, place);
+}
+
+DEVICE Fetched fetch_tokens(const Params& params, const Place& place, Shared& shared, const Batch& batch) {
+  Fetched fetched = {};
+  const u32 head = place.head;
+  if (place.warp < 3) {
+    const ShortStrides strides = params.vector_strides[place.warp];
+    const Input* first = params.vectors[place.warp] + strides(batch.token, place.warp < 2 ? place.key_head : head);
+#pragma unroll 1
+    for (int step = 0; step < batch.count; ++step, first += strides.outer)
+      fetch_channels(landing(shared.tokens[step], place), first);
+    if constexpr (kConv) fetched.taps = fetch_taps(params, place);
+  } else if (place.warp == 3) {
+#pragma unroll 1
+    for (int step = 0; kChannelDecay && step < batch.count; ++step) {
+      Token& token = shared.tokens[step];
+      fetch_channels(&token.decay.own(), params.g + params.g_strides(batch.token + step, head));
+      if constexpr (kChannelGates) {
+        fetch_channels(&token.erase.own(), params.beta + params.beta_strides(batch.token + step, head));
+        fetch_channels(&token.write.own(), params.w + params.w_strides(batch.token + step, head));
+      }
+    }
+    if (params.A_log) fetched.log_rate = params.A_log[head];
+#pragma unroll
+    for (int i = 0; i < (kChannelDecay ? 4 : 1); ++i)
+      if (params.dt_bias) fetched.biases[i] = (params.dt_bias + (kChannelDecay ? head * kDim + 4 * lane() : head))[i];
+    if (lane() < batch.count) {
+      if constexpr (!kChannelDecay) fetched.gate = params.g[params.g_strides(batch.token + lane(), head)];
+      if constexpr (!kChannelGates) fetched.beta = params.beta[params.beta_strides(batch.token + lane(), head)];
+      if constexpr (kHas<SnapshotSlot>)
+        fetched.snapshot_slot = params.snapshot_slots[params.snapshot_slot_strides(place.row, batch.first + lane())];
+    }
+  }
+  fetch_norm_inputs(params, place, shared, batch);
+  return fetched;
+}
+
+template <bool kFirstBatch>
+DEVICE void activate_vectors(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
+                             const Taps& taps) {
+  if constexpr (kConv && kFirstBatch) load_window(params, place, row, shared);
+  Convolution convolve(taps, place, shared);
   await_copies();
-#pragma unroll 3
+#pragma unroll 1
   for (int step = 0; step < batch.count; ++step) {
-    const Quad x = convolve(fetched<Input>(landing(shared.tokens[step])));
+    const Quad x = convolve(fetched<Input>(landing(shared.tokens[step], place)));
     const float norm = params.scalars.inverse_norm(warp_sum(x.dot(x)));
-    *cell(shared.tokens[step]) = x * (role == 0 ? norm * params.scalars.scale : role == 1 ? norm : 1.f);
+    cell(shared.tokens[step], place) = x * (place.warp == 0 ? norm * params.scalars.scale : place.warp == 1 ? norm : 1.f);
   }
 }
 
-DEVICE void stage_gates(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
-  const int first = row.start + batch.first, head = place.head;
-  for (int step = 0; kChannelDecay && step < batch.count; ++step) {
-    Token& token = shared.tokens[step];
-    fetch_channels(&token.decay.own(), params.g + params.g_strides(first + step, head));
-    if constexpr (kChannelGates) {
-      fetch_channels(&token.erase.own(), params.beta + params.beta_strides(first + step, head));
-      fetch_channels(&token.write.own(), params.w + params.w_strides(first + step, head));
-    }
-  }
-  const Rate log_rate = params.A_log ? params.A_log[head] : Rate{};
-  const Bias head_bias = params.dt_bias && !kChannelDecay ? params.dt_bias[head] : Bias{};
-  const Quad biases = params.dt_bias && kChannelDecay ? gather_channels(params.dt_bias + head * kDim) : Quad{};
-
-  // A lane takes each token's scalars.
-  const bool has_token = lane() < batch.count;
-  const Gate gate = has_token && !kChannelDecay ? params.g[params.g_strides(first + lane(), head)] : Gate{};
-  const Beta beta = has_token && !kChannelGates ? params.beta[params.beta_strides(first + lane(), head)] : Beta{};
-  const SnapshotPlace snapshot = has_token && kSnapshots ? snapshot_place(params, place, row, batch.first + lane()) : SnapshotPlace{};
-  const float rate = fast_exp2(kLog2E * to_float(log_rate));
-  if (has_token) {
+DEVICE void activate_gates(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
+                           const Fetched& raw) {
+  const float rate = fast_exp2(kLog2E * to_float(raw.log_rate));
+  if (lane() < batch.count) {
     Token& token = shared.tokens[lane()];
-    token.strength = params.scalars.erase_gate(to_float(beta));
-    token.snapshot_place = snapshot.place, token.snapshot_column = snapshot.column;
+    token.strength = params.scalars.erase_gate(to_float(raw.beta));
+    if constexpr (kSnapshots) token.snapshot = snapshot_place(params, place, row, batch.first + lane(), raw.snapshot_slot);
     if constexpr (!kChannelDecay) {
-      token.log2_decay[0] = log2_decay(params, to_float(gate) + to_float(head_bias), rate);
-      token.decay.cells[0].at[0] = encode_decay(token.log2_decay[0]);
+      const float decay = log2_decay(params, to_float(raw.gate) + to_float(raw.biases[0]), rate);
+      token.log2_decay[0] = decay, token.decay.cells[0].at[0] = encode_decay(decay);
     }
   }
 
   await_copies();
+#pragma unroll 1
   for (int step = 0; kChannelDecay && step < batch.count; ++step) {
     Token& token = shared.tokens[step];
-    const Quad raw = fetched<Gate>(&token.decay.own());
-    const Quad decays = Quad::of([&](int i) { return log2_decay(params, raw.at[i] + biases.at[i], rate); });
+    const Quad gates = fetched<Gate>(&token.decay.own());
+    const Quad decays = Quad::of([&](int i) { return log2_decay(params, gates.at[i] + to_float(raw.biases[i]), rate); });
     token.decay.own() = decays.map([](float x) { return encode_decay(x); });
     if constexpr (kJournal) token.log2_decay.own() = decays;
     if constexpr (kChannelGates) {
@@ -70,8 +102,9 @@ DEVICE void stage_gates(const Params& params, const Place& place, const Row& row
   }
 }
 
-DEVICE void stage_tokens(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
-  fetch_norm_inputs(params, place, row, shared, batch);
-  if (place.warp < 3) stage_vectors(params, place, row, shared, batch);
-  else if (place.warp == 3) stage_gates(params, place, row, shared, batch);
+template <bool kFirstBatch = true>
+DEVICE void activate_tokens(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
+                            const Fetched& raw) {
+  if (place.warp < 3) activate_vectors<kFirstBatch>(params, place, row, shared, batch, raw.taps);
+  else if (place.warp == 3) activate_gates(params, place, row, shared, batch, raw);
 }

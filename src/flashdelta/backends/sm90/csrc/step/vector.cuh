@@ -41,20 +41,9 @@ template <class T> struct alignas(4 * sizeof(T)) Narrow {
 };
 
 // These take the start of a head's 128 channels, and move this lane's four.
-template <class T> DEVICE Quad load_channels(const T* head) { return reinterpret_cast<const Narrow<T>*>(head)[lane()].widen(); }
 template <class T> DEVICE void store_channels(T* head, const Quad& x) { reinterpret_cast<Narrow<T>*>(head)[lane()] = Narrow<T>::of(x); }
 template <class T> DEVICE void fetch_channels(void* cell, const T* head) { copy_async<sizeof(Narrow<T>)>(cell, head + 4 * lane()); }
 template <class T> DEVICE Quad fetched(const void* cell) { return static_cast<const Narrow<T>*>(cell)->widen(); }
-
-// The same where channels may have any stride and alignment.
-template <class T> DEVICE Quad gather_channels(const T* head, i64 stride = 1) {
-  return Quad::of([&](int i) { return to_float(head[(4 * lane() + i) * stride]); });
-}
-
-template <class T> DEVICE void scatter_channels(T* head, i64 stride, const Quad& x) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) head[(4 * lane() + i) * stride] = from_float<T>(x.at[i]);
-}
 
 DEVICE float warp_sum(float x) {
 #pragma unroll
