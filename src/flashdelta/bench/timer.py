@@ -102,7 +102,7 @@ def median(samples: Sequence[Timing]) -> Timing:
 
 
 def time_alone(call: Callable[[], object], device: torch.device) -> Timing:
-    return median(interleave([Sweep([call], device)], seconds=0.1)[0])
+    return median(interleave([Sweep([call], device)], seconds=0.1, min_rounds=1)[0])
 
 
 def wins_and_losses(samples: Sequence[Timing], others: Sequence[Timing]) -> tuple[int, int]:
