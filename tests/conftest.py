@@ -1,6 +1,8 @@
 """Runs each test on every back end that this machine can drive."""
 
+import collections
 import os
+import zlib
 
 import pytest
 import torch
@@ -24,12 +26,15 @@ MARKERS = {
     "gpu": "needs a card, and runs on the GPU back ends only",
     "heavy": "too large for Triton's interpreter and the sync-free torch path on a CPU",
     "emulated": "without a card, also runs on the sm90 back end, in the emulator",
+    "sweep": "costs compiles that few other tests share; leave it out for a quick run on a card",
+    "sampled": "the interpreter runs a sample of its parameters, as the emulator does for every test",
     "also_verify": "`kernel` is a verify too, one that does the work of a decode",
 }
 
 
 def pytest_addoption(parser):
     parser.addoption("--card-only", action="store_true", help="run only the tests that need a card or use one")
+    parser.addoption("--exhaustive", action="store_true", help="run every parameter in the interpreter and emulator")
 
 
 def pytest_configure(config):
@@ -44,7 +49,8 @@ def pytest_runtest_setup(item):
 
 
 def pytest_generate_tests(metafunc):
-    gpu, heavy, emulated, also_verify = (metafunc.definition.get_closest_marker(name) for name in MARKERS)
+    markers = ("gpu", "heavy", "emulated", "also_verify")
+    gpu, heavy, emulated, also_verify = map(metafunc.definition.get_closest_marker, markers)
     if "backend" in metafunc.fixturenames:
         names = [] if gpu else ["torch"] if heavy else ["torch", SYNC_FREE]
         if HAS_CARD or gpu:
@@ -61,15 +67,31 @@ def _is_parametrized(metafunc, name):
     return any(name in (names.replace(" ", "").split(",") if isinstance(names, str) else names) for names in lists)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    dropped = set()
     if config.getoption("--card-only"):
-        config.hook.pytest_deselected(items=[item for item in items if not _uses_the_card(item)])
-        items[:] = filter(_uses_the_card, items)
+        dropped = {item for item in items if not item.get_closest_marker("gpu") and _backend(item) not in GPU_BACKENDS}
+    elif not HAS_CARD and not config.getoption("--exhaustive"):
+        dropped = set(_outside_the_sample(items))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
-def _uses_the_card(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return item.get_closest_marker("gpu") or parameters.get("backend") in GPU_BACKENDS
+def _backend(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def _outside_the_sample(items):
+    """Each slow stand-in for a card runs a test with just one set of parameters, picked by the test's name."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        backend = _backend(item)
+        if backend == "sm90" or (backend == "triton" and item.get_closest_marker("sampled")):
+            groups[item.path, item.originalname, backend, item.callspec.params.get("phase")].append(item)
+    for (_, name, backend, phase), group in groups.items():
+        chosen = zlib.crc32(f"{name} {phase}".encode()) + GPU_BACKENDS.index(backend)
+        yield from (item for index, item in enumerate(group) if index != chosen % len(group))
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,8 @@ from harness import assert_close, same_bits
 
 import flashdelta as fd
 
+pytestmark = pytest.mark.sampled
+
 INT32_MAX = 2**31 - 1
 
 
@@ -52,6 +54,7 @@ def test_null_and_outside_slots_are_skipped(prefill, null_zero):
     prefill.check(with_checkpoints(case, [[-1, 0, 4, 2, INT32_MAX]]))
 
 
+@pytest.mark.sweep
 def test_64_bit_slots_and_positions_are_not_truncated(prefill):
     case = prefill.case(lengths=[48], pool_slots=5)
     slots, positions = (
@@ -68,6 +71,7 @@ def test_only_live_rows_save_checkpoints(prefill):
     prefill.check(with_checkpoints(case, [[4], [5], [6], [7]]))
 
 
+@pytest.mark.sweep
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("rule", "state", "state_dtype", "dtype", "layout"),
@@ -83,11 +87,13 @@ def test_checkpoints_may_have_a_pool_of_their_own(prefill, rule, state, state_dt
     prefill.check(with_checkpoints(case, [[1, 0], [3, 2]], pool_slots=4, dtype=dtype, null_zero=True))
 
 
+@pytest.mark.sweep
 def test_fp32_checkpoints_from_plain_initial_states(prefill):
     case = prefill.case(shape=(2, 35), state="tensor", dtype=torch.float32)
     prefill.check(with_checkpoints(case, [[1, 0], [3, 2]], pool_slots=4))
 
 
+@pytest.mark.sweep
 def test_a_16_bit_checkpoint_does_not_round_the_running_state(prefill):
     case = prefill.case(lengths=[70])
     results = [
@@ -97,6 +103,7 @@ def test_a_16_bit_checkpoint_does_not_round_the_running_state(prefill):
     assert all(map(same_bits, *results))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rule", RULES)
 def test_a_prompt_resumes_from_a_cached_prefix(prefill, rule):
     case = prefill.case(rule, shape=(1, 50), pool_slots=4, **LAYER)

@@ -10,6 +10,8 @@ from harness import assert_close, assert_same_bits, assert_same_buffers, same_bi
 
 import flashdelta as fd
 
+pytestmark = pytest.mark.sampled
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -30,6 +32,7 @@ def test_a_whole_layer_decodes_one_token_a_row(decode, rule):
     decode.check(decode.case(rule, shape=(3,), slots=[2, -1, 0], **LAYER))
 
 
+@pytest.mark.sweep
 @pytest.mark.also_verify
 @pytest.mark.parametrize(
     ("rule", "width", "bias", "channels_last", "dtype", "state_dtype", "history_dtype", "layout"),
@@ -91,6 +94,7 @@ def test_a_row_without_a_state_ignores_a_stale_history(kernel):
     kernel.check(case)
 
 
+@pytest.mark.sweep
 def test_without_a_pool_each_row_starts_from_zeros(kernel):
     kernel.check(kernel.case(shape=(2, kernel.length(19)), state=None, **LAYER))
 
@@ -124,6 +128,7 @@ def test_separate_inputs_and_a_module_s_weight_give_the_same_bits(kernel):
     assert_same_bits(kernel.check(map_tokens(case, torch.Tensor.contiguous) | {"conv": conv}), packed)
 
 
+@pytest.mark.sweep
 def test_weights_may_be_any_view(decode):
     case = decode.case(lengths=[3, 1], **LAYER)
     compact = decode.run(fork(case))
@@ -151,12 +156,14 @@ def test_history_slots_beyond_2_to_the_31_elements(kernel):
     assert same_bits(large, small)
 
 
+@pytest.mark.sweep
 def test_a_call_without_conv_leaves_the_history_alone(kernel):
     case = kernel.case(lengths=[3, 1], conv=4)
     del case["conv"]
     kernel.check(case)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rule", RULES)
 def test_decode_continues_a_prefill(prefill, rule):
     case = prefill.case(rule, shape=(2, 22), **LAYER)

@@ -11,6 +11,8 @@ from programs import views_of
 
 import flashdelta as fd
 
+pytestmark = pytest.mark.sampled
+
 PARTS = ("conv", "norm", "snapshots")
 UNFUSED = fd.Fusions(conv=False, norm=False, snapshots=False)
 TABLE = {"lengths": [3, 0, 1, 2], "slots": slot_table(4, 3), "pool_slots": 13, "accepted": [2, 1, 3, 0]}
@@ -40,6 +42,7 @@ def test_unfused_snapshots_are_byte_identical(verify, destination):
     check_unfused_snapshots(verify, drafts_for(verify, destination))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("rule", "state_dtype"), [("kda", torch.bfloat16), ("gdn2", torch.float16)])
 def test_unfused_16_bit_snapshots_are_byte_identical(verify, rule, state_dtype):
     check_unfused_snapshots(verify, drafts_for(verify, "table", rule, state_dtype=state_dtype))
@@ -61,6 +64,7 @@ def test_a_verify_with_nothing_fused(verify, destination):
     verify.check(drafts_for(verify, destination), fusions=UNFUSED)
 
 
+@pytest.mark.sweep
 @pytest.mark.emulated
 @pytest.mark.parametrize("rule", RULES[:2])
 def test_a_journal_with_nothing_fused(verify, rule):

@@ -23,6 +23,8 @@ from harness import DECODE_TOLERANCE, Backend, Kernel, assert_close, same_bits
 
 import flashdelta as fd
 
+pytestmark = pytest.mark.sampled
+
 
 class Requests:
     """A journal, and checked calls on it with new inputs each time."""
@@ -139,6 +141,7 @@ def test_a_bad_parent_keeps_the_earlier_drafts(backend):
     assert requests.pending() == [0, -2, 0, -2, 0]
 
 
+@pytest.mark.sweep
 @pytest.mark.heavy
 @pytest.mark.emulated
 @pytest.mark.parametrize("parents", [None, [random_tree(64), chain(64)]], ids=["chain", "tree"])
@@ -197,6 +200,7 @@ def test_deferred_decodes_and_drafts_take_turns(backend):
     assert requests.pending() == [0, 0, 0, 1, 0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rule", "dtype", "state_dtype", "layout"),
     [
@@ -215,6 +219,7 @@ def test_dtypes_and_layouts(backend, rule, dtype, state_dtype, layout):
     requests.commit(slots=[3, 1], accepted=[2, 1])
 
 
+@pytest.mark.sweep
 @pytest.mark.emulated
 @pytest.mark.parametrize("heads", [(2, 4), (1, 3)], ids=str)
 def test_grouped_heads_share_their_recorded_inputs(backend, heads):
@@ -267,6 +272,7 @@ def test_a_prefill_flushes_deferred_tokens_and_drops_drafts(backend):
     assert requests.pending() == [-1, 0, 0, 0, 1]
 
 
+@pytest.mark.sweep
 def test_a_prefill_clears_the_slots_that_it_overwrites(prefill):
     requests = Requests(prefill.backend, **LAYER)
     requests.check("decode", [2, 1], slots=[0, 4])

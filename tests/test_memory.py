@@ -32,6 +32,7 @@ def test_slices_of_fused_projections_give_the_same_bits(kernel, group, pack_gate
     assert_same_bits(kernel.check(case), compact)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "view",
     [lambda t: surrounded(t, 16), lambda t: surrounded(t, 1), reversed_axes],
@@ -66,6 +67,7 @@ def test_indices_may_be_columns_of_a_table(kernel):
     kernel.check(case)
 
 
+@pytest.mark.sweep
 @pytest.mark.also_verify
 @pytest.mark.parametrize(("key_dim", "layout"), [(60, "vk"), (100, "kv")])
 def test_odd_head_sizes_stay_inside_their_rows(kernel, key_dim, layout):
@@ -75,6 +77,7 @@ def test_odd_head_sizes_stay_inside_their_rows(kernel, key_dim, layout):
     kernel.check(case, out=surrounded(torch.full_like(case["v"], math.nan), 8))
 
 
+@pytest.mark.sweep
 @pytest.mark.emulated
 @pytest.mark.also_verify
 @pytest.mark.parametrize(

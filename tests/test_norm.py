@@ -10,6 +10,8 @@ from harness import assert_close, assert_same_bits
 
 import flashdelta as fd
 
+pytestmark = pytest.mark.sampled
+
 
 def fp32_out(case):
     return torch.full_like(case["v"], math.nan, dtype=torch.float32)
@@ -27,6 +29,7 @@ def test_the_norm_alone_takes_the_unrounded_output(kernel, rule, activation):
     kernel.check(case, out=fp32_out(case))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dims", [(24, 100), (96, 192)], ids=str)
 def test_the_mean_covers_exactly_one_head(kernel, dims):
     case = kernel.case(lengths=[2, 1], heads=(1, 2), dims=dims, **LAYER)
@@ -55,6 +58,7 @@ def test_saturated_gates(kernel):
     kernel.check(case)
 
 
+@pytest.mark.sweep
 @pytest.mark.also_verify
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
 def test_a_readout_beyond_fp16_is_normalised_before_it_is_rounded(kernel, fused, monkeypatch):

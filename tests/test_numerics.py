@@ -91,6 +91,7 @@ def test_channels_that_never_decay_beside_channels_that_reset(kernel, rule):
     kernel.check(case)
 
 
+@pytest.mark.sweep
 @pytest.mark.emulated
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 @pytest.mark.parametrize("rule", RULES)
@@ -101,6 +102,7 @@ def test_a_reset_does_not_swamp_the_slow_decays_after_it(prefill, rule, dtype):
     prefill.check(case)
 
 
+@pytest.mark.sweep
 @pytest.mark.emulated
 @pytest.mark.parametrize(("gates", "rule"), [("softplus", "gdn"), ("bounded", "kda")])
 def test_saturated_raw_gates(kernel, gates, rule):
@@ -129,6 +131,7 @@ def large_state_case(kernel, tokens, value, beta):
     return case
 
 
+@pytest.mark.sweep
 @pytest.mark.also_verify
 @pytest.mark.parametrize("tokens", [1, 64])
 @pytest.mark.parametrize(
@@ -214,6 +217,7 @@ def test_steps_do_not_drift_under_slow_decay(kernel, phase, log_decay):
     assert_close(state, expected, DECODE_TOLERANCE)
 
 
+@pytest.mark.sweep
 @pytest.mark.heavy
 @pytest.mark.parametrize("rule", RULES)
 def test_decode_keeps_its_accuracy_over_thousands_of_tokens(decode, rule):
@@ -232,6 +236,7 @@ def test_prefill_rounds_a_16_bit_state_once(prefill):
     assert_close(prefill.run(case, batch_invariant=True).state, 0.66392, FP32_TOLERANCE)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("layout", "dims"), [("vk", None), ("kv", None), ("vk", (64, 128)), ("kv", (64, 128))])
 @pytest.mark.parametrize("step", ["decode", "verify"])
 def test_a_step_reads_the_layout_that_prefill_wrote(prefill, layout, dims, step):

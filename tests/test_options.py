@@ -32,6 +32,7 @@ def test_the_plain_call_needs_no_options(phase):
         assert_close(actual, expected, 1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rule", "gates", "dtype", "gate_dtype", "state_dtype", "layout", "l2norm"),
     [
@@ -52,6 +53,7 @@ def test_gates_dtypes_and_layouts(kernel, rule, gates, dtype, gate_dtype, state_
     kernel.check(kernel.case(rule, lengths=[kernel.length(100), 3], dtype=dtype, l2norm=l2norm, **options))
 
 
+@pytest.mark.sweep
 def test_gate_parameters_may_be_flat_or_have_unit_axes(kernel):
     case = kernel.case("kda", lengths=[9], gates="softplus", dtype=FP16, state_dtype=BF16, layout="kv")
     gates = case["gates"]
@@ -59,6 +61,7 @@ def test_gate_parameters_may_be_flat_or_have_unit_axes(kernel):
     kernel.check(case)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rule", "dims", "dtype", "layout"),
     [
@@ -92,6 +95,7 @@ def test_out_receives_the_output(kernel, dtype):
     kernel.check(case, out=torch.full_like(case["v"], math.nan, dtype=dtype))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rule", ["gdn", "gdn2"])
 def test_tf32_stays_within_its_tolerance(prefill, rule):
     prefill.check(prefill.case(rule, lengths=[70], dtype=FP32), allow_tf32=True, tolerance=TF32_TOLERANCE)
@@ -131,6 +135,7 @@ def test_inputs_that_require_gradients_are_served_in_inference_mode(kernel):
         assert not kernel.check(case).out.requires_grad
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(9))
 def test_random_shapes_match_the_reference(kernel, seed):
     draw = random.Random(seed)

@@ -70,6 +70,7 @@ def test_write_slots_redirect_or_drop_the_state(kernel, null_zero, changed):
     assert kernel.changed_slots(kernel.case("kda", lengths=[4, 9, 2, 3, 2], null_zero=null_zero, **slots)) == changed
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("state", ["pool", "tensor"])
 @pytest.mark.parametrize("rule", RULES)
 def test_a_row_without_a_state_ignores_stale_data(kernel, rule, state):
@@ -79,6 +80,7 @@ def test_a_row_without_a_state_ignores_stale_data(kernel, rule, state):
     kernel.check(case)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("state_dtype", "layout"), [(torch.float32, "vk"), (torch.bfloat16, "kv")], ids=["fp32", "bf16"]
 )
@@ -196,6 +198,7 @@ def test_one_token_rows_beside_a_long_one(prefill, rule):
     prefill.check(prefill.case(rule, lengths=[1, 1, 300, 1], heads=prefill.size((2, 6), interpreted=(1, 1))))
 
 
+@pytest.mark.sweep
 @pytest.mark.also_verify
 @pytest.mark.heavy
 def test_more_sequence_heads_than_a_grid_axis_holds(kernel):

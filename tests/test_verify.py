@@ -21,6 +21,8 @@ from harness import DECODE_TOLERANCE, assert_close, same_bits
 
 import flashdelta as fd
 
+pytestmark = pytest.mark.sampled
+
 INT32_MAX = 2**31 - 1
 HISTORIES = pytest.mark.parametrize("rolling", [False, True], ids=["windows", "rolling"])
 # Two branches from token 0, one of them forked again, and a second root.
@@ -49,6 +51,7 @@ def test_a_whole_layer_resumes_from_the_accepted_draft(verify, rule, rolling):
     verify.check(table_case(verify, rule, lengths=[4, 1, 0, 2], accepted=[2, 4, 3, 1], rolling=rolling, **LAYER))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("width", "channels_last"), [(2, False), (3, True)])
 def test_a_rolling_history_of_a_narrow_convolution(verify, width, channels_last):
     options = {"conv": width, "channels_last": channels_last, "rolling": True}
@@ -59,6 +62,7 @@ def test_a_row_resumes_from_the_first_column_by_default(verify):
     verify.check(table_case(verify, lengths=[2, 3], **LAYER))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rule", "dtype", "state_dtype", "layout"),
     [
@@ -120,6 +124,7 @@ def test_an_accepted_count_outside_the_table_makes_its_row_null(verify, count, r
     assert verify.changed_slots(case) == {63, 62, 55, 54}
 
 
+@pytest.mark.sweep
 def test_64_bit_counts_slots_and_parents_are_not_truncated(verify):
     case = table_case(verify, shape=(4, 2), width=2, parents=[chain(2)] * 4, accepted=[1] * 4)
     case |= {name: case[name].long() for name in ("slots", "accepted", "parents")}
@@ -201,6 +206,7 @@ def test_a_side_buffer_is_indexed_by_its_rows_not_by_slots(verify, rows):
     verify.check(with_side_buffer(case, 3, 4, rows=rows))
 
 
+@pytest.mark.sweep
 def test_a_side_buffer_may_have_another_dtype(verify):
     verify.check(with_side_buffer(verify.case(lengths=[3, 1], state_dtype=torch.bfloat16), 2, 3, dtype=torch.float32))
 
