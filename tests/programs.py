@@ -12,6 +12,8 @@ def views_of(phase, case, **options):
     seen = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plans, "_plans", {})
-        patch.setattr(plans, "_runner", lambda x, problem, _: seen.append((x, describe(x, problem))) or (lambda _: None))
+        patch.setattr(
+            plans, "_runner", lambda x, problem, _: seen.append((x, describe(x, problem))) or (lambda _: None)
+        )
         getattr(fd, phase)(**case, **options)
     return seen[0]

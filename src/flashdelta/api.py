@@ -225,7 +225,11 @@ def commit(
     _commit(journal, len(slots), slots, accepted, backend, check)
 
 
-def _commit(journal: Journal, rows: int, slots: Tensor | None, accepted: Tensor | None, backend: str, check: bool) -> None:
+def _commit(
+    journal: Journal, rows: int, slots: Tensor | None, accepted: Tensor | None, backend: str, check: bool
+) -> None:
     """A commit is a verify of no tokens."""
     inputs, conv = journal.no_tokens(rows)
-    verify(*inputs, state=journal, slots=slots, accepted=accepted, conv=conv, fusions=_FUSED, backend=backend, check=check)
+    verify(
+        *inputs, state=journal, slots=slots, accepted=accepted, conv=conv, fusions=_FUSED, backend=backend, check=check
+    )

@@ -42,7 +42,9 @@ def gather(
     return x, Options(phase, scale, l2norm, gates.lower_bound, gates.raw_beta, gates.allow_neg_eigval, *storage)
 
 
-def add_layer(call: Call, state: object, conv: ShortConv | None, norm: GatedNorm | None, fusions: Fusions | None) -> Call:
+def add_layer(
+    call: Call, state: object, conv: ShortConv | None, norm: GatedNorm | None, fusions: Fusions | None
+) -> Call:
     x, options = call
     fusions = _switches(fusions)
     if conv is not None:

@@ -44,7 +44,8 @@ def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Oper
         signature = (
             options,
             requested_backend(backend),
-            *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x],
+            x.q.device,
+            *[t if t is None else (t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() & 15) for t in x],
         )
     except (AttributeError, TypeError):
         check_tensors(x)
@@ -69,6 +70,8 @@ def allocate(x: Operands, problem: Problem) -> Operands:
     """Fill in the results that the caller did not supply."""
     target: Tensor | None = x.target
     out: Tensor | None = x.out
+    if target is not None and out is not None:
+        return x
     if target is None:
         target = x.v.new_empty(state_shape(problem, problem.rows), dtype=torch.float32)
     if out is None:
@@ -90,6 +93,8 @@ def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
         backend=backend,
     )
     if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":
-        warnings.warn(f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=5)
+        warnings.warn(
+            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=5
+        )
     # Back ends load on first use, so importing flashdelta needs neither Triton nor a GPU.
     return importlib.import_module(f".backends.{choice.backend}", __package__).build(x, problem, device)

@@ -69,7 +69,9 @@ class StatePool:
             raise ValueError(f"a state pool's tensor must have 4 axes, got shape {list(tensor.shape)}")
         check_matrices("a state pool's tensor", tensor)
         history = self.history
-        if history is not None and not (isinstance(history, Tensor) and history.ndim == 3 and len(history) == len(self)):
+        if history is not None and not (
+            isinstance(history, Tensor) and history.ndim == 3 and len(history) == len(self)
+        ):
             raise ValueError(f"history must be a tensor of shape [{len(self)}, C, entries]")
 
     @classmethod

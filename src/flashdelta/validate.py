@@ -9,7 +9,16 @@ from .call import MAX_HEAD_DIM, Operands, Options, Problem, Rule
 from .pool import FLOAT_DTYPES, check_layout
 from .validate_serving import check_serving, conv_width, expect_shape, longest_row, snapshot_count, table_width
 
-_INDICES = ("cu_seqlens", "slots", "write_slots", "accepted", "parents", "snapshot_slots", "snapshot_positions", "marks")
+_INDICES = (
+    "cu_seqlens",
+    "slots",
+    "write_slots",
+    "accepted",
+    "parents",
+    "snapshot_slots",
+    "snapshot_positions",
+    "marks",
+)
 _DTYPES = dict.fromkeys(_INDICES, (torch.int32, torch.int64)) | {"has_state": (torch.bool,)}
 _PUBLIC_NAMES = {
     "source": "state",
@@ -137,7 +146,9 @@ def _rule(x: Operands) -> Rule:
         rule = "gdn" if x.g.shape == per_head else "kda"
         expect_shape("beta", x.beta, per_head, "without w, one per value head")
     else:
-        raise ValueError(f"g must have shape {list(per_head)} (GDN) or {list(per_channel)} (KDA), got {list(x.g.shape)}")
+        raise ValueError(
+            f"g must have shape {list(per_head)} (GDN) or {list(per_channel)} (KDA), got {list(x.g.shape)}"
+        )
 
     heads = per_head[-1]
     if x.A_log is not None and x.A_log.numel() != heads:

@@ -99,7 +99,9 @@ def _check_journal(x: Operands, records: Tensor, problem: Problem) -> None:
 
 def _check_snapshots(x: Operands, states: Tensor, problem: Problem) -> None:
     name = "checkpoints.pool" if problem.options.phase == "prefill" else "snapshots.states"
-    matrix = (problem.value_dim, problem.key_dim) if problem.options.layout == "vk" else (problem.key_dim, problem.value_dim)
+    matrix = (
+        (problem.value_dim, problem.key_dim) if problem.options.layout == "vk" else (problem.key_dim, problem.value_dim)
+    )
     expect_shape(name, states, [*states.shape[:-3], problem.value_heads, *matrix], "states like the call's own")
     check_matrices(name, states)
     if is_stored_by_rows(states) != (x.target is None or is_stored_by_rows(x.target)):

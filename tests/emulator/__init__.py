@@ -24,7 +24,17 @@ _TENSOR_MAP = struct.Struct("Q5q80x")
 def _library(source, macros, has_maps):
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.so")
-        flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-Wno-psabi", "-shared", "-fPIC", f"-I{HERE}", f"-I{nvrtc.SOURCES}"]
+        flags = [
+            "-std=c++20",
+            "-O1",
+            "-fno-strict-aliasing",
+            "-fno-gnu-unique",
+            "-Wno-psabi",
+            "-shared",
+            "-fPIC",
+            f"-I{HERE}",
+            f"-I{nvrtc.SOURCES}",
+        ]
         defines = [f"-DKERNEL_SOURCE=<{source}>", f"-DKERNEL=fused_{Path(source).stem}"] + ["-DHAS_MAPS"] * has_maps
         defines += [f"-D{name}={value}" for name, value in macros]
         subprocess.run([COMPILER, *flags, *defines, HERE / "launch.cpp", "-o", binary], check=True)

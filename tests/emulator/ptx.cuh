@@ -216,7 +216,6 @@ inline void store_box(const void* box, const TensorMap& map, int token, int head
 }
 
 inline void await_stores() {}
-inline void prefetch_box(const TensorMap&, int, int, int) {}
 inline void prefetch_to_l2(const void*, int) {}
 
 // mma.cuh

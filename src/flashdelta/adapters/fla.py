@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..api import Result, decode, prefill
 from ..gates import Gates
+from .checks import check_axes
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -53,7 +54,7 @@ def chunk_gated_delta_rule(
 ) -> _Returned:
     """GDN prefill. Also takes `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size` by keyword."""
     _check_chunk_options(kwargs.pop("chunk_size", 64), (16, 32, 64), cp_context)
-    _check_axes("g", g, _PER_HEAD)
+    check_axes("g", g, _PER_HEAD)
     decay = kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     gates = _gates(*decay, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
@@ -87,7 +88,7 @@ def chunk_kda(
 ) -> _Returned:
     """KDA prefill. Also takes `A_log`, `dt_bias` and `chunk_size` by keyword."""
     _check_chunk_options(kwargs.pop("chunk_size", 64), (32, 64), cp_context, return_intermediate_states)
-    _check_axes("g", g, _PER_KEY_CHANNEL)
+    check_axes("g", g, _PER_KEY_CHANNEL)
     if safe_gate and use_gate_in_kernel:
         _check_safe_bound(lower_bound)
     decay = use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound
@@ -120,7 +121,7 @@ def chunk_gdn2(
 ) -> _Returned:
     """GDN-2 prefill; `b` and `w` arrive activated. Also takes `A_log`, `dt_bias` and `chunk_size` by keyword."""
     _check_chunk_options(kwargs.pop("chunk_size", 64), (64,), cp_context, return_intermediate_states)
-    _check_axes("b", b, _PER_KEY_CHANNEL)
+    check_axes("b", b, _PER_KEY_CHANNEL)
     if safe_gate and use_gate_in_kernel:
         _check_safe_bound(lower_bound)
     gates = _gates(use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound)
@@ -155,9 +156,9 @@ def fused_recurrent_gated_delta_rule(
     if use_gate_in_kernel and g is None:
         raise ValueError("use_gate_in_kernel=True needs the raw g")
     if g is not None:
-        _check_axes("g", g, _PER_HEAD)
+        check_axes("g", g, _PER_HEAD)
     if gk is not None:
-        _check_axes("gk", gk, _PER_KEY_CHANNEL)
+        check_axes("gk", gk, _PER_KEY_CHANNEL)
         if use_gate_in_kernel:
             _refuse("gk with use_gate_in_kernel", "activate g first")
         g = gk if g is None else gk + g[..., None].float()
@@ -191,7 +192,7 @@ def fused_recurrent_kda(
     **kwargs: Any,
 ) -> _Returned:
     """KDA, a token at a time."""
-    _check_axes("g", g, _PER_KEY_CHANNEL)
+    check_axes("g", g, _PER_KEY_CHANNEL)
     gates = _gates(use_gate_in_kernel, A_log, dt_bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(decode, (q, k, v, g, beta), gates, *common, kwargs)
@@ -217,7 +218,7 @@ def fused_recurrent_gdn2(
     **kwargs: Any,
 ) -> _Returned:
     """GDN-2, a token at a time; `b` and `w` arrive activated."""
-    _check_axes("b", b, _PER_KEY_CHANNEL)
+    check_axes("b", b, _PER_KEY_CHANNEL)
     gates = _gates(use_gate_in_kernel, A_log, dt_bias, lower_bound)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(decode, (q, k, v, g, b, w), gates, *common, kwargs)
@@ -246,7 +247,7 @@ def _run(
         state_v_first = leftovers.pop("transpose_state_layout")
     if leftovers:
         raise TypeError(f"flashdelta does not know the option {', '.join(leftovers)} for this call")
-    _check_axes("q", inputs[0], ("B", "T", "H", "K"))
+    check_axes("q", inputs[0], ("B", "T", "H", "K"))
     out, state = call(
         *inputs,
         gates=gates,
@@ -276,14 +277,6 @@ def _gates(
     return Gates(
         A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound, raw_beta=raw_beta, allow_neg_eigval=allow_neg_eigval
     )
-
-
-def _check_axes(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
-    """The native calls infer the rule from shapes, so a gate of the wrong rank could select another rule."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    if tensor.ndim != len(axes):
-        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
 
 
 def _check_chunk_options(

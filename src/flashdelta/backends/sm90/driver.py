@@ -1,4 +1,4 @@
-"""Loads and launches a CUDA kernel. It takes an array of tensor maps, if any, and a struct that starts with pointers."""
+"""Loads and launches a CUDA kernel, which takes its tensor maps, if any, and a struct that starts with pointers."""
 
 import ctypes
 import functools
@@ -62,15 +62,17 @@ class Launch:
             for address, mapped in zip(range(first_map, params, _MAP_BYTES), self.maps, strict=True)
             if mapped is not None
         ]
-        offset = params - ctypes.addressof(buffer)
+        offset, last_stream = params - ctypes.addressof(buffer), 0
         lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
 
         def launch(addresses: Sequence[int], stream: int) -> None:
+            nonlocal last_stream
             with lock:
                 for index, tensor_map in maps:
                     _checked(cuda.cuTensorMapReplaceAddress(tensor_map, addresses[index]))
                 head.pack_into(buffer, offset, *pick(addresses))
-                configuration.hStream = stream
+                if stream != last_stream:
+                    configuration.hStream = last_stream = stream
                 _checked(cuda.cuLaunchKernelEx(configuration, function, ctypes.addressof(parameters), 0))
 
         return launch

@@ -14,7 +14,14 @@ from cuda.bindings import nvrtc
 SOURCES = Path(__file__).with_name("csrc")
 CACHE_VARIABLE = "FLASHDELTA_CACHE_DIR"
 _FORMAT = b"flashdelta cubin 1\n"  # then the SHA-256 of the binary, then the binary
-_FLAGS = ("--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--diag-suppress=128", "--generate-line-info", "--ptxas-options=-v")
+_FLAGS = (
+    "--gpu-architecture=sm_90a",
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--diag-suppress=128",
+    "--generate-line-info",
+    "--ptxas-options=-v",
+)
 
 Macros = tuple[tuple[str, str], ...]
 

@@ -17,7 +17,6 @@ _THREADS = 512
 _SHARED_BYTES = 227 * 1024
 _MAPPED = ("q", "k", "v", "g", "beta", "w", "out")
 _UNMAPPED_BY_RULE = {"gdn": ("g", "beta"), "kda": ("beta",), "gdn2": ()}
-TUNE = {"EXP": 0}
 
 
 def add_prefill(program: Program, views: Views, device: Device) -> None:
@@ -39,15 +38,24 @@ def _launch(views: Views, device: Device, snapshot_slots: Pointer | None, jobs: 
     problem = views.problem
     constants = struct.pack(
         "12q4i",
-        *(stride for strides in views.strides_of("g beta out source target snapshots") for stride in strides.values[:2]),
+        *(
+            stride
+            for strides in views.strides_of("g beta out source target snapshots")
+            for stride in strides.values[:2]
+        ),
         *(jobs.count, problem.value_heads, problem.value_heads // problem.key_heads, problem.any_state_is_stored),
     )
     return Launch(
         "prefill.cu",
-        variant.macros(views, {}, {"CHUNK": _chunk_length(problem), "KEY_MAJOR": views.key_major} | TUNE),
+        variant.macros(views, {}, {"CHUNK": _chunk_length(problem), "KEY_MAJOR": views.key_major}),
         grid=(min(jobs.count, device.multiprocessors), 1, 1),
         threads=_THREADS,
-        pointers=[*views.pointers("g beta A_log dt_bias out source target snapshots"), jobs.table, carries, snapshot_slots],
+        pointers=[
+            *views.pointers("g beta A_log dt_bias out source target snapshots"),
+            jobs.table,
+            carries,
+            snapshot_slots,
+        ],
         constants=constants + variant.scalars(problem),
         maps=[_tensor_map(views, name) for name in _MAPPED],
         shared_bytes=_SHARED_BYTES,

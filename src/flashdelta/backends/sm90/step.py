@@ -18,7 +18,9 @@ _POINTERS = (
 _STRIDES = {
     **dict.fromkeys(("q", "k", "v", "g", "beta", "w", "out", "norm_gate", "source", "target"), 2),
     **dict.fromkeys(("cu_seqlens", "slots", "write_slots", "accepted", "snapshot_slots", "has_state"), 2),
-    **{"snapshots": 3, "history": 4, "snapshot_history": 4},
+    "snapshots": 3,
+    "history": 4,
+    "snapshot_history": 4,
 }
 _FLOAT_TYPES = {
     "TAP": "conv_weight",
@@ -59,10 +61,11 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "SHARES": shares,
         "WARPS": warps,
         "RESIDENT": TUNE.get("resident", 16),
-        "HINT": TUNE.get("hint", 1),
+        "HINT": TUNE.get("hint", 0),
+        "UNROLL": TUNE.get("unroll", 1),
         "EARLY": TUNE.get("early", 1) > 0,
     }
-    early_rows = 0 if views.pointer["source"] is None else min(n.rows, TUNE.get("early", 1) * -(-2 * device.multiprocessors // n.heads))
+    early_rows = 0 if views.pointer["source"] is None else min(n.rows, TUNE.get("early", 264) // n.heads)
     rest = (
         *(early_rows, n.rows, n.tokens, n.row_length, n.longest_row, n.first_live_slot, n.slot_count, n.table_width),
         *(n.snapshots, n.first_snapshot_slot, n.snapshot_slot_count, form.pooled, form.newest_first, form.staged),

@@ -17,7 +17,9 @@ def row_bounds(views: Views) -> tuple[int, int, int, int, int]:
 
 
 @triton.jit
-def row_offsets(cu_seqlens: tl.tensor, stride: tl.tensor, row: tl.tensor, mask: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+def row_offsets(
+    cu_seqlens: tl.tensor, stride: tl.tensor, row: tl.tensor, mask: tl.tensor, tokens: tl.tensor
+) -> tl.tuple:
     """The start and end of one or many rows, or zeros where they are out of range, and whether they are in range."""
     start = tl.load(cu_seqlens + row * stride, mask, -1)
     end = tl.load(cu_seqlens + (row + 1) * stride, mask, -1)

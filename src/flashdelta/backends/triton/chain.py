@@ -15,7 +15,6 @@ from .variant import dot_precision, padded
 from .views import Views
 
 
-
 @dataclass(frozen=True, slots=True)
 class _Shape:
     key_dim: int

@@ -33,7 +33,13 @@ class Channels(NamedTuple):
 
 @triton.jit
 def channels_of(
-    tensor: tl.tensor, strides: tl.tuple, row: Row, head: tl.tensor, first: tl.tensor, offsets: tl.tensor, mask: tl.tensor
+    tensor: tl.tensor,
+    strides: tl.tuple,
+    row: Row,
+    head: tl.tensor,
+    first: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
 ) -> Channels:
     return Channels(at(tensor, strides, row.start, head) + offsets, strides[0], first + offsets, mask)
 
@@ -85,7 +91,14 @@ def convolved(x: tl.tuple, s: tl.tuple, row: Row, part: Channels, earlier: tl.tu
 
 @triton.jit
 def _store_window(
-    x: tl.tuple, s: tl.tuple, row: Row, part: Channels, earlier: tl.tuple, step: tl.tensor, entries: tl.tensor, stride: tl.tensor
+    x: tl.tuple,
+    s: tl.tuple,
+    row: Row,
+    part: Channels,
+    earlier: tl.tuple,
+    step: tl.tensor,
+    entries: tl.tensor,
+    stride: tl.tensor,
 ) -> None:
     for back in tl.static_range(len(earlier)):
         store(entries + (len(earlier) - 1 - back) * stride, input_at(part, earlier, step, True), part.mask)
@@ -120,7 +133,14 @@ def save_inputs(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, part: Channels,
 
 @triton.jit
 def _save_checkpoint(
-    x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, part: Channels, earlier: tl.tuple, column: tl.tensor, FORM: tl.constexpr
+    x: tl.tuple,
+    s: tl.tuple,
+    n: tl.tuple,
+    row: Row,
+    part: Channels,
+    earlier: tl.tuple,
+    column: tl.tensor,
+    FORM: tl.constexpr,
 ) -> None:
     position = (column + 1) * tl.cast(n.snapshot_every, tl.int64)
     if x.snapshot_positions is not None:
@@ -147,14 +167,26 @@ def conv_launch(views: Views, device: Device) -> Launch:
         conv_kernel,
         grid=(problem.rows * heads, max(shares, 1)),
         pointers=pointers,
-        arguments=(strides, Sizes.of(views), Variant.of(views, device), Form.of(views), tl.constexpr(padded(max(problem.key_dim, problem.value_dim)))),
+        arguments=(
+            strides,
+            Sizes.of(views),
+            Variant.of(views, device),
+            Form.of(views),
+            tl.constexpr(padded(max(problem.key_dim, problem.value_dim))),
+        ),
         warps=2,
     )
 
 
 @triton.jit
 def conv_kernel(
-    x: tl.tuple, s: tl.tuple, n: tl.tuple, VARIANT: tl.constexpr, FORM: tl.constexpr, WIDEST: tl.constexpr, OVERLAP: tl.constexpr
+    x: tl.tuple,
+    s: tl.tuple,
+    n: tl.tuple,
+    VARIANT: tl.constexpr,
+    FORM: tl.constexpr,
+    WIDEST: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     follow_previous_kernel(OVERLAP)
     K: tl.constexpr = VARIANT.key_dim

@@ -77,7 +77,7 @@ class Form:
 class Row(NamedTuple):
     """Slots are -1 where there is nothing to read or write."""
 
-    index: tl.tensor  # type: ignore[assignment]
+    index: tl.tensor
     first: tl.tensor  # tokens from here to `start` are padding
     start: tl.tensor
     length: tl.tensor  # 0 in a null row

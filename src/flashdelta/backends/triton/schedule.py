@@ -162,7 +162,9 @@ def schedule_kernel(
             if positions is not None:
                 column = tl.full([ROW_BLOCK], -1, tl.int32)
                 for candidate in range(snapshots):
-                    column = tl.where(tl.load(at(positions, position_strides, row, candidate)) == position, candidate, column)
+                    column = tl.where(
+                        tl.load(at(positions, position_strides, row, candidate)) == position, candidate, column
+                    )
             wanted = (position % every == 0) & (column >= 0) & (column < snapshots)
             slot = tl.load(at(snapshot_slots, snapshot_slot_strides, row, column), wanted, -1)
             slot = tl.where((slot >= first_snapshot_slot) & (slot < snapshot_slot_count), slot, -1)

@@ -56,7 +56,9 @@ def _convolve_first(program: Program, views: Views, device: Device, dtype: torch
     pointer = program.scratch(dtype, problem.tokens, channels)
     dims = problem.key_dim, problem.value_dim
     if problem.rows:
-        program.steps.append(conv_launch(views.replaced(convolved=(pointer, Strides.dense((channels,), *dims))), device))
+        program.steps.append(
+            conv_launch(views.replaced(convolved=(pointer, Strides.dense((channels,), *dims))), device)
+        )
     keys = problem.key_heads * problem.key_dim
     parts = {
         name: (program.part(pointer, first, *dims), Strides.dense((channels, dim), *dims))

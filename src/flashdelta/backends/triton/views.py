@@ -127,7 +127,10 @@ def _is_loadable(name: str, tensor: Tensor | None, x: Operands, problem: Problem
     if tensor is None or tensor.numel() == 0:
         return True
     if name in _PARAMETERS:
-        return tensor.is_contiguous() and tensor.data_ptr() % (_strides(name, tensor, problem).multiple * tensor.itemsize) == 0
+        return (
+            tensor.is_contiguous()
+            and tensor.data_ptr() % (_strides(name, tensor, problem).multiple * tensor.itemsize) == 0
+        )
     if name == "source" and not problem.options.pooled:
         return tensor[0, 0].is_contiguous()
     if name not in _TOKEN_TENSORS:

@@ -9,7 +9,7 @@
 #include "prefill/scan.cuh"
 
 constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + 1);
-constexpr int kScanRegisters = kChunk == 32 ? 168 : 152, kPrepareRegisters = 256 - kScanRegisters;
+constexpr int kScanRegisters = kChunk == 32 ? 168 : 160, kPrepareRegisters = 256 - kScanRegisters;
 static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4));
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

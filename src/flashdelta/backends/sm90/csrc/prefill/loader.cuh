@@ -19,7 +19,6 @@ class Loader {
       if (kAlignedStates && source) prefetch_to_l2(source, kDim * kDim * sizeof(Source));
       const int key_head = job.head / params_.group;
       do {
-        if (EXP && job.remaining > EXP * kChunk) prefetch(job, job.token + EXP * kChunk, key_head);
         post(job, key_head);
         job.advance();
       } while (job.remaining > 0);
@@ -62,15 +61,6 @@ class Loader {
       arrive(loaded);
     }
     stage_.advance(), loaded_.advance();
-  }
-
-  DEVICE void prefetch(const Job& job, int token, int key_head) {
-#pragma unroll
-    for (int channel = 0; channel < kDim; channel += 64) {
-      prefetch_box(maps_.k, token, key_head, channel);
-      if (job.has_output()) prefetch_box(maps_.q, token, key_head, channel);
-      if (job.has_values()) prefetch_box(maps_.v, token, job.head, channel);
-    }
   }
 
   template <class Tile> DEVICE void load(const TensorMap& map, int token, int head) {

@@ -93,7 +93,7 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
   await_products(read);
 
   const Held decay(record.decay);
-  const Held update(record.update), query(record.query);
+  const Held update(record.update);
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b) residual.block[b] = residual.block[b] - scale_columns(read[b], erase.block[b]);
   Stacked mixed[2 * kBlocks];
@@ -108,6 +108,7 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
   pin(state);
   await_products(mixed);
 
+  const Held query(record.query);
   Packed high[kBlocks / 2], low[kBlocks / 2];
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {

@@ -14,12 +14,16 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #if HINT & 1
 #define LOAD_HINT ".L1::no_allocate"
 #elif HINT & 4
-#define LOAD_HINT ".cs"
+#define LOAD_HINT ".L2::256B"
+#elif HINT & 8
+#define LOAD_HINT ".cg"
 #else
 #define LOAD_HINT ""
 #endif
 #if HINT & 2
 #define STORE_HINT ".cs"
+#elif HINT & 16
+#define STORE_HINT ".cg"
 #else
 #define STORE_HINT ""
 #endif

@@ -9,10 +9,6 @@ DEVICE void load_box(void* box, const TensorMap& map, int token, int head, int c
       : "memory");
 }
 
-DEVICE void prefetch_box(const TensorMap& map, int token, int head, int channel) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(channel), "r"(head), "r"(token));
-}
-
 DEVICE void store_box(const void* box, const TensorMap& map, int token, int head, int channel) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];"
                ::"r"(shared_address(box)), "l"(&map), "r"(channel), "r"(head), "r"(token) : "memory");
