@@ -1,9 +1,8 @@
 // Each building block of the fused kernel on its own. It takes the fused kernel's parameters, loads one chunk of KDA
 // inputs, and writes what each block makes of it as a 64x128 matrix in `target`.
-#include "inverse.cuh"
-#include "products.cuh"
+#include "prefill/inverse.cuh"
 
-enum Result { kLoaded, kTransposed, kByRows, kByColumns, kProducts, kInverse };
+enum Result { kLoaded, kTransposed, kByRows, kByColumns, kProducts, kMixed };
 
 DEVICE void write(const Params& params, Result result, int row, int column, float2 block) {
   *reinterpret_cast<float2*>(params.target + (64 * result + row + lane_row()) * kDim + column + lane_column()) = block;
@@ -20,12 +19,15 @@ template <class Tile> DEVICE void load(Shared& shared, const TensorMap& map, int
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1)
-    fused_prefill(const __grid_constant__ Maps maps, const __grid_constant__ Params params) {
+    fused_primitives(const __grid_constant__ Maps maps, const __grid_constant__ Params params) {
   Shared& shared = shared_memory<Shared>();
   Tiles& tiles = shared.tiles[1];
   const int warp = from_lane(threadIdx.x / 32, 0), row = 16 * warp;
-  if (threadIdx.x == 0) initialize(shared.loaded[0], 1), fence_async_proxy();
+  if (threadIdx.x == 0) initialize(shared.loaded[0], 1), initialize(shared.prepared[0], 1), fence_async_proxy();
+  Mixer& mixer = shared.records[1].mixer;
+  if (threadIdx.x < sizeof(Mixer) / sizeof(uint4)) reinterpret_cast<uint4*>(&mixer)[threadIdx.x] = {};
   __syncthreads();
+  follow_previous_kernel();
   if (threadIdx.x == 511) {
     arrive_expecting(shared.loaded[0], sizeof(Tiles));
     load<KeyTile>(shared, maps.k, 3), load<QueryTile>(shared, maps.q, 3), load<GateTile>(shared, maps.g, 3);
@@ -43,22 +45,38 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   }
 
   Stacked by_rows[4], by_columns[16] = {};
-  const u64 keys = describe_operand(KeyTile::at(tiles, 0, 0), sizeof(Tiles) / 2);
+  const Operand keys = describe_tile(KeyTile::at(tiles, 0, 0), sizeof(Tiles) / 2);
   pin(by_columns);
   begin_products();
-  multiply_by_rows<false>(by_rows, left, advance_operand(keys, sizeof(Tiles) / 2 + 32));
+  multiply_by_rows(by_rows, left, keys + (sizeof(Tiles) / 2 + 32), false);
   multiply_by_columns(by_columns, left, keys);
   commit_products();
   await_products(by_rows), await_products(by_columns);
   write(params, kByRows, row, by_rows), write(params, kByColumns, row, by_columns);
-  if (warp > 0) return;
 
-  const Packed k = load_blocks(KeyTile::row(tiles, 0)), q = load_blocks(QueryTile::row(tiles, 0));
-  Products products = {};
-  products.add_diagonal(k, q, k), products.add_corner(k, q, k);
-  const auto write_triangle = [&](Result result, const Triangle& x) {
-    write(params, result, 0, 0, x.top), write(params, result, 8, 0, x.corner), write(params, result, 8, 8, x.bottom);
-  };
-  write_triangle(kProducts, {products.top.bottom, products.corner.bottom, products.bottom.bottom});
-  write_triangle(kInverse, invert({-products.top.top, -products.corner.top, -products.bottom.top}));
+  if (warp == 0) {
+    const Packed k = load_blocks(KeyTile::row(tiles, 0)), q = load_blocks(QueryTile::row(tiles, 0));
+    Triangles given;
+    for_each_block([&](int i, int j) {
+      const Stacked first = mma_blocks(k.block[i], q.block[i], k.block[j], {});
+      const Stacked sum = mma_blocks(k.block[i + 2], q.block[i + 2], k.block[j + 2], first);
+      write(params, kProducts, 8 * i, 8 * j, sum.bottom);
+      given.block[i][j] = {sum.top * -1.f, masked(sum.bottom, [&](int below, int across) { return j < i || across <= below; })};
+    });
+    divide(given, mixer);
+    fence_async_proxy();
+    arrive_as_warp(shared.prepared[0]);
+  }
+  wait(shared.prepared[0], 0);
+
+  Stacked mixed[2 * kBlocks], residual[kBlocks];
+  for (int b = 0; b < kBlocks; ++b) residual[b] = {unpack<Input>(left.block[2 * b]), unpack<Input>(left.block[2 * b + 1])};
+  pin(residual);
+  begin_products();
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b)
+    multiply_tf32(mixed, residual[b], describe_blocks(mixer.blocks[Mixer::column(b)]), b > 0);
+  commit_products();
+  await_products(mixed);
+  write(params, kMixed, row, mixed);
 }

@@ -32,7 +32,7 @@ def results():
     program.steps = [dataclasses.replace(program.steps[1], source=str(Path(__file__).with_name("primitives.cu")))]
     with emulator.standing_in(device == "cpu"):
         program.load(x.q.device)(x)
-    names = ("loaded", "transposed", "by_rows", "by_columns", "products", "inverse")
+    names = ("loaded", "transposed", "by_rows", "by_columns", "products", "mixed")
     inputs = {name: case[name][0, 3:19, 0].double() for name in "qkg"}
     inputs["v"] = torch.nn.functional.pad(case["v"][0, 8:, 0].double(), (0, 0, 0, 4))
     return inputs | dict(zip(names, x.target.view(6, 64, 128), strict=True))
@@ -63,8 +63,10 @@ def test_one_warp_multiplies_queries_by_keys(results):
     assert_close(results["products"][:16, :16].tril(), (results["q"][:, :16] @ results["k"][:, :16].T).tril(), 1e-6)
 
 
-def test_the_inverse_holds_on_near_equal_keys(results):
-    keys = results["k"][:, :16]
-    identity = torch.eye(16, dtype=torch.float64, device=keys.device)
-    expected = (identity + (keys @ keys.T).tril(-1)).cpu().inverse().to(keys.device) - identity
-    assert_close(results["inverse"][:16, :16], expected, 2e-3)
+def test_the_mixer_solves_near_equal_keys_and_reads_the_result(results):
+    keys, queries = results["k"][:, :16].cpu(), results["q"][:, :16].cpu()
+    updates = left_operand(results).cpu() @ (torch.eye(16) + (keys @ keys.T).tril(-1)).inverse().T
+    outputs = updates @ (queries @ keys.T).tril().T
+    mixed = results["mixed"].cpu()
+    assert_close(mixed[:, :16], updates, 2e-3)
+    assert_close(torch.cat([mixed[:, 24:32], mixed[:, 16:24]], dim=1), outputs, 2e-3)
