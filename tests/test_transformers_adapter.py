@@ -22,13 +22,13 @@ DELTA_LAYERS = 2
 @pytest.fixture
 def calls(monkeypatch):
     """Counts the calls that reach flashdelta, by phase, and unpatches afterwards."""
-    counts, execute = Counter(), fd.api.execute
+    counts, plan = Counter(), fd.api.plan
 
     def counting(x, options, *rest):
         counts[options.phase] += 1
-        return execute(x, options, *rest)
+        return plan(x, options, *rest)
 
-    monkeypatch.setattr(fd.api, "execute", counting)
+    monkeypatch.setattr(fd.api, "plan", counting)
     yield counts
     unpatch()
 

@@ -9,7 +9,7 @@ from .fusions import Fusions, GatedNorm, ShortConv
 from .gates import Gates
 from .gather import add_checkpoints, add_layer, add_snapshots, gather
 from .journal import Journal
-from .plans import execute, plan
+from .plans import plan
 from .pool import Layout, StatePool
 from .snapshots import Checkpoints, Snapshots
 
@@ -147,7 +147,8 @@ def decode(
     call = gather("decode", (q, k, v, g, beta, w, out), indices, gates, state, layout, scale, l2norm)
     if conv is not None or norm is not None:
         call = add_layer(call, state, conv, norm, fusions)
-    x = execute(*call, backend, check)
+    x, run = plan(*call, backend, check)
+    run(x)
     return Result(x.out, x.target)
 
 
@@ -201,7 +202,9 @@ def verify(
     indices = cu_seqlens, slots, None, has_state, accepted, parents
     call = gather("verify", (q, k, v, g, beta, w, out), indices, gates, state, None, scale, l2norm)
     call = add_snapshots(add_layer(call, state, conv, norm, fusions), snapshots, fusions)
-    return execute(*call, backend, check).out
+    x, run = plan(*call, backend, check)
+    run(x)
+    return x.out
 
 
 def commit(

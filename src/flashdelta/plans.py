@@ -1,4 +1,4 @@
-"""Runs a call. Validation, dispatch and launch set-up happen once for each distinct set of shapes and strides."""
+"""Readies a call. Validation, dispatch and launch set-up happen once for each distinct set of shapes and strides."""
 
 import importlib
 import os
@@ -31,15 +31,8 @@ class _Plan:
 _plans: dict[tuple[Any, ...], _Plan] = {}
 
 
-def execute(x: Operands, options: Options, backend: str, check: bool) -> Operands:
-    """Run a call, and return its operands with `out` and `target` allocated."""
-    x, run = plan(x, options, backend, check)
-    run(x)
-    return x
-
-
 def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Operands, Runner]:
-    """Do everything for a call that can fail, and touch no state."""
+    """Return a call's operands, with `out` and `target` allocated, and what runs it. This touches no state."""
     try:
         signature = (
             options,
@@ -94,7 +87,7 @@ def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
     )
     if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":
         warnings.warn(
-            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=5
+            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=4
         )
     # Back ends load on first use, so importing flashdelta needs neither Triton nor a GPU.
     return importlib.import_module(f".backends.{choice.backend}", __package__).build(x, problem, device)

@@ -189,8 +189,7 @@ inline void send(float& place, float value, Barrier& landed, int rank) {
 template <int kBytes> void copy_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
 inline void await_copies() {}
 template <class T> T load_uncached(const T* from) { return *from; }
-template <class T> T load_streaming(const T* from) { return *from; }
-template <class T> void store_streaming(T* to, const T& value) { *to = value; }
+template <class T> T load_now(const T* from) { return *from; }
 
 // tma.cuh
 

@@ -11,6 +11,7 @@ from . import variant
 from .driver import Launch
 
 _GRID_AXIS = 65535
+_EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
 _POINTERS = (
     "q k v g beta w out source target A_log dt_bias cu_seqlens slots write_slots accepted snapshot_slots has_state "
     "conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history records marks journal_inputs"
@@ -37,14 +38,13 @@ _INDEX_TYPES = {
     "ACCEPTED": "accepted",
     "SNAPSHOT_SLOT": "snapshot_slots",
 }
-TUNE = {}
 
 
 def add_step(program: Program, views: Views, device: Device) -> None:
     problem, form, n = views.problem, Form.of(views), Sizes.of(views)
     has_conv, has_norm, has_journal = (p is not None for p in views.pointers("conv_weight norm_weight records"))
     group = problem.value_heads // problem.key_heads
-    shares, warps = _block_shape(views, device, most_shares=LARGEST_CLUSTER // (group if has_conv else 1))
+    shares = _shares(views, device, most=LARGEST_CLUSTER // (group if has_conv else 1))
     strides = [stride for name, count in _STRIDES.items() for stride in (*views.strides[name].values, 0, 0)[:count]]
     is_short = max(strides) < 2**32
 
@@ -59,13 +59,10 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "NORM": has_norm,
         "CONV_WIDTH": problem.conv_width * has_conv,
         "SHARES": shares,
-        "WARPS": warps,
-        "RESIDENT": TUNE.get("resident", 16),
-        "HINT": TUNE.get("hint", 0),
-        "UNROLL": TUNE.get("unroll", 1),
-        "EARLY": TUNE.get("early", 1) > 0,
     }
-    early_rows = 0 if views.pointer["source"] is None else min(n.rows, TUNE.get("early", 264) // n.heads)
+    source = views.dtype("source")
+    row_bytes = 0 if source is None else n.heads * problem.key_dim * problem.value_dim * source.itemsize
+    early_rows = row_bytes and min(n.rows, max(1, _EARLY_BYTES // row_bytes))
     rest = (
         *(early_rows, n.rows, n.tokens, n.row_length, n.longest_row, n.first_live_slot, n.slot_count, n.table_width),
         *(n.snapshots, n.first_snapshot_slot, n.snapshot_slot_count, form.pooled, form.newest_first, form.staged),
@@ -78,7 +75,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
             "step.cu",
             variant.macros(views, types | {"STRIDE": "u32" if is_short else "u64"}, numbers),
             grid=(group * shares, problem.key_heads, min(spans - first_row, _GRID_AXIS)),
-            threads=32 * warps,
+            threads=256 if shares == 1 else 128,
             pointers=views.pointers(_POINTERS),
             constants=layout.pack(*strides, first_row, *rest) + variant.scalars(problem),
             cluster=group * shares if has_conv else shares if has_norm or has_journal else 1,
@@ -87,9 +84,8 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     ]
 
 
-def _block_shape(views: Views, device: Device, most_shares: int) -> tuple[int, int]:
-    """The blocks that share a head, and the warps of each."""
-    problem = views.problem
-    wanted = 4 if problem.rows * problem.value_heads < device.multiprocessors else 2
-    shares = min(TUNE.get("shares", wanted), 1 << most_shares.bit_length() - 1)
-    return shares, TUNE.get("warps", 8 if shares == 1 else 4)
+def _shares(views: Views, device: Device, most: int) -> int:
+    """The blocks that share a head. Small ones stream best, but replaying a journal is arithmetic, and wants few."""
+    is_busy = views.problem.rows * views.problem.value_heads >= 2 * device.multiprocessors
+    wanted = 2 if is_busy and views.pointer["records"] is not None else 4
+    return min(wanted, 1 << most.bit_length() - 1)

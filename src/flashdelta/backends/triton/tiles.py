@@ -46,9 +46,15 @@ def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
 def step_tiles(views: Views, device: Device, *, whole_head: bool) -> StepTiles:
     problem = views.problem
     keys, values = padded(problem.key_dim), padded(problem.value_dim)
-    if whole_head or device.interpreted:
-        return StepTiles(min(values, 64 if keys <= 128 else 32), 8)
+    rows = 64 if keys <= 128 else 32
+    is_busy = problem.rows * problem.value_heads >= 8 * device.multiprocessors
+    if device.interpreted:
+        return StepTiles(min(values, rows), 4)
+    if whole_head and problem.row_tokens == 1 and views.pointer["records"] is None:
+        return StepTiles(min(values, 2 * rows), 4)
+    if whole_head:
+        return StepTiles(min(values, rows // 2), 1) if is_busy else StepTiles(min(values, rows), 4)
     if not views.key_major:
         return StepTiles(8, 1)
     is_small = problem.rows * problem.value_heads < device.multiprocessors
-    return StepTiles(16, 1) if is_small and keys <= 128 else StepTiles(min(values, 64 if keys <= 128 else 32), 4)
+    return StepTiles(16, 1) if is_small and keys <= 128 else StepTiles(min(values, rows), 4)

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
   Shared& shared = static_shared_memory<Shared>();
   const Place place(params);
   if (kSendsOutputs && threadIdx.x == 0) initialize(shared.outputs_landed, 1), publish_barriers();
-  if (EARLY) guess_state(params, place);
+  guess_state(params, place);
   follow_previous_kernel();
 
   const Indices indices = fetch_indices(params, place);

@@ -31,9 +31,10 @@ constexpr int kWindow = kConv ? CONV_WIDTH - 1 : 1;  // never zero, so that it c
 
 // A head's state is shared out by rows. Eight lanes span a row, and each thread has 16 keys of kRows rows.
 constexpr int kShares = SHARES;
-constexpr int kWarps = WARPS;
+constexpr int kWarps = kShares == 1 ? 8 : 4;
 constexpr int kRows = kDim / kShares / kWarps / 4;
-constexpr int kResidentBlocks = RESIDENT / kWarps;
+constexpr int kResidentBlocks = 16 / kWarps;
+constexpr int kUnroll = kRows < 4 && !kConv ? 4 : 1;  // of loops over tokens, where registers allow
 constexpr bool kClustered = kConv || (kShares > 1 && (kJournal || kNorm));
 constexpr bool kSendsOutputs = kNorm && kShares > 1;
 

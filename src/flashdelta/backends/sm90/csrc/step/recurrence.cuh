@@ -73,7 +73,6 @@ DEVICE void fold(State& state, const Place& place, Shared& shared, int records) 
 DEVICE void run_tokens(State& state, const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
   const int value = place.first_value() + lane() % 8 / kLanesPerRow;
   const bool speaks_for_row = lane() % kLanesPerRow == 0;
-  constexpr int kUnroll = UNROLL;
 #pragma unroll kUnroll
   for (int step = 0; step < batch.count; ++step) {
     Token& token = shared.tokens[step];

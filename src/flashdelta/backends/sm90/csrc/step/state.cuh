@@ -39,7 +39,7 @@ DEVICE StoredState fetch_state(const Params& params, const Place& place, const R
   if (!params.source || row.source < 0) return stored;
   for_each_run(params.source + params.source_strides(row.source, place.head), place, [&](int r, int run, const Source* at) {
     if constexpr (kAlignedStates) {
-      stored.rows[r][run] = load_streaming(reinterpret_cast<const Run<Source>*>(at));
+      stored.rows[r][run] = load_now(reinterpret_cast<const Run<Source>*>(at));
     } else {
 #pragma unroll
       for (int quad = 0; quad < kRunQuads; ++quad)
@@ -66,7 +66,7 @@ template <class T> DEVICE void store_matrix(const State& state, T* matrix, const
       Run<T> narrow;
 #pragma unroll
       for (int quad = 0; quad < kRunQuads; ++quad) narrow.quads[quad] = Narrow<T>::of(quads[quad]);
-      store_streaming(reinterpret_cast<Run<T>*>(at), narrow);
+      *reinterpret_cast<Run<T>*>(at) = narrow;
     } else {
 #pragma unroll
       for (int i = 0; i < 4 * kRunQuads; ++i) at[i] = from_float<T>(quads[i / 4].at[i % 4]);

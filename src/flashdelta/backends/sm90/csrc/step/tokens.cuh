@@ -66,7 +66,6 @@ DEVICE void activate_vectors(const Params& params, const Place& place, const Row
   if constexpr (kConv && kFirstBatch) load_window(params, place, row, shared);
   Convolution convolve(taps, place, shared);
   await_copies();
-  constexpr int kUnroll = UNROLL;
 #pragma unroll kUnroll
   for (int step = 0; step < batch.count; ++step) {
     const Quad x = convolve(fetched<Input>(landing(shared.tokens[step], place)));
