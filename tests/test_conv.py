@@ -148,9 +148,9 @@ def test_a_history_and_a_state_may_share_a_page(kernel):
 
 
 def test_history_slots_beyond_2_to_the_31_elements(kernel):
-    case = kernel.case(lengths=[3, 1], pool_slots=4, slots=[3, 1], **LAYER)
+    case = kernel.case(lengths=[3, 1], pool_slots=3, slots=[2, 1], **LAYER)
     small = case["state"].history
-    large = small.new_empty(4, 2**30)[:, : small[0].numel()].view(small.mT.shape).mT.copy_(small)
+    large = small.new_empty(2**31 + small[0].numel()).as_strided(small.shape, (2**30, *small.stride()[1:])).copy_(small)
     result = kernel.run(with_history(fork(case), large))
     assert_same_bits(result, kernel.check(case))
     assert same_bits(large, small)

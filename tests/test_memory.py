@@ -128,10 +128,11 @@ def test_slots_beyond_2_to_the_31_elements(kernel):
 
 @pytest.mark.also_verify
 def test_tokens_beyond_2_to_the_31_elements(kernel):
-    length = kernel.length(2112 if kernel.on_card else 72)
-    case = kernel.case(shape=(2112,), cu_seqlens=[2112 - length, 2112], heads=(1, 1))
+    tokens, stride = (2112, 2**20) if kernel.on_card or kernel.phase == "prefill" else (5, 2**29)
+    length = kernel.length(tokens if kernel.on_card else min(tokens, 72))
+    case = kernel.case(shape=(tokens,), cu_seqlens=[tokens - length, tokens], heads=(1, 1))
     compact = kernel.run(fork(case))
-    rows = case["q"].new_empty(2112, 1, 2**20)
+    rows = case["q"].new_empty((tokens - 1) * stride + 2048).as_strided((tokens, 1, 2048), (stride, stride, 1))
     for column, name in enumerate("qkv"):
         case[name] = rows[..., 256 * column :][..., : case[name].shape[-1]].copy_(case[name])
     out = rows[..., 1024:][..., : case["v"].shape[-1]].fill_(math.nan)
