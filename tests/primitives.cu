@@ -10,7 +10,8 @@ DEVICE void write(const Params& params, Result result, int row, int column, floa
 
 template <int kCount> DEVICE void write(const Params& params, Result result, int row, const Stacked (&sums)[kCount]) {
 #pragma unroll
-  for (int b = 0; b < kCount; ++b) write(params, result, row, 8 * b, sums[b].top), write(params, result, row + 8, 8 * b, sums[b].bottom);
+  for (int b = 0; b < kCount; ++b)
+    write(params, result, row, 8 * b, sums[b].top), write(params, result, row + 8, 8 * b, sums[b].bottom);
 }
 
 template <class Tile> DEVICE void load(Shared& shared, const TensorMap& map, int token) {
@@ -61,7 +62,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
       const Stacked first = mma_blocks(k.block[i], q.block[i], k.block[j], {});
       const Stacked sum = mma_blocks(k.block[i + 2], q.block[i + 2], k.block[j + 2], first);
       write(params, kProducts, 8 * i, 8 * j, sum.bottom);
-      given.block[i][j] = {sum.top * -1.f, masked(sum.bottom, [&](int below, int across) { return j < i || across <= below; })};
+      given.block[i][j] = {sum.top * -1.f,
+                           masked(sum.bottom, [&](int below, int across) { return j < i || across <= below; })};
     });
     divide(given, mixer);
     fence_async_proxy();
@@ -70,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   wait(shared.prepared[0], 0);
 
   Stacked mixed[2 * kBlocks], residual[kBlocks];
-  for (int b = 0; b < kBlocks; ++b) residual[b] = {unpack<Input>(left.block[2 * b]), unpack<Input>(left.block[2 * b + 1])};
+  for (int b = 0; b < kBlocks; ++b)
+    residual[b] = {unpack<Input>(left.block[2 * b]), unpack<Input>(left.block[2 * b + 1])};
   pin(residual);
   begin_products();
 #pragma unroll

@@ -1,15 +1,14 @@
 """The real kernels compile for sm_90 with no GPU: Triton's within the card's shared memory, CUDA's without a spill."""
 
 import contextlib
-import itertools
 import re
 import traceback
 
 import pytest
 import torch
-from cases import RULES, make_case, short_id, slot_table, with_checkpoints, with_side_buffer
 from programs import views_of
 from triton.backends.compiler import GPUTarget
+from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, prefill, step, variants
 
 import flashdelta as fd
 from flashdelta.backends import sm90, triton
@@ -17,49 +16,8 @@ from flashdelta.backends.sm90 import nvrtc
 from flashdelta.backends.triton.launch import Launch
 from flashdelta.bench.worker import Worker
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 HOPPER = fd.Device(arch="sm_90")
-GATES = ("activated", "softplus", "softplus_no_bias", "bounded")
 SPLIT = 4096  # tokens enough to cut a row of two heads across the card
-
-
-def prefill(*, tokens=100, checkpoint_every=0, **options):
-    case = make_case(lengths=[tokens], **{"dims": (128, 128)} | options)
-    return "prefill", with_checkpoints(case, [[2]], every=checkpoint_every) if checkpoint_every else case
-
-
-def step(*, form="decode", width=4, tree=False, **options):
-    options = {"dims": (128, 128), "pool_slots": 2 * width + 1} | options
-    if form in ("deferred", "replay", "commit"):
-        options["journal"] = width
-    if form in ("decode", "deferred"):
-        return "decode", make_case(shape=(2,), **options)
-    if form in ("table", "rolling"):
-        options["slots"] = slot_table(2, width)
-    if form == "rolling":
-        options.update(conv=4, entries=2 + width, rolling=True)
-    if form != "side":
-        options["accepted"] = [1, 2]
-    if tree:
-        options["parents"] = [[-1] + [0] * (width - 1)] * 2
-    case = make_case(lengths=[width, 2], **options)
-    if form == "commit":
-        inputs, conv = case["state"].no_tokens(2)
-        kept = {name: case[name] for name in ("state", "slots", "accepted")}
-        case = dict(zip(("q", "k", "v", "g", "beta"), inputs, strict=True), conv=conv, **kept)
-    return "verify", with_side_buffer(case, 2, width) if form == "side" else case
-
-
-def pairwise(**axes):
-    """A few combinations in which every two axes meet in every pair of their values."""
-    combinations = list(itertools.product(*([(name, value) for value in values] for name, values in axes.items())))
-    pairs = {combination: set(itertools.combinations(combination, 2)) for combination in combinations}
-    missing = set().union(*pairs.values())
-    while missing:
-        best = max(combinations, key=lambda combination: len(pairs[combination] & missing))
-        missing -= pairs[best]
-        yield dict(best)
-
 
 TRITON_PREFILLS = [
     {"rule": "gdn", "gates": "softplus", "tokens": SPLIT, "conv": 4, "norm": "silu"},
@@ -82,36 +40,6 @@ TRITON_STEPS = [
     {"rule": "gdn2", "form": "commit", "conv": 4, "layout": "kv"},
     {"form": "table", "conv": 4, "norm": "silu", "fusions": fd.Fusions(conv=False, norm=False, snapshots=False)},
 ]
-CUDA_PREFILLS = list(
-    pairwise(
-        rule=RULES,
-        gates=GATES,
-        dtype=(BF16, FP16),
-        gate_dtype=(BF16, FP32),
-        state_dtype=(FP32, BF16, FP16),
-        layout=("vk", "kv"),
-        checkpoint_every=(0, 16, 64),  # also the chunk lengths, as a chunk ends at every checkpoint
-    )
-)
-CUDA_STEPS = list(
-    pairwise(
-        form=("decode", "table", "rolling", "side", "deferred", "replay", "commit"),
-        rule=RULES,
-        gates=("activated", "softplus", "bounded"),
-        dtype=(BF16, FP16, FP32),
-        state_dtype=(FP32, BF16, FP16),
-        conv=(0, 2, 3, 4),
-        norm=(None, "silu", "sigmoid"),
-        heads=((1, 1), (1, 3), (1, 8), (36, 72)),  # they set the blocks that share a head
-    )
-)
-
-
-def variants(make, listed):
-    names = ("-".join(f"{name}={short_id(value)}" for name, value in options.items()) for options in listed)
-    return [
-        pytest.param(make, options, id=f"{make.__name__}:{name}") for options, name in zip(listed, names, strict=True)
-    ]
 
 
 def steps_of(backend, make, options):
@@ -148,5 +76,5 @@ def test_triton_kernels_compile(compiler, make, options, monkeypatch):
 @pytest.mark.parametrize(("make", "options"), variants(prefill, CUDA_PREFILLS) + variants(step, CUDA_STEPS))
 def test_cuda_kernels_compile_without_spills(make, options):
     (launch,) = [launch for launch in steps_of(sm90, make, options) if not isinstance(launch, Launch)]
-    log = nvrtc.compile_source(launch.source, launch.macros()).log
+    log = nvrtc.compile_source(launch.source, launch.macros).log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

@@ -65,7 +65,7 @@ def _tensor_map(mapped, addresses):
 
 
 def _load(launch):
-    library = _library(launch.source, launch.variant, bool(launch.maps))
+    library = _library(launch.source, launch.macros, bool(launch.maps))
 
     def run(tensors, _stream):
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

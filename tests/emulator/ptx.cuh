@@ -249,7 +249,9 @@ template <class A, class B> Stacked multiply(int depth, A a, B b, Stacked sum) {
   return sum;
 }
 
-template <class T> float entry(const Packed& held, int row, int k) { return widen<T>(held.block[row / 8 + k / 8 * 2] >> k % 2 * 16); }
+template <class T> float entry(const Packed& held, int row, int k) {
+  return widen<T>(held.block[row / 8 + k / 8 * 2] >> k % 2 * 16);
+}
 inline int holder(int row, int k) { return row % 8 * 4 + k % 8 / 2; }
 
 template <class T> Stacked mma(const Packed& a, u32 left, u32 right, Stacked sum = {}) {
@@ -302,8 +304,9 @@ template <int kCount> void multiply_tf32(Stacked (&sums)[kCount], const Stacked&
   const Stacked* all = emulator::exchange(a);
   const float* blocks = reinterpret_cast<const float*>(emulator::shared + b.start);
   for (int n = 0; n < kCount; ++n)
-    sums[n] = multiply(8, [&](int i, int k) { return tf32_entry(all[holder(i, k)], i, k); },
-                       [&](int j, int k) { return truncate_to_tf32(blocks[64 * n + k % 2 * 32 + holder(j, k)]); }, sums[n]);
+    sums[n] = multiply(
+        8, [&](int i, int k) { return tf32_entry(all[holder(i, k)], i, k); },
+        [&](int j, int k) { return truncate_to_tf32(blocks[64 * n + k % 2 * 32 + holder(j, k)]); }, sums[n]);
 }
 
 template <int kCount> void multiply_by_rows(Stacked (&sums)[kCount], const Packed& a, Operand b, bool accumulate) {

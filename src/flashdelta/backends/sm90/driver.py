@@ -34,7 +34,7 @@ class Launch:
     """A kernel, `fused_NAME` in the source `NAME.cu`, with its grid and parameters."""
 
     source: str
-    variant: nvrtc.Macros
+    macros: nvrtc.Macros
     grid: tuple[int, int, int]
     threads: int
     pointers: Sequence[Pointer | None]
@@ -43,12 +43,9 @@ class Launch:
     shared_bytes: int = 0
     cluster: int = 1
 
-    def macros(self) -> nvrtc.Macros:
-        return self.variant
-
     def load(self) -> Launcher:
         """Everything is encoded here, so that a launch only fills in addresses."""
-        function = _load_function(self.source, self.variant, self.shared_bytes, torch.cuda.current_device())
+        function = _load_function(self.source, self.macros, self.shared_bytes, torch.cuda.current_device())
         configuration, head = self._configure(), struct.Struct(f"{len(self.pointers)}Q")
         # The last address is always 0, and stands in for absent pointers.
         pick = operator.itemgetter(*(-1 if pointer is None else pointer.index for pointer in self.pointers))

@@ -11,7 +11,9 @@ DEVICE Stacked rounded(const Stacked& x) { return {rounded(x.top), rounded(x.bot
 
 // A block by rows, in the place of one that the mixer has yet to receive.
 struct alignas(16) Rows { float at[8][8]; };
-DEVICE Rows& borrow(Mixer& mixer, int row, int j) { return reinterpret_cast<Rows&>(mixer.blocks[Mixer::column(j) + row]); }
+DEVICE Rows& borrow(Mixer& mixer, int row, int j) {
+  return reinterpret_cast<Rows&>(mixer.blocks[Mixer::column(j) + row]);
+}
 DEVICE float2& lane_pair(Rows& block) { return reinterpret_cast<float2*>(&block)[lane()]; }
 
 // The transposes of (I - n)^-1 for the strictly lower parts of the diagonal blocks. Each lane solves one column.

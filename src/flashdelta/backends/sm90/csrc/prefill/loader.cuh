@@ -7,7 +7,8 @@
 
 class Loader {
  public:
-  DEVICE Loader(const Maps& maps, const Params& params, Shared& shared) : maps_(maps), params_(params), shared_(shared) {}
+  DEVICE Loader(const Maps& maps, const Params& params, Shared& shared)
+      : maps_(maps), params_(params), shared_(shared) {}
 
   DEVICE void run() {
     // The longest jobs are listed first, so claiming them in order balances the card.

@@ -32,7 +32,8 @@ DEVICE void blank_tail(Tiles& tiles, int tokens) {
 
 // Norms and write strengths are never multiplied into the tiles. They become weights that the scan applies in fp32.
 template <class Decay>
-DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tiles& tiles, Record& record, const Job& job) {
+DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tiles& tiles, Record& record,
+                          const Job& job) {
   const int token = job.token + min(lane_token(), job.remaining - 1);
   const Beta beta = kChannelGates ? Beta{} : params.beta[params.beta_strides(token, job.head)];
   if (job.remaining < kChunk) blank_tail(tiles, job.remaining);
@@ -54,7 +55,9 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tile
   Triangles weighted;
   for_each_block([&](int i, int j) {
     const auto row = [&](const float* values) { return (values + lane_row())[8 * i]; };
-    const auto columns = [&](const float* values) { return reinterpret_cast<const float2*>(values + lane_column())[4 * j]; };
+    const auto columns = [&](const float* values) {
+      return reinterpret_cast<const float2*>(values + lane_column())[4 * j];
+    };
     float2 weights = columns(notes.strength);
     if constexpr (!kChannelDecay)
       weights = weights * fast_exp2(float2{row(notes.log2_decay), row(notes.log2_decay)} - columns(notes.log2_decay));

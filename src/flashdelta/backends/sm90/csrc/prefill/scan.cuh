@@ -76,7 +76,8 @@ DEVICE Packed remainder(const Stacked& left, const Stacked& right, const Packed&
 //
 // A load from shared memory waits behind the warp's own products, so each is issued before the products that hide it.
 template <bool kStored>
-DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles& tiles, Record& record, int first_value) {
+DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles& tiles, Record& record,
+                       int first_value) {
   constexpr int kHalfBytes = sizeof(Tiles) / 2;
   await_products(state);  // none are pending, but without this the assembler stalls the decay below
   Tokens residual = load_values(tiles, first_value);
@@ -88,7 +89,8 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
   const Operand readers = describe_tile(KeyTile::at(tiles, 0, 0), kHalfBytes);
   begin_products();
 #pragma unroll
-  for (int b = 0; b < kDim / 16; ++b) multiply_by_rows(read, held[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
+  for (int b = 0; b < kDim / 16; ++b)
+    multiply_by_rows(read, held[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
   commit_products();
   await_products(read);
 
@@ -112,7 +114,8 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
   Packed high[kBlocks / 2], low[kBlocks / 2];
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
-    const Stacked left = scale_columns(mixed[b], update.block[b]), right = scale_columns(mixed[b + 1], update.block[b + 1]);
+    const Stacked left = scale_columns(mixed[b], update.block[b]);
+    const Stacked right = scale_columns(mixed[b + 1], update.block[b + 1]);
     pin(high[b / 2] = pack<bf16>(left, right));
     if constexpr (kStored) pin(low[b / 2] = remainder(left, right, high[b / 2]));
   }

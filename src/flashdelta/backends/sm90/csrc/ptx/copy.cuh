@@ -3,7 +3,8 @@
 
 // From device to shared memory, without passing through a register.
 template <int kBytes> DEVICE void copy_async(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(kBytes) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(kBytes)
+               : "memory");
 }
 
 // Leaves nothing in the L1 for a later load to find.

@@ -15,9 +15,10 @@ template <bool kTransposed = false> DEVICE Packed load_blocks(const void* row) {
 }
 
 template <bool kTransposed = false> DEVICE void store_blocks(void* row, const Packed& x) {
-#define STORE_BLOCKS(modifier)                                                             \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%4], {%0, %1, %2, %3};" \
-               ::"r"(x.block[0]), "r"(x.block[1]), "r"(x.block[2]), "r"(x.block[3]), "r"(shared_address(row)) : "memory")
+#define STORE_BLOCKS(modifier)                                                                                   \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(x.block[0]), \
+               "r"(x.block[1]), "r"(x.block[2]), "r"(x.block[3]), "r"(shared_address(row))                       \
+               : "memory")
   if constexpr (kTransposed) STORE_BLOCKS(".trans");
   else STORE_BLOCKS("");
 #undef STORE_BLOCKS

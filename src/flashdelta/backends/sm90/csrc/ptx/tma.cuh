@@ -15,7 +15,9 @@ DEVICE void store_box(const void* box, const TensorMap& map, int token, int head
 }
 
 // Waits until this thread's stores have read their boxes.
-DEVICE void await_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void await_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 DEVICE void prefetch_to_l2(const void* aligned, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(bytes));

@@ -70,12 +70,14 @@ template <int kCount> DEVICE void await_products(Stacked (&sums)[kCount]) {
   }
 
 // sums (+)= a b^T in bf16, where each row of b has 16 columns.
-template <int kCount> DEVICE void multiply_by_rows(Stacked (&sums)[kCount], const Packed& a, Operand b, bool accumulate) {
+template <int kCount>
+DEVICE void multiply_by_rows(Stacked (&sums)[kCount], const Packed& a, Operand b, bool accumulate) {
   MULTIPLY("k16.f32.bf16.bf16", ", 1, 1, 0");
 }
 
 // sums (+)= left b^T in tf32, where b is a column of blocks. Its columns are permuted as those of `mma_tf32` are.
-template <int kCount> DEVICE void multiply_tf32(Stacked (&sums)[kCount], const Stacked& left, Operand b, bool accumulate) {
+template <int kCount>
+DEVICE void multiply_tf32(Stacked (&sums)[kCount], const Stacked& left, Operand b, bool accumulate) {
   const Packed a = {__float_as_uint(left.top.x), __float_as_uint(left.bottom.x), __float_as_uint(left.top.y),
                     __float_as_uint(left.bottom.y)};
   MULTIPLY("k8.f32.tf32.tf32", ", 1, 1");

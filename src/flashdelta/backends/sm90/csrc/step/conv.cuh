@@ -24,7 +24,8 @@ DEVICE Taps fetch_taps(const Params& params, const Place& place) {
   Taps taps = {};
   const u32 channel = first_channel(params, place);
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) taps.weights[i] = reinterpret_cast<const Narrow<Tap>*>(params.conv_weight + channel * kWidth)[i];
+  for (int i = 0; i < kWidth; ++i)
+    taps.weights[i] = reinterpret_cast<const Narrow<Tap>*>(params.conv_weight + channel * kWidth)[i];
   if (params.conv_bias) taps.biases = *reinterpret_cast<const Narrow<ConvBias>*>(params.conv_bias + channel);
   return taps;
 }
@@ -53,7 +54,8 @@ DEVICE void load_window(const Params& params, const Place& place, const Row& row
 }
 
 DEVICE Quad input_at(const Place& place, Shared& shared, int step) {
-  return step < 0 ? shared.earlier[place.warp][kWindow + step].own() : shared.tokens[step].inputs[place.warp][lane()].widen();
+  return step < 0 ? shared.earlier[place.warp][kWindow + step].own()
+                  : shared.tokens[step].inputs[place.warp][lane()].widen();
 }
 
 // Makes the end of a full batch the next one's window.
@@ -97,9 +99,11 @@ template <class T> DEVICE void store_entry(T* entry, const HistoryStrides& strid
 }
 
 // The window that ends at a step of the batch.
-template <class T> DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& place, Shared& shared, int last) {
+template <class T>
+DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& place, Shared& shared, int last) {
 #pragma unroll
-  for (int i = 1 - kWindow; i <= 0; ++i, entry += strides.entry) store_entry(entry, strides, input_at(place, shared, last + i));
+  for (int i = 1 - kWindow; i <= 0; ++i, entry += strides.entry)
+    store_entry(entry, strides, input_at(place, shared, last + i));
 }
 
 // One block of each head writes for v, and one of each key head for q and k: the last, as the first has the norm.
@@ -110,7 +114,8 @@ DEVICE void save_inputs(const Params& params, const Place& place, const Row& row
   const u32 channel = first_channel(params, place);
   const HistoryStrides& strides = params.history_strides;
   if (row.target >= 0 && (kVerify ? batch.first == 0 : is_last))
-    store_window(params.history + strides(row.target, channel, 0), strides, place, shared, kVerify ? -1 : batch.count - 1);
+    store_window(params.history + strides(row.target, channel, 0), strides, place, shared,
+                 kVerify ? -1 : batch.count - 1);
 
   const bool rolls = kVerify && kRolling;
 #pragma unroll 1

@@ -8,7 +8,8 @@
 constexpr int kRecordFloats = 2 * kDim + (kChannelDecay ? kDim : 4);
 
 DEVICE float* record_at(const Params& params, const Place& place, const Row& row, int index) {
-  return params.records + ((u64(u32(row.home)) * params.heads + place.head) * params.capacity + u32(index)) * kRecordFloats;
+  return params.records +
+         ((u64(u32(row.home)) * params.heads + place.head) * params.capacity + u32(index)) * kRecordFloats;
 }
 
 // Starts to copy the oldest records on a path, takes them off it, and returns their number.
@@ -37,7 +38,8 @@ DEVICE void activate_records(const Place& place, Shared& shared, int count) {
 }
 
 // The keys and decays, which all of a head's blocks hold. Each block writes the updates of its own rows.
-DEVICE void write_records(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
+DEVICE void write_records(const Params& params, const Place& place, const Row& row, Shared& shared,
+                          const Batch& batch) {
   if (!kJournal || row.first_record < 0 || place.share != kShares - 1) return;
 #pragma unroll 1
   for (int step = place.warp; step < batch.count; step += kWarps) {

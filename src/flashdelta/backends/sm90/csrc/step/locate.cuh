@@ -17,7 +17,9 @@ struct Row {
 struct Span { int first, start, end; bool valid; };
 
 // A value that does not fit an int becomes one that is out of every range.
-template <class T> DEVICE int narrow_index(T index) { return index == int(index) ? int(index) : index < 0 ? -1 : 0x7fffffff; }
+template <class T> DEVICE int narrow_index(T index) {
+  return index == int(index) ? int(index) : index < 0 ? -1 : 0x7fffffff;
+}
 
 // Rows' spans [first, end) partition the tokens whatever the offsets hold. One more row takes the trailing padding.
 DEVICE Span span_of(const Params& params, int row) {
@@ -52,7 +54,8 @@ DEVICE Indices fetch_indices(const Params& params, const Place& place) {
   if (kHas<Offset> && place.row == params.rows) return x;
 #pragma unroll
   for (int half = 0; kHas<Slot> && half < 1 + kTable; ++half)
-    x.columns[half] = params.slots[params.slot_strides(place.row, kTable ? min(32 * half + lane(), params.table_width - 1) : 0)];
+    x.columns[half] =
+        params.slots[params.slot_strides(place.row, kTable ? min(32 * half + lane(), params.table_width - 1) : 0)];
   if (kHas<WriteSlot>) x.write_slot = params.write_slots[params.write_slot_strides(place.row)];
   if (kHas<Accepted>) x.accepted = params.accepted[params.accepted_strides(place.row)];
   if (params.has_state) x.has_state = params.has_state[params.has_state_strides(place.row)];
@@ -72,7 +75,8 @@ DEVICE Row locate(const Params& params, const Place& place, const Indices& x, co
   int target = kHas<WriteSlot> ? narrow_index(x.write_slot) : home;
 
   const auto is_live = [&](int slot) { return (slot >= params.first_live_slot) & (slot < params.slot_count); };
-  bool ok = (place.row < params.rows) & is_live(slot) & (!kTable | ((accepted >= 1) & (accepted <= params.table_width)));
+  bool ok =
+      (place.row < params.rows) & is_live(slot) & (!kTable | ((accepted >= 1) & (accepted <= params.table_width)));
   ok &= (!kRolling | is_live(home)) & (kVerify | (target < params.slot_count));
   const bool resumes = ok & x.has_state;
   valid &= !kVerify | (end - start <= params.longest_row);
@@ -95,13 +99,15 @@ DEVICE Row locate(const Params& params, const Place& place, const Indices& x, co
   // Without a pool the target is fresh memory, so even a row with bad offsets passes its state on.
   if (!stores | (params.pooled & !live)) target = -1;
   const int source = resumes ? slot : -1, history = resumes && kRolling ? home : source;
-  return {first, start, end - start, live, home, source, target, history, kRolling ? accepted - 1 : 0, path, first_record};
+  const int offset = kRolling ? accepted - 1 : 0;
+  return {first, start, end - start, live, home, source, target, history, offset, path, first_record};
 }
 
 // The slot or buffer row, or else -1, and the column that take what is saved after a step.
 struct SnapshotPlace { int place, column; };
 
-DEVICE SnapshotPlace snapshot_place(const Params& params, const Place& place, const Row& row, int step, SnapshotSlot listed) {
+DEVICE SnapshotPlace snapshot_place(const Params& params, const Place& place, const Row& row, int step,
+                                    SnapshotSlot listed) {
   const int column = params.newest_first ? row.length - 1 - step : step;
   const int at = kHas<SnapshotSlot> ? narrow_index(listed) : place.row;
   const bool is_live = at >= params.first_snapshot_slot && at < params.snapshot_slot_count;

@@ -19,10 +19,12 @@ DEVICE void fetch_norm_inputs(const Params& params, const Place& place, Shared& 
   fetch_channels(&shared.norm_weight[place.warp].own(), params.norm_weight);
 #pragma unroll 1
   for (int step = place.warp; step < batch.count; step += kWarps)
-    fetch_channels(&shared.tokens[step].gate.own(), params.norm_gate + params.gate_strides(batch.token + step, place.head));
+    fetch_channels(&shared.tokens[step].gate.own(),
+                   params.norm_gate + params.gate_strides(batch.token + step, place.head));
 }
 
-DEVICE void emit(const Params& params, const Place& place, Shared& shared, int token, int step, int value, float output) {
+DEVICE void emit(const Params& params, const Place& place, Shared& shared, int token, int step, int value,
+                 float output) {
   if constexpr (!kNorm) output_at(params, place, token)[value] = from_float<Output>(output);
   else if constexpr (kShares == 1) shared.tokens[step].output[value] = output;
   else send(shared.tokens[step].output[value], output, shared.outputs_landed, kConv ? blockIdx.x - place.share : 0);
@@ -42,7 +44,8 @@ DEVICE void finish_norm(const Params& params, const Place& place, Shared& shared
   for (int step = place.warp; step < batch.count; step += kWarps) {
     Token& token = shared.tokens[step];
     const Quad raw = token.output.own();
-    const Quad gate = fetched<NormGate>(&token.gate.own()).map([&](float z) { return sigmoid(z) * (params.norm_silu ? z : 1.f); });
+    const Quad gate =
+        fetched<NormGate>(&token.gate.own()).map([&](float z) { return sigmoid(z) * (params.norm_silu ? z : 1.f); });
     const float scale = fast_rsqrt(warp_sum(raw.dot(raw)) * (1.f / kDim) + params.norm_eps);
     store_channels(output_at(params, place, batch.token + step), raw * scale * weight * gate);
   }

@@ -48,14 +48,16 @@ template <class F> DEVICE float read_state(const State& state, F vector) {
     const bool upper = lane() & distance;
 #pragma unroll
     for (int r = 0; r < half; ++r)
-      sums[r] = (upper ? sums[r + half] : sums[r]) + __shfl_xor_sync(kAllLanes, upper ? sums[r] : sums[r + half], distance);
+      sums[r] =
+          (upper ? sums[r + half] : sums[r]) + __shfl_xor_sync(kAllLanes, upper ? sums[r] : sums[r + half], distance);
     if (half == 0) sums[0] += __shfl_xor_sync(kAllLanes, sums[0], distance);
   }
   return sums[0];
 }
 
 DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updates)[kRows]) {
-  for_each_entry(state, [&](float& entry, int r, int quad, int i) { entry = fmaf(updates[r], key.held(quad).at[i], entry); });
+  for_each_entry(state,
+                 [&](float& entry, int r, int quad, int i) { entry = fmaf(updates[r], key.held(quad).at[i], entry); });
 }
 
 DEVICE void fold(State& state, const Place& place, Shared& shared, int records) {
@@ -70,7 +72,8 @@ DEVICE void fold(State& state, const Place& place, Shared& shared, int records) 
   }
 }
 
-DEVICE void run_tokens(State& state, const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch) {
+DEVICE void run_tokens(State& state, const Params& params, const Place& place, const Row& row, Shared& shared,
+                       const Batch& batch) {
   const int value = place.first_value() + lane() % 8 / kLanesPerRow;
   const bool speaks_for_row = lane() % kLanesPerRow == 0;
 #pragma unroll kUnroll
@@ -80,10 +83,12 @@ DEVICE void run_tokens(State& state, const Params& params, const Place& place, c
     const float erased = read_state(state, [&](int quad) {
       return kChannelGates ? token.key().held(quad) * token.erase.held(quad) : token.key().held(quad);
     });
-    const float update = kChannelGates ? token.write[value] * token.value(value) - erased : token.strength * (token.value(value) - erased);
+    const float update = kChannelGates ? token.write[value] * token.value(value) - erased
+                                       : token.strength * (token.value(value) - erased);
     float updates[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) updates[r] = kRows == 1 ? update : from_lane(update, lane() / 8 * 8 + r * kLanesPerRow);
+    for (int r = 0; r < kRows; ++r)
+      updates[r] = kRows == 1 ? update : from_lane(update, lane() / 8 * 8 + r * kLanesPerRow);
     write_state(state, token.key(), updates);
 
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });

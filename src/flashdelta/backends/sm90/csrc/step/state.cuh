@@ -26,24 +26,29 @@ template <class T, class F> DEVICE void for_each_run(T* matrix, const Place& pla
 DEVICE void guess_state(const Params& params, const Place& place) {
   if (!kAlignedStates || place.row >= params.early_rows || threadIdx.x != 32 * kWarps - 1) return;
   int column = 0, slot = place.row;
-  if constexpr (kTable && kHas<Accepted>) column = load_uncached(params.accepted + params.accepted_strides(place.row)) - 1;
+  if constexpr (kTable && kHas<Accepted>)
+    column = load_uncached(params.accepted + params.accepted_strides(place.row)) - 1;
   if (kTable && u32(column) >= params.table_width) return;
   if constexpr (kHas<Slot>) slot = load_uncached(params.slots + params.slot_strides(place.row, column));
   if (u32(slot) >= params.slot_count) return;
   constexpr int kEntries = kDim * kDim / kShares;
-  prefetch_to_l2(params.source + params.source_strides(slot, place.head) + place.share * kEntries, kEntries * sizeof(Source));
+  prefetch_to_l2(params.source + params.source_strides(slot, place.head) + place.share * kEntries,
+                 kEntries * sizeof(Source));
 }
 
 DEVICE StoredState fetch_state(const Params& params, const Place& place, const Row& row) {
   StoredState stored = {};
   if (!params.source || row.source < 0) return stored;
-  for_each_run(params.source + params.source_strides(row.source, place.head), place, [&](int r, int run, const Source* at) {
+  const Source* matrix = params.source + params.source_strides(row.source, place.head);
+  for_each_run(matrix, place, [&](int r, int run, const Source* at) {
     if constexpr (kAlignedStates) {
       stored.rows[r][run] = load_now(reinterpret_cast<const Run<Source>*>(at));
     } else {
 #pragma unroll
-      for (int quad = 0; quad < kRunQuads; ++quad)
-        stored.rows[r][run].quads[quad] = Narrow<Source>::of(Quad::of([&](int i) { return to_float(at[4 * quad + i]); }));
+      for (int quad = 0; quad < kRunQuads; ++quad) {
+        const Quad entries = Quad::of([&](int i) { return to_float(at[4 * quad + i]); });
+        stored.rows[r][run].quads[quad] = Narrow<Source>::of(entries);
+      }
     }
   });
   return stored;
@@ -54,7 +59,8 @@ DEVICE State widen(const StoredState& stored) {
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-    for (int quad = 0; quad < 4; ++quad) state.rows[r][quad] = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads].widen();
+    for (int quad = 0; quad < 4; ++quad)
+      state.rows[r][quad] = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads].widen();
   }
   return state;
 }

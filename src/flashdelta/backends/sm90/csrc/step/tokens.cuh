@@ -61,8 +61,8 @@ DEVICE Fetched fetch_tokens(const Params& params, const Place& place, Shared& sh
 }
 
 template <bool kFirstBatch>
-DEVICE void activate_vectors(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
-                             const Taps& taps) {
+DEVICE void activate_vectors(const Params& params, const Place& place, const Row& row, Shared& shared,
+                             const Batch& batch, const Taps& taps) {
   if constexpr (kConv && kFirstBatch) load_window(params, place, row, shared);
   Convolution convolve(taps, place, shared);
   await_copies();
@@ -70,7 +70,8 @@ DEVICE void activate_vectors(const Params& params, const Place& place, const Row
   for (int step = 0; step < batch.count; ++step) {
     const Quad x = convolve(fetched<Input>(landing(shared.tokens[step], place)));
     const float norm = params.scalars.inverse_norm(warp_sum(x.dot(x)));
-    cell(shared.tokens[step], place) = x * (place.warp == 0 ? norm * params.scalars.scale : place.warp == 1 ? norm : 1.f);
+    const float factor = place.warp == 0 ? norm * params.scalars.scale : place.warp == 1 ? norm : 1.f;
+    cell(shared.tokens[step], place) = x * factor;
   }
 }
 
@@ -80,7 +81,8 @@ DEVICE void activate_gates(const Params& params, const Place& place, const Row& 
   if (lane() < batch.count) {
     Token& token = shared.tokens[lane()];
     token.strength = params.scalars.erase_gate(to_float(raw.beta));
-    if constexpr (kSnapshots) token.snapshot = snapshot_place(params, place, row, batch.first + lane(), raw.snapshot_slot);
+    if constexpr (kSnapshots)
+      token.snapshot = snapshot_place(params, place, row, batch.first + lane(), raw.snapshot_slot);
     if constexpr (!kChannelDecay) {
       const float decay = log2_decay(params, to_float(raw.gate) + to_float(raw.biases[0]), rate);
       token.log2_decay[0] = decay, token.decay.cells[0].at[0] = encode_decay(decay);
@@ -92,7 +94,8 @@ DEVICE void activate_gates(const Params& params, const Place& place, const Row& 
   for (int step = 0; kChannelDecay && step < batch.count; ++step) {
     Token& token = shared.tokens[step];
     const Quad gates = fetched<Gate>(&token.decay.own());
-    const Quad decays = Quad::of([&](int i) { return log2_decay(params, gates.at[i] + to_float(raw.biases[i]), rate); });
+    const Quad decays =
+        Quad::of([&](int i) { return log2_decay(params, gates.at[i] + to_float(raw.biases[i]), rate); });
     token.decay.own() = decays.map([](float x) { return encode_decay(x); });
     if constexpr (kJournal) token.log2_decay.own() = decays;
     if constexpr (kChannelGates) {
@@ -103,8 +106,8 @@ DEVICE void activate_gates(const Params& params, const Place& place, const Row& 
 }
 
 template <bool kFirstBatch = true>
-DEVICE void activate_tokens(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
-                            const Fetched& raw) {
+DEVICE void activate_tokens(const Params& params, const Place& place, const Row& row, Shared& shared,
+                            const Batch& batch, const Fetched& raw) {
   if (place.warp < 3) activate_vectors<kFirstBatch>(params, place, row, shared, batch, raw.taps);
   else if (place.warp == 3) activate_gates(params, place, row, shared, batch, raw);
 }
