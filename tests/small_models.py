@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -13,6 +14,7 @@ KERNELS = (
     "chunk_kimi_delta_attention",
     "recurrent_kimi_delta_attention",
 )
+CONVOLUTIONS = ("causal_conv1d_fn", "causal_conv1d_update")
 LAYERS = ["linear_attention", "linear_attention", "full_attention"]
 
 
@@ -49,7 +51,41 @@ def small_model(family, monkeypatch, head_size=16):
     for name, parameter in model.named_parameters():
         if name.endswith("dt_bias"):
             torch.nn.init.constant_(parameter, -5.0)  # slow decay, so that a wrong state shows in later logits
-    module = sys.modules[type(model).__module__]
-    for name in set(KERNELS) & set(vars(module)):
-        monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))
+    use_pytorch_kernels(sys.modules[type(model).__module__], monkeypatch)
     return model
+
+
+def use_pytorch_kernels(module, monkeypatch):
+    for name in {*KERNELS, *CONVOLUTIONS} & set(vars(module)):
+        monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))
+
+
+def small_layer(module, name, monkeypatch, **settings):
+    """One delta-rule layer of any family, with no model around it, and every parameter random."""
+    config = {
+        "hidden_size": 32,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-3,
+        "layer_types": LAYERS,
+        "output_gate_type": "sigmoid",
+        **dict.fromkeys(("linear_conv_kernel_dim", "short_conv_kernel_size"), 4),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_heads", "num_attention_heads"), 2),
+        **dict.fromkeys(("linear_key_head_dim", "linear_head_dim", "head_dim"), 8),
+        "linear_num_value_heads": 4,
+        "linear_value_head_dim": 16,
+        "linear_lower_bound": -5.0,
+        "kda_lower_bound": -5.0,
+        "kda_safe_gate": True,
+        "linear_allow_neg_eigval": True,
+        "linear_a_log_min": 1.0,
+        "linear_a_log_max": 2.0,
+        "linear_dt_min": 0.01,
+        "linear_dt_max": 0.1,
+        "linear_dt_init_floor": 0.0,
+    }
+    torch.manual_seed(0)
+    layer = getattr(module, name)(SimpleNamespace(**config | settings), 0).requires_grad_(False)
+    for name, parameter in layer.named_parameters():
+        parameter.normal_(-3.0 if name.endswith("dt_bias") else 0.0, 0.3)
+    use_pytorch_kernels(module, monkeypatch)
+    return layer

@@ -1,6 +1,10 @@
 """Patched transformers models give the stock code's results, through our kernels."""
 
 import importlib
+import importlib.util
+import json
+import logging
+import runpy
 from collections import Counter
 from pathlib import Path
 
@@ -9,10 +13,12 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from small_models import KERNELS, VOCABULARY, small_model  # noqa: E402
+from small_models import KERNELS, VOCABULARY, small_layer, small_model  # noqa: E402
+from transformers.cache_utils import Cache, LinearAttentionLayer  # noqa: E402
 
 import flashdelta as fd  # noqa: E402
-from flashdelta.adapters.transformers import patch, unpatch  # noqa: E402
+from flashdelta import plans  # noqa: E402
+from flashdelta.adapters.transformers import families, patch, unpatch  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FAMILIES = ["qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear"]
@@ -21,14 +27,15 @@ DELTA_LAYERS = 2
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Counts the calls that reach flashdelta, by phase, and unpatches afterwards."""
-    counts, plan = Counter(), fd.api.plan
+    """Counts the calls that reach flashdelta, by phase and by whether they are fused, and unpatches afterwards."""
+    counts, allocate = Counter(), plans.allocate
 
-    def counting(x, options, *rest):
-        counts[options.phase] += 1
-        return plan(x, options, *rest)
+    def counting(x, problem):
+        is_fused = x.conv_weight is not None and x.norm_weight is not None
+        counts[("" if is_fused else "unfused ") + problem.options.phase] += 1
+        return allocate(x, problem)
 
-    monkeypatch.setattr(fd.api, "plan", counting)
+    monkeypatch.setattr(plans, "allocate", counting)
     yield counts
     unpatch()
 
@@ -47,8 +54,23 @@ def logits_in_pieces(model, tokens, lengths):
     return logits
 
 
-def greedy(model, tokens):
-    return model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=8, do_sample=False)
+def greedy(model, tokens, **options):
+    return model.generate(tokens, attention_mask=(tokens != 0).long(), max_new_tokens=8, do_sample=False, **options)
+
+
+def layer_of(family, monkeypatch, **settings):
+    if importlib.util.find_spec(f"transformers.models.{family}") is None:
+        pytest.skip(f"this transformers has no {family}")
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    return small_layer(module, families.FAMILIES[family].layer, monkeypatch, **settings)
+
+
+def new_cache():
+    return Cache(layers=[LinearAttentionLayer()])
+
+
+def outputs_in_pieces(layer, hidden, cache, lengths=(2, 1, 20, 1)):
+    return torch.cat([layer(piece, cache) for piece in hidden.split(lengths, dim=1)], dim=1)
 
 
 def error(got, want):
@@ -101,7 +123,92 @@ def test_calls_that_need_gradients_go_to_the_stock_code(family, monkeypatch, cal
     assert not calls
 
 
-def test_packed_sequences_do_not_share_a_state(calls):
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_each_family_shares_its_cache_with_the_stock_code(family, monkeypatch, calls):
+    layer, hidden, ours, theirs = layer_of(family, monkeypatch), torch.randn(3, 2, 24, 32), new_cache(), new_cache()
+    want = [outputs_in_pieces(layer, hidden[0], theirs)]
+    patch()
+    got = [outputs_in_pieces(layer, hidden[0], ours), outputs_in_pieces(layer, hidden[1], theirs), layer(hidden[2])]
+    assert calls == {"prefill": 5, "decode": 4}
+    unpatch()
+    want += [outputs_in_pieces(layer, hidden[1], ours), layer(hidden[2])]
+    assert max(map(error, got, want)) < 1e-4
+    if hasattr(LinearAttentionLayer, "get_seq_length"):
+        assert ours.layers[0].get_seq_length() == theirs.layers[0].get_seq_length() == 48
+
+
+def test_the_cache_is_updated_in_place_in_the_fastest_layout(monkeypatch, calls):
+    layer, hidden, cache = layer_of("qwen3_5", monkeypatch), torch.randn(2, 24, 32), new_cache()
+    patch()
+    first = outputs_in_pieces(layer, hidden, cache)
+    states, windows = cache.layers[0].recurrent_states[0], cache.layers[0].conv_states[0]
+    assert states.shape == (2, 4, 8, 16) and states.dtype == torch.float32 and states.mT.is_contiguous()
+    cache.reset()
+    assert torch.equal(outputs_in_pieces(layer, hidden, cache), first)
+    assert cache.layers[0].recurrent_states[0] is states and cache.layers[0].conv_states[0] is windows
+    with pytest.raises(ValueError, match="past_key_values holds 2 sequences"):
+        layer(hidden[:1], cache)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_left_padded_row_generates_what_it_does_alone(family, monkeypatch, calls):
+    model, tokens = small_model(family, monkeypatch), random_tokens(20).cpu()
+    model.get_input_embeddings().weight.data[0].normal_()  # padding must not be harmless just because it is zeros
+    tokens[0, :18] = 0
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    alone = [torch.stack(greedy(model, row[row != 0][None], **options).logits) for row in tokens]
+    patch()
+    together = torch.stack(greedy(model, tokens, **options).logits)
+    assert calls == {"prefill": DELTA_LAYERS, "decode": 7 * DELTA_LAYERS}
+    assert error(together, torch.cat(alone, dim=1)) < 3e-4
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 3}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str
+)
+def test_other_ways_to_generate_give_the_stock_tokens(options, monkeypatch, calls):
+    model, tokens = small_model("qwen3_5", monkeypatch), random_tokens(9).cpu()
+    stock = greedy(model, tokens, **options)
+    patch()
+    assert torch.equal(greedy(model, tokens, **options), stock)
+    assert calls["prefill"] + calls["decode"] == 8 * DELTA_LAYERS
+
+
+@pytest.mark.parametrize("settings", [{"hidden_act": "gelu"}, {"linear_conv_kernel_dim": 5}, {}], ids=str)
+def test_what_cannot_be_fused_still_gets_the_delta_rule(settings, monkeypatch, calls):
+    layer, hidden, caches = (
+        layer_of("qwen3_5", monkeypatch, **settings),
+        torch.randn(2, 24, 32),
+        [new_cache(), new_cache()],
+    )
+    for cache in () if settings else caches:
+        cache.layers[0].activate_past_recording()
+    stock = outputs_in_pieces(layer, hidden, caches[0])
+    patch()
+    assert error(outputs_in_pieces(layer, hidden, caches[1]), stock) < 1e-4
+    assert calls == {"unfused prefill": 2, "unfused decode": 2}
+
+
+def test_a_forward_that_a_hook_kept_obeys_unpatch(monkeypatch, calls):
+    layer, hidden = layer_of("qwen3_5", monkeypatch), torch.randn(2, 5, 32)
+    stock = layer(hidden)
+    patch()
+    kept = layer.forward
+    unpatch()
+    assert torch.equal(kept(hidden), stock)
+    assert not calls
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+def test_packed_sequences_share_neither_a_state_nor_a_window(family, monkeypatch, calls):
+    layer, hidden = layer_of(family, monkeypatch), torch.randn(1, 24, 32)
+    alone = outputs_in_pieces(layer, hidden, None, [5, 19])
+    patch()
+    for cache in (None, new_cache()):
+        assert error(layer(hidden, cache, cu_seq_lens_q=torch.tensor([0, 5, 24])), alone) < 1e-4
+
+
+def test_the_delta_rule_alone_restarts_at_each_packed_sequence(calls):
     patch()
     kernel = transformers.models.qwen3_5.modeling_qwen3_5.torch_chunk_gated_delta_rule
     (q, k, v), (g, beta), offsets = torch.randn(3, 1, 12, 2, 8), torch.rand(2, 1, 12, 2), torch.tensor([0, 5, 12])
@@ -116,7 +223,9 @@ def test_patch_reaches_every_installed_family_and_unpatch_restores_it(calls):
     modules = [importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}") for path in paths]
 
     def kernels():
-        return [getattr(module, name) for module in modules for name in KERNELS if hasattr(module, name)]
+        layers = [getattr(module, families.FAMILIES[module.__name__.split(".")[2]].layer) for module in modules]
+        functions = [getattr(module, name) for module in modules for name in KERNELS if hasattr(module, name)]
+        return functions + [layer.forward for layer in layers]
 
     stock = kernels()
     assert sorted(patch()) == sorted(path.parent.name for path in paths)
@@ -136,3 +245,42 @@ def test_a_family_with_unknown_kernels_is_left_alone(monkeypatch, calls):
     with pytest.warns(UserWarning, match="qwen3_next unpatched"):
         assert "qwen3_next" not in patch()
     assert module.torch_chunk_gated_delta_rule is stock
+
+
+@pytest.mark.parametrize("version", ["5.16.1", "6.0.0.dev0"])
+def test_an_unknown_version_is_left_alone(version, monkeypatch, calls):
+    layer = layer_of("qwen3_5", monkeypatch)
+    monkeypatch.setattr("transformers.__version__", version)
+    with pytest.warns(UserWarning, match=f"transformers {version} unpatched"):
+        assert patch() == []
+    layer(torch.randn(2, 5, 32))
+    assert not calls
+
+
+def test_patch_says_once_what_it_took_over(caplog, calls):
+    with caplog.at_level(logging.INFO, "flashdelta"):
+        patch()
+        patch()
+    assert ["qwen3_5" in record.message for record in caplog.records if record.name == "flashdelta"] == [True]
+
+
+def test_the_end_to_end_benchmark_reports_times_and_notices_wrong_logits(tmp_path, monkeypatch, calls):
+    script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "transformers_end_to_end.py"))
+    script["GEOMETRY"].update(
+        {name: 2 if "heads" in name else 32 for name in script["GEOMETRY"]}, initializer_range=0.1
+    )
+    sizes = ["--prompt-tokens=40", "--new-tokens=3", "--rounds=1", "--blocks=1"]
+    arguments = [*sizes, "--device=cpu", "--without-fla", f"--json={tmp_path / 'report.json'}"]
+    script["main"](arguments)
+    arms = json.loads((tmp_path / "report.json").read_text())["arms"]
+    assert list(arms) == ["stock", "flashdelta"] and calls.keys() == {"prefill", "decode"}
+    assert all(
+        arm["agrees"] and len(arm["first_token_ms"]) == len(arm["output_token_ms"]) == 2 for arm in arms.values()
+    )
+
+    def forgetful(*inputs, state, **options):
+        return fd.decode(*inputs, **options)
+
+    monkeypatch.setattr("flashdelta.adapters.transformers.forward.decode", forgetful)
+    with pytest.raises(SystemExit, match="logits of flashdelta disagree"):
+        script["main"](arguments)

@@ -21,7 +21,7 @@ from .common import (
 )
 
 
-class _Generation(NamedTuple):
+class Generation(NamedTuple):
     tokens: list[int]
     first_token_s: float
     later_tokens_s: float
@@ -57,7 +57,9 @@ def run(args: argparse.Namespace) -> None:
     for phase in ("prefill", "decode"):
         choose_backend(phase, device, dtype)  # refuses a bad FLASHDELTA_BACKEND before the weights are read
     try:
-        tokenizer, model = _load(args.model, dtype, families=patch())
+        if not (families := patch()):
+            raise CommandError("flashdelta does not know this version of transformers")
+        tokenizer, model = _load(args.model, dtype, families)
         prompt = _encode(tokenizer, args.prompt, args.chat).to(device)
         model.to(device)
         runs = {"flashdelta": _generate(model, prompt, args.max_new_tokens)}
@@ -109,14 +111,19 @@ def _encode(tokenizer: Any, text: str, chat: bool) -> torch.Tensor:
     return torch.tensor([tokens])
 
 
-def _generate(model: Any, prompt: torch.Tensor, new_tokens: int) -> _Generation:
+def _generate(model: Any, prompt: torch.Tensor, new_tokens: int) -> Generation:
+    time_generation(model, prompt, 2)  # keeps compiling out of the times
+    return time_generation(model, prompt, new_tokens)
+
+
+def time_generation(model: Any, prompt: torch.Tensor, new_tokens: int) -> Generation:
+    """Continue one prompt greedily and eagerly, by the wall clock."""
     options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "num_beams": 1, "disable_compile": True}
-    model.generate(prompt, max_new_tokens=2, **options)  # keeps compiling out of the times
     stopwatch = _Stopwatch()
     sequence = model.generate(prompt, max_new_tokens=new_tokens, streamer=stopwatch, **options)[0]
     start, first, last = stopwatch.times[0], stopwatch.times[1], stopwatch.times[-1]
-    return _Generation(sequence[prompt.shape[1] :].tolist(), first - start, last - first)
+    return Generation(sequence[prompt.shape[1] :].tolist(), first - start, last - first)
 
 
-def _text(tokenizer: Any, generation: _Generation) -> str:
+def _text(tokenizer: Any, generation: Generation) -> str:
     return tokenizer.decode(generation.tokens, skip_special_tokens=True)

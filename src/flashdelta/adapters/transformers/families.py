@@ -1,0 +1,97 @@
+"""Where each model family keeps its layer's parts, and how its projections become a call's inputs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...gates import Gates
+
+
+class Projected(NamedTuple):
+    """`[B, T, heads, ...]` each, before any convolution or activation."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    output_gate: Tensor
+    gates: Gates
+
+
+class Family(NamedTuple):
+    """A projection, and the names of the layer's class, its prefill and decode functions, and two of its modules."""
+
+    project: Callable[[Any, Tensor], Projected]
+    layer: str
+    functions: tuple[str, str]
+    norm: str = "o_norm"
+    out_proj: str = "o_proj"
+
+
+def _heads(flat: Tensor, size: int) -> Tensor:
+    batch, tokens, channels = flat.shape
+    return flat.view(batch, tokens, channels // size, size)
+
+
+def _qwen3_5(layer: Any, hidden: Tensor) -> Projected:
+    keys, values = layer.head_k_dim, layer.head_v_dim
+    q, k, v = layer.in_proj_qkv(hidden).split_with_sizes((layer.key_dim, layer.key_dim, layer.value_dim), -1)
+    g, beta, gate = layer.in_proj_a(hidden), layer.in_proj_b(hidden), _heads(layer.in_proj_z(hidden), values)
+    gates = Gates(A_log=layer.A_log, dt_bias=layer.dt_bias)
+    return Projected(_heads(q, keys), _heads(k, keys), _heads(v, values), g, beta, gate, gates)
+
+
+def _qwen3_next(layer: Any, hidden: Tensor) -> Projected:
+    q, k, v, gate, beta, g = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(hidden), layer.in_proj_ba(hidden))
+    return Projected(q, k, v, g, beta, gate, Gates(A_log=layer.A_log, dt_bias=layer.dt_bias))
+
+
+def _olmo(layer: Any, hidden: Tensor) -> Projected:
+    q, k = (_heads(project(hidden), layer.head_k_dim) for project in (layer.q_proj, layer.k_proj))
+    v, gate = (_heads(project(hidden), layer.head_v_dim) for project in (layer.v_proj, layer.g_proj))
+    gates = Gates(A_log=layer.A_log, dt_bias=layer.dt_bias, allow_neg_eigval=layer.allow_neg_eigval)
+    return Projected(q, k, v, layer.a_proj(hidden), layer.b_proj(hidden), gate, gates)
+
+
+def _kimi(layer: Any, hidden: Tensor, lower_bound: float | None = None) -> Projected:
+    decay = layer.forget_gate
+    return _kda(
+        layer, hidden, decay.f_b_proj(decay.f_a_proj(hidden)), layer.g_b_proj(layer.g_a_proj(hidden)), lower_bound
+    )
+
+
+def _glm(layer: Any, hidden: Tensor) -> Projected:
+    return _kimi(layer, hidden, layer.forget_gate.safe_gate_lower_bound)
+
+
+def _bailing(layer: Any, hidden: Tensor) -> Projected:
+    decay = layer.forget_gate
+    return _kda(
+        layer, hidden, decay.f_proj(hidden), layer.g_proj(hidden), decay.lower_bound if decay.safe_gate else None
+    )
+
+
+def _kda(layer: Any, hidden: Tensor, g: Tensor, gate: Tensor, lower_bound: float | None) -> Projected:
+    flat = layer.q_proj(hidden), layer.k_proj(hidden), layer.v_proj(hidden), g, gate
+    q, k, v, g, gate = (_heads(tensor, layer.head_dim) for tensor in flat)
+    gates = Gates(A_log=layer.forget_gate.A_log, dt_bias=layer.forget_gate.dt_bias, lower_bound=lower_bound)
+    return Projected(q, k, v, g, layer.b_proj(hidden), gate, gates)
+
+
+_GDN = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+_KDA = "chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"
+FAMILIES = {
+    "qwen3_next": Family(_qwen3_next, "Qwen3NextGatedDeltaNet", _GDN, "norm", "out_proj"),
+    "qwen3_5": Family(_qwen3_5, "Qwen3_5GatedDeltaNet", _GDN, "norm", "out_proj"),
+    "qwen3_5_moe": Family(_qwen3_5, "Qwen3_5MoeGatedDeltaNet", _GDN, "norm", "out_proj"),
+    "qwen4_exp": Family(_qwen3_5, "Qwen4ExpTextGatedDeltaNet", _GDN, "norm", "out_proj"),
+    "qwen4": Family(_qwen3_5, "Qwen4TextGatedDeltaNet", _GDN, "norm", "out_proj"),
+    "qwen4_moe": Family(_qwen3_5, "Qwen4MoeTextGatedDeltaNet", _GDN, "norm", "out_proj"),
+    "lara_mini": Family(_qwen3_5, "LaraMiniGatedDeltaNet", _GDN, "norm", "out_proj"),
+    "olmo_hybrid": Family(_olmo, "OlmoHybridGatedDeltaNet", _GDN),
+    "kimi_linear": Family(_kimi, "KimiLinearDeltaAttention", _KDA),
+    "glm5_next": Family(_glm, "Glm5NextTextLinearAttention", _KDA),
+    "bailing_hybrid": Family(_bailing, "BailingHybridDeltaAttention", _KDA),
+}
