@@ -151,7 +151,7 @@ def test_translation_only_makes_views(monkeypatch):
 
     seen, (_, calls) = [], both_calls()
     for name in ("decode", "verify"):
-        monkeypatch.setattr(vllm, name, lambda *_, **__: None)
+        monkeypatch.setattr(vllm.calls, name, lambda *_, **__: None)
     with Operators():
         for function, arguments in calls.items():
             function(**arguments)

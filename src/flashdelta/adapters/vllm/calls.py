@@ -8,13 +8,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from ..api import decode, verify
-from ..fusions import GatedNorm
-from ..gates import Gates
-from ..pool import StatePool
-from .checks import check_axes
-
-__all__ = ["fused_gdn_decode_post_conv_mtp", "fused_recurrent_gated_delta_rule_packed_decode"]
+from ...api import decode, verify
+from ...fusions import GatedNorm
+from ...gates import Gates
+from ...pool import StatePool
+from ..checks import check_axes
+from .packed import split_qkv
 
 _STATES = ("slots", "HV", "V", "K")
 
@@ -89,19 +88,8 @@ def fused_gdn_decode_post_conv_mtp(
 
 
 def _unpack(mixed_qkv: Tensor, a: Tensor, b: Tensor, states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Views of q, k and v, and then `a` and `b`. The states' shape gives the sizes of the heads."""
+    """Views of q, k and v, and then `a` and `b`."""
     check_axes("mixed_qkv", mixed_qkv, ("T", "channels"))
     check_axes("a", a, ("T", "HV"))
     check_axes("b", b, ("T", "HV"))
-    (tokens, channels), (_, heads, value_dim, key_dim) = mixed_qkv.shape, states.shape
-    key_heads, spare = divmod(channels - heads * value_dim, 2 * key_dim or 1)
-    if spare or key_heads <= 0:
-        raise ValueError(
-            f"mixed_qkv must have 2 * H * {key_dim} + {heads} * {value_dim} channels to match the state, got {channels}"
-        )
-    # One as_strided each takes less host time than a split and a reshape.
-    (row, column), offset = mixed_qkv.stride(), mixed_qkv.storage_offset()
-    keys, width = ((tokens, key_heads, key_dim), (row, key_dim * column, column)), key_heads * key_dim * column
-    values = (tokens, heads, value_dim), (row, value_dim * column, column)
-    view = mixed_qkv.as_strided
-    return view(*keys, offset), view(*keys, offset + width), view(*values, offset + 2 * width), a, b
+    return *split_qkv(mixed_qkv, states), a, b
