@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   Shared& shared = shared_memory<Shared>();
   Tiles& tiles = shared.tiles[1];
   const int warp = from_lane(threadIdx.x / 32, 0), row = 16 * warp;
-  if (threadIdx.x == 0) initialize(shared.loaded[0], 1), initialize(shared.prepared[0], 1), fence_async_proxy();
+  if (threadIdx.x == 0) initialize(shared.loaded[0], 1), initialize(shared.prepared[0], 32), fence_async_proxy();
   Mixer& mixer = shared.records[1].mixer;
   if (threadIdx.x < sizeof(Mixer) / sizeof(uint4)) reinterpret_cast<uint4*>(&mixer)[threadIdx.x] = {};
   __syncthreads();
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     });
     divide(given, mixer);
     fence_async_proxy();
-    arrive_as_warp(shared.prepared[0]);
+    arrive(shared.prepared[0]);
   }
   wait(shared.prepared[0], 0);
 

@@ -70,7 +70,7 @@ struct Meeting {
 
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
-struct BarrierState { int bytes; char expected, pending, parity; };
+struct BarrierState { int bytes; unsigned expected : 10, pending : 10, parity : 1; };
 struct Tensor { char* base; i64 tokens, token_stride, head_stride, itemsize, box_tokens; };
 
 inline void settle(Barrier& barrier, int arrivals, int bytes) {
@@ -162,7 +162,7 @@ template <int> void grow_registers() {}
 template <int> void shrink_registers() {}
 
 inline void initialize(Barrier& barrier, int arrivals) {
-  reinterpret_cast<emulator::BarrierState&>(barrier) = {0, char(arrivals), char(arrivals), 0};
+  reinterpret_cast<emulator::BarrierState&>(barrier) = {0, unsigned(arrivals), unsigned(arrivals), 0};
 }
 
 inline void wait(Barrier& barrier, int parity) {

@@ -1,6 +1,7 @@
 """Times calls, eagerly and in CUDA graphs, and measures what they allocate."""
 
 import contextlib
+import gc
 import statistics
 import time
 from collections import defaultdict
@@ -74,11 +75,15 @@ class Sweep:
         """The most bytes that one call holds on a GPU, and the part of them that is not its result."""
         if self._graph is None:
             return None
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        _result = self._calls[0]()
-        peak = torch.cuda.max_memory_allocated()
-        return peak - before, peak - torch.cuda.memory_allocated()
+        gc.disable()  # freeing an earlier case's tensors would look like scratch
+        try:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            _result = self._calls[0]()
+            peak = torch.cuda.max_memory_allocated()
+            return peak - before, peak - torch.cuda.memory_allocated()
+        finally:
+            gc.enable()
 
     def _run(self) -> None:
         for call in self._calls:

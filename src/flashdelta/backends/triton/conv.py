@@ -14,7 +14,7 @@ from .rule import sigmoid
 from .variant import Variant, padded
 from .views import Views
 
-_TOKENS = tl.constexpr(16)
+_TOKENS = 16
 _PROGRAMS_PER_MULTIPROCESSOR = 64
 _POINTERS = (
     "q k v convolved cu_seqlens slots write_slots has_state accepted parents conv_weight conv_bias history "
@@ -161,7 +161,8 @@ def conv_launch(views: Views, device: Device) -> Launch:
     longest = problem.row_tokens or min(problem.tokens, problem.longest_row)
     room = _PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors // (problem.rows * heads)
     # A draft's ancestors may reach the history from anywhere in its row, so only chains are shared out.
-    shares = 1 if problem.options.phase == "verify" else min(triton.cdiv(longest, _TOKENS.value), max(room, 16))
+    shares = 1 if problem.options.phase == "verify" else min(triton.cdiv(longest, _TOKENS), max(room, 16))
+    is_one_token = problem.row_tokens == 1
     pointers, strides = views.bundle(_POINTERS)
     return Launch(
         conv_kernel,
@@ -173,8 +174,9 @@ def conv_launch(views: Views, device: Device) -> Launch:
             Variant.of(views, device),
             Form.of(views),
             tl.constexpr(padded(max(problem.key_dim, problem.value_dim))),
+            tl.constexpr(1 if is_one_token else _TOKENS),
         ),
-        warps=2,
+        warps=1 if is_one_token else 2,
     )
 
 
@@ -186,6 +188,7 @@ def conv_kernel(
     VARIANT: tl.constexpr,
     FORM: tl.constexpr,
     WIDEST: tl.constexpr,
+    TOKENS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     follow_previous_kernel(OVERLAP)
@@ -207,8 +210,8 @@ def conv_kernel(
 
     # Only the first share's tokens use these, so that share alone may overwrite them.
     earlier = earlier_inputs(x, s, n, row, part, FORM)
-    for block in range(tl.program_id(1) * _TOKENS, row.length, tl.num_programs(1) * _TOKENS):
-        steps = block + tl.arange(0, _TOKENS)[:, None]
+    for block in range(tl.program_id(1) * TOKENS, row.length, tl.num_programs(1) * TOKENS):
+        steps = block + tl.arange(0, TOKENS)[:, None]
         pointers = x.convolved + (row.start + steps) * s.convolved[0] + part.indices
         store(pointers, convolved(x, s, row, part, earlier, steps), part.mask & (steps < row.length))
     if x.snapshot_history is not None and not FORM.verifies:

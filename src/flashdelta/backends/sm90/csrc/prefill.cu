@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x < kLoadedBarriers) initialize(shared.loaded[threadIdx.x], 1);
   if (threadIdx.x < kStages) {
-    initialize(shared.prepared[threadIdx.x], 1);
-    initialize(shared.released[threadIdx.x], kScanWarps);
+    initialize(shared.prepared[threadIdx.x], 32);
+    initialize(shared.released[threadIdx.x], 32 * kScanWarps);
     shared.records[threadIdx.x].job = {kEmpty};
   }
   if (threadIdx.x < sizeof(Mixer) / sizeof(uint4)) {  // for the blocks above the diagonal, which nothing writes again

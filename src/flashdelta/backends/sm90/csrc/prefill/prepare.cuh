@@ -83,7 +83,7 @@ template <class Decay> DEVICE void prepare_chunks(const Params& params, Shared& 
       if (job.head != head) decay.switch_head(head = job.head), __syncwarp();
       prepare_chunk(params, decay, notes, shared.tiles[stage], shared.records[stage], job);
     }
-    arrive_as_warp(shared.prepared[stage]);
+    arrive(shared.prepared[stage]);
     if (job.kind == kEmpty) return;
   }
 }

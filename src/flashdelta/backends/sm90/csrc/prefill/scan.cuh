@@ -142,7 +142,7 @@ DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
   const int first_value = 16 * warp;
   Cursor<kStages> stage;
   const auto acquire = [&] { wait(shared.prepared[stage.index], stage.parity); };
-  const auto release = [&] { arrive_as_warp(shared.released[stage.index]), stage.advance(); };
+  const auto release = [&] { arrive(shared.released[stage.index]), stage.advance(); };
 
   for (int stopped_preparers = 0; stopped_preparers < kPrepareWarps;) {
     acquire();

@@ -131,8 +131,3 @@ template <int kSize> struct Cursor {
     if (index >= kSize) index -= kSize, parity ^= 1;
   }
 };
-
-DEVICE void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (lane() == 0) arrive(barrier);
-}
