@@ -60,13 +60,16 @@ class Launch:
             if mapped is not None
         ]
         offset, last_stream = params - ctypes.addressof(buffer), 0
+        mapped_addresses: dict[int, int] = {}
         lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             nonlocal last_stream
             with lock:
                 for index, tensor_map in maps:
-                    _checked(cuda.cuTensorMapReplaceAddress(tensor_map, addresses[index]))
+                    if mapped_addresses.get(index) != addresses[index]:
+                        _checked(cuda.cuTensorMapReplaceAddress(tensor_map, addresses[index]))
+                        mapped_addresses[index] = addresses[index]
                 head.pack_into(buffer, offset, *pick(addresses))
                 if stream != last_stream:
                     configuration.hStream = last_stream = stream
