@@ -189,6 +189,16 @@ def test_what_cannot_be_fused_still_gets_the_delta_rule(settings, monkeypatch, c
     assert calls == {"unfused prefill": 2, "unfused decode": 2}
 
 
+def test_a_patched_step_compiles_whole(monkeypatch, calls):
+    layer, hidden, cache = layer_of("qwen3_5", monkeypatch), torch.randn(2, 8, 32), new_cache()
+    stock = layer(hidden)
+    patch()
+    layer(hidden[:, :6], cache)
+    step = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert error(outputs_in_pieces(step, hidden[:, 6:], cache, 1), stock[:, 6:]) < 1e-4
+    assert calls == {"prefill": 1, "decode": 2}
+
+
 def test_a_forward_that_a_hook_kept_obeys_unpatch(monkeypatch, calls):
     layer, hidden = layer_of("qwen3_5", monkeypatch), torch.randn(2, 5, 32)
     stock = layer(hidden)

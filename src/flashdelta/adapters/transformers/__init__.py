@@ -22,6 +22,7 @@ __all__ = ["patch", "unpatch"]
 _OLDEST, _NEWEST = "5.17", "5.27"
 _log = logging.getLogger("flashdelta")
 _stock: dict[tuple[Any, str], Callable[..., Any]] = {}
+_patched: list[str] = []
 
 
 def patch() -> list[str]:
@@ -37,7 +38,7 @@ def patch() -> list[str]:
             f"flashdelta leaves transformers {version} unpatched: it knows {_OLDEST} to {_NEWEST}", stacklevel=2
         )
         return []
-    patched, replaced_before = [], len(_stock)
+    patched = []
     for name, family in FAMILIES.items():
         package = f"transformers.models.{name}"
         if importlib.util.find_spec(package) is None:
@@ -47,23 +48,26 @@ def patch() -> list[str]:
             warnings.warn(f"flashdelta leaves {name} unpatched: this transformers has no {missing[0]}", stacklevel=2)
             continue
         _replace(getattr(module, family.layer), "forward", partial(fused_forward, family, _is_patched))
-        for function, call in zip(family.functions, (prefill, decode), strict=True):
-            _replace(module, function, partial(rule_only, call))
+        chunked, recurrent = family.functions
+        _replace(module, chunked, partial(rule_only, prefill))
+        _replace(module, recurrent, partial(rule_only, decode))
         patched.append(name)
-    if len(_stock) > replaced_before:
+    if patched != _patched:
+        _patched[:] = patched
         _log.info("took over the convolution, delta rule and gated norm in transformers' %s", ", ".join(patched))
     return patched
 
 
 def unpatch() -> None:
     """Give every model its stock code back."""
+    _patched.clear()
     while _stock:
         (owner, name), function = _stock.popitem()
         setattr(owner, name, function)
 
 
 def _is_patched() -> bool:
-    return bool(_stock)
+    return bool(_patched)
 
 
 def _replace(owner: Any, name: str, wrap: Callable[..., Any]) -> None:
