@@ -5,15 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .call import replace
 from .fusions import Fusions, GatedNorm, ShortConv
 from .gates import Gates
-from .gather import add_checkpoints, add_layer, add_snapshots, gather
+from .gather import add_checkpoints, add_commit, add_layer, add_snapshots, gather
 from .journal import Journal
-from .plans import plan
+from .ops import run, run_commit
 from .pool import Layout, StatePool
 from .snapshots import Checkpoints, Snapshots
-
-_FUSED = Fusions(conv=True)
 
 
 class Result(NamedTuple):
@@ -94,19 +93,12 @@ def prefill(
         call = add_layer(call, pool, conv, norm, None)
     if checkpoints is not None:
         call = add_checkpoints(call, pool, checkpoints)
+    if isinstance(state, Journal):
+        call = add_commit(call, state)
     x, options = call
     if allow_tf32 or batch_invariant:
-        options = options._replace(allow_tf32=allow_tf32, batch_invariant=batch_invariant)
-    x, run = plan(x, options, backend, check)
-    if isinstance(state, Journal):
-        rows = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
-        _commit(state, rows, slots, None, backend, False)
-        # Tokens pending for a slot that is overwritten must not reach its new state.
-        if write_slots is not None:
-            _commit(state, rows, write_slots, None, backend, False)
-        if checkpoints is not None and x.snapshots is x.target:
-            _commit(state, checkpoints.slots.numel(), checkpoints.slots.flatten(), None, backend, False)
-    run(x)
+        options = replace(options, allow_tf32=allow_tf32, batch_invariant=batch_invariant)
+    x = run(x, options, backend, check)
     return Result(x.out, x.target)
 
 
@@ -147,8 +139,7 @@ def decode(
     call = gather("decode", (q, k, v, g, beta, w, out), indices, gates, state, layout, scale, l2norm)
     if conv is not None or norm is not None:
         call = add_layer(call, state, conv, norm, fusions)
-    x, run = plan(*call, backend, check)
-    run(x)
+    x = run(*call, backend, check)
     return Result(x.out, x.target)
 
 
@@ -202,9 +193,7 @@ def verify(
     indices = cu_seqlens, slots, None, has_state, accepted, parents
     call = gather("verify", (q, k, v, g, beta, w, out), indices, gates, state, None, scale, l2norm)
     call = add_snapshots(add_layer(call, state, conv, norm, fusions), snapshots, fusions)
-    x, run = plan(*call, backend, check)
-    run(x)
-    return x.out
+    return run(*call, backend, check).out
 
 
 def commit(
@@ -222,17 +211,7 @@ def commit(
     if not isinstance(journal, Journal):
         raise TypeError(f"journal must be a flashdelta.Journal, got {type(journal).__name__}")
     if slots is None:
-        slots = torch.arange(len(journal.pool), device=journal.marks.device)
+        slots = torch.arange(journal.marks.size(0), device=journal.marks.device)
     elif not isinstance(slots, Tensor) or slots.ndim != 1:
         raise ValueError("slots must be a tensor with one slot per sequence")
-    _commit(journal, len(slots), slots, accepted, backend, check)
-
-
-def _commit(
-    journal: Journal, rows: int, slots: Tensor | None, accepted: Tensor | None, backend: str, check: bool
-) -> None:
-    """A commit is a verify of no tokens."""
-    inputs, conv = journal.no_tokens(rows)
-    verify(
-        *inputs, state=journal, slots=slots, accepted=accepted, conv=conv, fusions=_FUSED, backend=backend, check=check
-    )
+    run_commit(journal, slots, accepted, backend, check)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -82,6 +82,19 @@ class Options(NamedTuple):
     fuse_conv: bool = True
     fuse_norm: bool = True
     fuse_snapshots: bool = True
+    commit_rule: Rule | Literal[""] = ""  # of a journal that a prefill commits first; back ends never see it
+
+
+_Fields = TypeVar("_Fields", Operands, Options)
+_POSITIONS = {name: index for kind in (Operands, Options) for index, name in enumerate(kind._fields)}
+
+
+def replace(fields: _Fields, **changes: Any) -> _Fields:
+    """`_replace`, in less host time: that looks up every field, and this only those that change."""
+    values = list(fields)
+    for name, value in changes.items():
+        values[_POSITIONS[name]] = value
+    return tuple.__new__(type(fields), values)
 
 
 @dataclass(frozen=True, slots=True)

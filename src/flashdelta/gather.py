@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from .call import Operands, Options, Phase
+from .call import Operands, Options, Phase, replace
 from .fusions import DEFAULT_FUSIONS, Fusions, GatedNorm, ShortConv
 from .gates import ACTIVATED, Gates
 from .journal import Journal
@@ -13,6 +13,7 @@ from .snapshots import Checkpoints, Snapshots
 
 Call = tuple[Operands, Options]
 _T = TypeVar("_T")
+_FUSED = Fusions(conv=True)
 
 
 def gather(
@@ -38,8 +39,23 @@ def gather(
     fields: tuple[Any, ...] = (*tensors, *states, gates.A_log, gates.dt_bias, *indices)
     x = Operands(*fields)
     if isinstance(state, Journal):
-        x = x._replace(records=state.records, marks=state.marks, journal_inputs=state.inputs)
+        x = replace(x, records=state.records, marks=state.marks, journal_inputs=state.inputs)
     return x, Options(phase, scale, l2norm, gates.lower_bound, gates.raw_beta, gates.allow_neg_eigval, *storage)
+
+
+def gather_commit(journal: Journal, rows: int, slots: Tensor | None, accepted: Tensor | None) -> Call:
+    """A commit is a verify of no tokens."""
+    inputs, conv = journal.no_tokens(rows)
+    call = gather("verify", (*inputs, None, None), (None, slots, None, None, accepted), None, journal, None, None, True)
+    return add_layer(call, journal, conv, None, _FUSED)
+
+
+def add_commit(call: Call, journal: Journal) -> Call:
+    """Have a prefill commit the slots that it uses first."""
+    x, options = call
+    history = journal.pool.history
+    x = replace(x, history=history, records=journal.records, marks=journal.marks, journal_inputs=journal.inputs)
+    return x, replace(options, commit_rule=journal.rule)
 
 
 def add_layer(
@@ -50,14 +66,14 @@ def add_layer(
     if conv is not None:
         conv, pool = _expect("conv", conv, ShortConv), _pool_of(state)
         history, rolling = (None, False) if pool is None else (pool.history, pool.rolling)
-        x = x._replace(conv_weight=_expect("conv.weight", conv.weight, Tensor), conv_bias=conv.bias, history=history)
-        options = options._replace(rolling=rolling, fuse_conv=fusions.is_on("conv"))
+        x = replace(x, conv_weight=_expect("conv.weight", conv.weight, Tensor), conv_bias=conv.bias, history=history)
+        options = replace(options, rolling=rolling, fuse_conv=fusions.is_on("conv"))
     if norm is not None:
         norm = _expect("norm", norm, GatedNorm)
         weight, gate = _expect("norm.weight", norm.weight, Tensor), _expect("norm.gate", norm.gate, Tensor)
-        x = x._replace(norm_weight=weight, norm_gate=gate)
+        x = replace(x, norm_weight=weight, norm_gate=gate)
         silu = norm.activation == "silu"
-        options = options._replace(norm_eps=float(norm.eps), norm_silu=silu, fuse_norm=fusions.is_on("norm"))
+        options = replace(options, norm_eps=float(norm.eps), norm_silu=silu, fuse_norm=fusions.is_on("norm"))
     return x, options
 
 
@@ -69,13 +85,14 @@ def add_checkpoints(call: Call, state: object, checkpoints: Checkpoints) -> Call
         raise ValueError("checkpoints need a pool: their own, or a StatePool as state")
     if pool.layout != options.layout:
         raise ValueError(f"checkpoints.pool has layout {pool.layout!r}, but the state's is {options.layout!r}")
-    x = x._replace(
+    x = replace(
+        x,
         snapshots=pool.tensor,
         snapshot_history=None if x.conv_weight is None else pool.history,
         snapshot_slots=_expect("checkpoints.slots", checkpoints.slots, Tensor),
         snapshot_positions=checkpoints.positions,
     )
-    return x, options._replace(snapshot_every=checkpoints.every, snapshot_null_zero=pool.null_zero)
+    return x, replace(options, snapshot_every=checkpoints.every, snapshot_null_zero=pool.null_zero)
 
 
 def add_snapshots(call: Call, snapshots: Snapshots | None, fusions: Fusions | None) -> Call:
@@ -88,15 +105,15 @@ def add_snapshots(call: Call, snapshots: Snapshots | None, fusions: Fusions | No
             raise ValueError("snapshots cannot be combined with a slot table or a journal")
         states = _expect("snapshots.states", snapshots.states, Tensor)
         history = None if x.conv_weight is None else snapshots.history
-        x = x._replace(snapshots=states, snapshot_history=history, snapshot_slots=snapshots.rows)
-        options = options._replace(newest_first=snapshots.newest_first)
+        x = replace(x, snapshots=states, snapshot_history=history, snapshot_slots=snapshots.rows)
+        options = replace(options, newest_first=snapshots.newest_first)
     elif has_table:
         history = None if options.rolling else x.history
-        x = x._replace(snapshots=x.target, snapshot_history=history, snapshot_slots=x.slots)
-        options = options._replace(snapshot_null_zero=options.null_zero)
+        x = replace(x, snapshots=x.target, snapshot_history=history, snapshot_slots=x.slots)
+        options = replace(options, snapshot_null_zero=options.null_zero)
     else:
         return call
-    return x, options._replace(fuse_snapshots=_switches(fusions).is_on("snapshots"))
+    return x, replace(options, fuse_snapshots=_switches(fusions).is_on("snapshots"))
 
 
 def _switches(fusions: Fusions | None) -> Fusions:

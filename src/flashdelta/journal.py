@@ -66,13 +66,20 @@ class Journal:
 
         Slots outside the pool are ignored. A row with `has_state` false needs no reset.
         """
-        counts, size = self.marks[:, :, 0], len(self.pool)
+        counts, size = self.marks[:, :, 0], self.marks.size(0)
         if slots is None:
             counts.zero_()
             return
         named = torch.where((slots >= 0) & (slots < size), slots, size).long().flatten()
         chosen = counts.new_zeros(size + 1, dtype=torch.bool).index_fill_(0, named, True)
         counts.masked_fill_(chosen[:size, None], 0)
+
+
+def journal_over(pool: StatePool, rule: Rule, records: Tensor, marks: Tensor, inputs: Tensor | None) -> Journal:
+    """Put a journal together again, after a graph has passed its tensors one by one."""
+    journal = Journal.__new__(Journal)
+    journal.pool, journal.rule, journal.records, journal.marks, journal.inputs = pool, rule, records, marks, inputs
+    return journal
 
 
 def decay_width(rule: Rule, key_dim: int) -> int:

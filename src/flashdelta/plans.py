@@ -2,23 +2,25 @@
 
 import importlib
 import os
+import threading
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .audit import audit
-from .call import Operands, Options, Problem, Runner
+from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
-from .dispatch import requested_backend, select_backend
+from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
 from .pool import is_stored_by_rows
 from .validate import check_no_gradients, check_tensors, state_shape, validate
 
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
 _MAX_PLANS = 4096
-_OUT = Operands._fields.index("out")  # `source` and `target` follow it
+# `os.environ.get` raises and catches two exceptions for an unset variable, so calls read the dict behind it.
+_environment: dict[Any, Any] = vars(os.environ)["_data"]
+_BACKEND, _CHECK = map(os.environ.encodekey, (BACKEND_VARIABLE, CHECK_VARIABLE))
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,49 +29,78 @@ class _Plan:
     run: Runner
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.devices: set[torch.device] = set()
+
+
+_thread = _Thread()
+_building = threading.RLock()  # racing first calls would each compile, and Triton loads a kernel in unguarded steps
 # Keyed by what tensors look like, never by which tensors they are; it holds no tensor.
 _plans: dict[tuple[Any, ...], _Plan] = {}
 
 
 def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Operands, Runner]:
     """Return a call's operands, with `out` and `target` allocated, and what runs it. This touches no state."""
-    try:
-        signature = (
-            options,
-            requested_backend(backend),
-            x.q.device,
-            *[t if t is None else (t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() & 15) for t in x],
-        )
-    except (AttributeError, TypeError):
-        check_tensors(x)
-        raise
+    signature = _signature(x, options, backend)
     if torch.is_grad_enabled():
         check_no_gradients(x)
+    if signature[0] not in _thread.devices:
+        _attach_thread(signature[0])
 
     known = _plans.get(signature)
     problem = validate(x, options) if known is None else known.problem
     x = allocate(x, problem)
     if known is None:
-        known = _Plan(problem, _runner(x, problem, backend))
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
-        _plans[signature] = known
-    if check or os.environ.get(CHECK_VARIABLE) == "1":
+        known = _build(signature, x, problem, backend)
+    if check or (_CHECK in _environment and os.environ[CHECK_VARIABLE] == "1"):
         audit(x, problem)
     return x, known.run
 
 
+def describe(x: Operands, options: Options) -> Problem:
+    """`validate`, at no cost for a call like one that has run. This allocates and compiles nothing."""
+    known = _plans.get(_signature(x, options, "auto"))
+    return validate(x, options) if known is None else known.problem
+
+
 def allocate(x: Operands, problem: Problem) -> Operands:
     """Fill in the results that the caller did not supply."""
-    target: Tensor | None = x.target
-    out: Tensor | None = x.out
-    if target is not None and out is not None:
-        return x
-    if target is None:
-        target = x.v.new_empty(state_shape(problem, problem.rows), dtype=torch.float32)
-    if out is None:
-        out = torch.empty_like(x.v, memory_format=torch.contiguous_format)
-    return Operands._make((*x[:_OUT], out, x.source, target, *x[_OUT + 3 :]))
+    if x.out is None:
+        x = replace(x, out=torch.empty_like(x.v, memory_format=torch.contiguous_format))
+    if x.target is None:
+        x = replace(x, target=x.v.new_empty(state_shape(problem, problem.rows), dtype=torch.float32))
+    return x
+
+
+def _signature(x: Operands, options: Options, backend: str) -> tuple[Any, ...]:
+    try:
+        return (
+            x.q.device,
+            options,
+            backend,
+            _environment.get(_BACKEND),
+            *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x],
+        )
+    except (AttributeError, TypeError):
+        check_tensors(x)
+        raise
+
+
+def _attach_thread(device: torch.device) -> None:
+    """Driver calls need a CUDA context, which a new thread lacks until it makes a runtime call that needs one too."""
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.mem_get_info(device)
+    _thread.devices.add(device)
+
+
+def _build(signature: tuple[Any, ...], x: Operands, problem: Problem, backend: str) -> _Plan:
+    with _building:
+        if signature not in _plans:
+            if len(_plans) >= _MAX_PLANS:
+                _plans.clear()
+            _plans[signature] = _Plan(problem, _runner(x, problem, backend))
+        return _plans[signature]
 
 
 def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
@@ -87,7 +118,7 @@ def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
     )
     if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":
         warnings.warn(
-            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=4
+            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=7
         )
     # Back ends load on first use, so importing flashdelta needs neither Triton nor a GPU.
     return importlib.import_module(f".backends.{choice.backend}", __package__).build(x, problem, device)

@@ -36,6 +36,15 @@ def is_stored_by_rows(states: Tensor) -> bool:
     return states.stride(-1) == 1 or states.size(-1) == 1
 
 
+def _with_own_storage(view: Tensor) -> Tensor:
+    """The same memory, as a tensor that PyTorch does not relate to the other views of its buffer.
+
+    torch.compile cannot prove that interleaved views are disjoint, and refuses to mutate them if their dtypes differ.
+    """
+    is_real = type(view) is Tensor and (view.is_cuda or view.is_cpu) and view.numel() > 0
+    return torch.from_dlpack(torch.to_dlpack(view)) if is_real else view
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class StatePool:
     """A view of the caller's own state tensor. It is never copied.
@@ -67,12 +76,16 @@ class StatePool:
             raise TypeError(f"a state pool's tensor must be float32, bfloat16 or float16, got {tensor.dtype}")
         if tensor.ndim != 4:
             raise ValueError(f"a state pool's tensor must have 4 axes, got shape {list(tensor.shape)}")
-        check_matrices("a state pool's tensor", tensor)
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager:  # a graph's strides may be symbols, so its operations check them as they run
+            check_matrices("a state pool's tensor", tensor)
         history = self.history
-        if history is not None and not (
-            isinstance(history, Tensor) and history.ndim == 3 and len(history) == len(self)
-        ):
+        if history is None:
+            return
+        if not (isinstance(history, Tensor) and history.ndim == 3 and history.size(0) == tensor.size(0)):
             raise ValueError(f"history must be a tensor of shape [{len(self)}, C, entries]")
+        if is_eager and history.untyped_storage() is tensor.untyped_storage():
+            object.__setattr__(self, "history", _with_own_storage(history))
 
     @classmethod
     def zeros(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .call import MAX_HEAD_DIM, Operands, Options, Problem, Rule
-from .pool import FLOAT_DTYPES, check_layout
+from .pool import FLOAT_DTYPES, check_layout, check_matrices
 from .validate_serving import check_serving, conv_width, expect_shape, longest_row, snapshot_count, table_width
 
 _INDICES = (
@@ -20,7 +20,7 @@ _INDICES = (
     "marks",
 )
 _DTYPES = dict.fromkeys(_INDICES, (torch.int32, torch.int64)) | {"has_state": (torch.bool,)}
-_PUBLIC_NAMES = {
+PUBLIC_NAMES = {
     "source": "state",
     "target": "state",
     "history": "state.history",
@@ -95,7 +95,7 @@ def state_shape(problem: Problem, slots: int) -> tuple[int, int, int, int]:
 def check_tensors(x: Operands) -> None:
     """Every operand is a tensor of a served dtype, on q's device."""
     for field, tensor in zip(x._fields, x, strict=True):
-        name = _PUBLIC_NAMES.get(field, field)
+        name = PUBLIC_NAMES.get(field, field)
         if tensor is None and field not in _REQUIRED:
             continue
         if not isinstance(tensor, Tensor):
@@ -114,7 +114,7 @@ def check_no_gradients(x: Operands) -> None:
     for field, tensor in zip(x._fields, x, strict=True):
         if tensor is not None and tensor.requires_grad:
             raise RuntimeError(
-                f"{_PUBLIC_NAMES.get(field, field)} requires gradients, but flashdelta has no backward pass: "
+                f"{PUBLIC_NAMES.get(field, field)} requires gradients, but flashdelta has no backward pass: "
                 "call it under torch.no_grad() or torch.inference_mode()"
             )
 
@@ -170,6 +170,10 @@ def _check_state(x: Operands, problem: Problem) -> None:
             raise ValueError(f"{name} needs a StatePool as state")
         columns = [problem.table_width] if name == "slots" and problem.table_width else []
         expect_shape(name, tensor, [problem.rows, *columns], "one per sequence")
+    if options.pooled:
+        check_matrices("a state pool's tensor", x.target)
+    elif x.target is not None:
+        expect_shape("target", x.target, state_shape(problem, problem.rows), "one state per sequence")
     if x.source is None:
         return
     slots = len(x.source) if options.pooled else problem.rows

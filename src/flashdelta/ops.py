@@ -1,0 +1,171 @@
+"""Runs a call: directly in eager mode, and as an operation of `torch.ops.flashdelta` in a traced graph.
+
+The operations only mutate. Their results are allocated in the graph, and validation and dispatch happen when they run,
+so no shape is ever specialised and a compiled call fails as an eager one does.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.compiler import is_compiling
+
+from .call import Operands, Options, Phase, Rule, replace
+from .gather import gather_commit
+from .journal import Journal, journal_over
+from .plans import plan
+from .pool import Layout, StatePool
+from .validate import PUBLIC_NAMES, check_no_gradients, check_tensors
+
+_MUTATED = ("out", "target", "history", "snapshots", "snapshot_history", "records", "marks", "journal_inputs")
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt", float: "float"}
+_SCHEMA_TYPES |= {float | None: "float?"}
+# A graph loses track of which arguments were one tensor, and may copy one that is passed twice. So each of these
+# operands is left out where it is the pool's own, and a flag says so.
+_ALIASES = {"source": "target", "snapshots": "target", "snapshot_history": "history"}
+
+_library = torch.library.Library("flashdelta", "DEF")
+
+
+def run(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+    """Run a prefill, decode or verify, and return its operands with the results allocated."""
+    if is_compiling():
+        return _trace(x, options, backend, check)
+    return _execute(x, options, backend, check)
+
+
+def run_commit(journal: Journal, slots: Tensor, accepted: Tensor | None, backend: str, check: bool) -> None:
+    if not is_compiling():
+        return _commit(journal, slots, accepted, backend, check)
+    pool = journal.pool
+    tensors = pool.tensor, pool.history, journal.records, journal.marks, journal.inputs, slots, accepted
+    torch.ops.flashdelta.commit.default(*tensors, pool.layout, pool.null_zero, journal.rule, backend, check)
+
+
+def _execute(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+    if options.commit_rule:
+        return _commit_and_prefill(x, options, backend, check)
+    x, launch = plan(x, options, backend, check)
+    launch(x)
+    return x
+
+
+def _commit(journal: Journal, slots: Tensor, accepted: Tensor | None, backend: str, check: bool) -> None:
+    _execute(*gather_commit(journal, len(slots), slots, accepted), backend, check)
+
+
+def _commit_and_prefill(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+    """The prefill is planned first, so that a bad one leaves the journal as it was."""
+    assert options.commit_rule and x.records is not None and x.marks is not None
+    pool = StatePool(x.target, layout=options.layout, null_zero=options.null_zero, history=x.history)
+    journal = journal_over(pool, options.commit_rule, x.records, x.marks, x.journal_inputs)
+    x = replace(x, history=None if x.conv_weight is None else x.history, records=None, marks=None, journal_inputs=None)
+    x, launch = plan(x, replace(options, commit_rule=""), backend, check)
+    rows = len(x.q) if x.cu_seqlens is None else len(x.cu_seqlens) - 1
+    _execute(*gather_commit(journal, rows, x.slots, None), backend, False)
+    # Tokens pending for a slot that is overwritten must not reach its new state.
+    for slots in (x.write_slots, x.snapshot_slots if x.snapshots is x.target else None):
+        if slots is not None:
+            _commit(journal, slots.flatten(), None, backend, False)
+    launch(x)
+    return x
+
+
+def _trace(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+    check_tensors(x)
+    if torch.is_grad_enabled():
+        check_no_gradients(x)
+    if x.out is None:
+        x = replace(x, out=torch.empty_like(x.v, memory_format=torch.contiguous_format))
+    if x.target is None:
+        x = replace(x, target=_new_states(x, options))
+    is_alias = {name: getattr(x, name) is getattr(x, original) for name, original in _ALIASES.items()}
+    tensors = replace(x, **{name: None for name in _ALIASES if is_alias[name]})
+    getattr(torch.ops.flashdelta, options.phase).default(*tensors, *options[1:], *is_alias.values(), backend, check)
+    return x
+
+
+def _new_states(x: Operands, options: Options) -> Tensor:
+    """This takes inputs of any rank, and leaves it to the operation to name a wrong one."""
+    rows = x.q.shape[:1] if x.cu_seqlens is None else (torch.sym_max(x.cu_seqlens.numel() - 1, 0),)
+    heads, values, keys = x.v.shape[-2:-1], x.v.shape[-1:], x.q.shape[-1:]
+    matrix = (*values, *keys) if options.layout == "vk" else (*keys, *values)
+    return x.v.new_empty((*rows, *heads, *matrix), dtype=torch.float32)
+
+
+def _operation(phase: Phase, *arguments: Any) -> None:
+    """Undoes the flattening of `_trace`."""
+    tensors, settings = len(Operands._fields), len(Options._fields) - 1
+    x, options = Operands._make(arguments[:tensors]), Options._make((phase, *arguments[tensors : tensors + settings]))
+    *flags, backend, check = arguments[tensors + settings :]
+    aliases = zip(_ALIASES.items(), flags, strict=True)
+    x = replace(x, **{name: getattr(x, original) for (name, original), is_alias in aliases if is_alias})
+    _execute(x, options, backend, check)
+
+
+def _commit_operation(
+    target: Tensor,
+    history: Tensor | None,
+    records: Tensor,
+    marks: Tensor,
+    journal_inputs: Tensor | None,
+    slots: Tensor,
+    accepted: Tensor | None,
+    layout: Layout,
+    null_zero: bool,
+    rule: Rule,
+    backend: str,
+    check: bool,
+) -> None:
+    pool = StatePool(target, layout=layout, null_zero=null_zero, history=history)
+    _commit(journal_over(pool, rule, records, marks, journal_inputs), slots, accepted, backend, check)
+
+
+def _functionalize(mode: FunctionalTensorMode, operation: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    """Refuse the one kind of view that the compiler cannot follow back to its buffer.
+
+    It would copy the whole buffer on every call, and Inductor's copy is wrong if the view starts past its first byte.
+    """
+    from torch._higher_order_ops.auto_functionalize import get_base  # eager calls do not depend on this
+
+    for parameter, tensor in zip(operation._schema.arguments, arguments, strict=False):
+        if parameter.name in _MUTATED and tensor is not None:
+            base = get_base(tensor)
+            if not torch._is_functional_tensor_base((tensor if base is None else base).elem):
+                raise ValueError(
+                    f"{PUBLIC_NAMES.get(parameter.name, parameter.name)} is a view that changes dtype or detaches "
+                    "inside the compiled function: make the view, and any StatePool of it, outside"
+                )
+    return mode.__torch_dispatch__(operation, types, arguments, keywords)
+
+
+def _define(name: str, parameters: dict[str, Any], body: Callable[..., None]) -> None:
+    declared: list[str] = []
+    for parameter, annotation in parameters.items():
+        kind = _SCHEMA_TYPES.get(annotation, "str")
+        if parameter in _MUTATED:
+            kind = kind.replace("Tensor", f"Tensor(a{len(declared)}!)")
+        declared.append(f"{kind} {parameter}")
+    tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
+    _library.define(f"{name}({', '.join(declared)}) -> ()", tags=tags)
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"flashdelta::{name}", lambda *_: None, lib=_library)
+    torch.library.register_torch_dispatch(f"flashdelta::{name}", FunctionalTensorMode, _functionalize, lib=_library)
+
+
+def _define_all() -> None:
+    controls = {"backend": str, "check": bool}
+    flags = {f"{name}_is_{original}": bool for name, original in _ALIASES.items()}
+    settings = {name: Options.__annotations__[name] for name in Options._fields[1:]}
+    phase: Phase
+    for phase in ("prefill", "decode", "verify"):
+        _define(phase, Operands.__annotations__ | settings | flags | controls, functools.partial(_operation, phase))
+    parameters = inspect.signature(_commit_operation).parameters
+    _define("commit", {name: parameter.annotation for name, parameter in parameters.items()}, _commit_operation)
+
+
+_define_all()
