@@ -56,7 +56,7 @@ def chunk_gated_delta_rule(
     _check_chunk_options(kwargs.pop("chunk_size", 64), (16, 32, 64), cp_context)
     check_axes("g", g, _PER_HEAD)
     decay = kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
-    gates = _gates(*decay, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    gates = make_gates(*decay, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(prefill, (q, k, v, g, beta), gates, *common, kwargs)
 
@@ -92,7 +92,7 @@ def chunk_kda(
     if safe_gate and use_gate_in_kernel:
         _check_safe_bound(lower_bound)
     decay = use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound
-    gates = _gates(*decay, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    gates = make_gates(*decay, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(prefill, (q, k, v, g, beta), gates, *common, kwargs)
 
@@ -124,7 +124,7 @@ def chunk_gdn2(
     check_axes("b", b, _PER_KEY_CHANNEL)
     if safe_gate and use_gate_in_kernel:
         _check_safe_bound(lower_bound)
-    gates = _gates(use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound)
+    gates = make_gates(use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(prefill, (q, k, v, g, b, w), gates, *common, kwargs)
 
@@ -166,7 +166,7 @@ def fused_recurrent_gated_delta_rule(
         g = v.new_zeros(v.shape[:-1])
     if beta is None:
         beta = v.new_ones(v.shape[:-1])
-    gates = _gates(use_gate_in_kernel, A_log, dt_bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    gates = make_gates(use_gate_in_kernel, A_log, dt_bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(decode, (q, k, v, g, beta), gates, *common, kwargs)
 
@@ -193,7 +193,7 @@ def fused_recurrent_kda(
 ) -> _Returned:
     """KDA, a token at a time."""
     check_axes("g", g, _PER_KEY_CHANNEL)
-    gates = _gates(use_gate_in_kernel, A_log, dt_bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    gates = make_gates(use_gate_in_kernel, A_log, dt_bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(decode, (q, k, v, g, beta), gates, *common, kwargs)
 
@@ -219,7 +219,7 @@ def fused_recurrent_gdn2(
 ) -> _Returned:
     """GDN-2, a token at a time; `b` and `w` arrive activated."""
     check_axes("b", b, _PER_KEY_CHANNEL)
-    gates = _gates(use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    gates = make_gates(use_gate_in_kernel, A_log, dt_bias, lower_bound)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(decode, (q, k, v, g, b, w), gates, *common, kwargs)
 
@@ -260,7 +260,7 @@ def _run(
     return out, state if output_final_state else None
 
 
-def _gates(
+def make_gates(
     raw_decay: bool,
     A_log: Tensor | None,
     dt_bias: Tensor | None,
