@@ -25,7 +25,18 @@ def buffers(case):
         found |= {"snapshots": snapshots.states, "snapshots.history": snapshots.history}
     if isinstance(state, fd.Journal):
         found |= {"journal.records": state.records, "journal.marks": state.marks, "journal.inputs": state.inputs}
+    if found.get("pool.history") is not None:
+        found["pool.history"] = _in_storage_of(found["pool"], found["pool.history"])
     return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def _in_storage_of(owner, tensor):
+    """A pool gives a history that shares its pages a storage of its own. Undo that, so that copies share them too."""
+    storage = owner.untyped_storage()
+    offset = tensor.data_ptr() - storage.data_ptr()
+    if not 0 <= offset < storage.nbytes():
+        return tensor
+    return tensor.new_empty(0).set_(storage, offset // tensor.itemsize, tensor.shape, tensor.stride())
 
 
 class Memory(NamedTuple):
@@ -88,9 +99,10 @@ class Expectation:
                 self.states.copy_(case["state"])
         if self.journal is not None and phase == "prefill":
             checkpoints = case.get("checkpoints")
-            saved = checkpoints.slots.flatten().tolist() if checkpoints and checkpoints.pool is None else []
-            for slot in (*self.slots, *self.write_slots, *saved):
-                self._commit(slot, 0)
+            for row, read in enumerate(self.slots):
+                saved = checkpoints.slots[row].tolist() if checkpoints and checkpoints.pool is None else []
+                for slot in (read, self.write_slots[row], *saved) if _is_live(self.pool, read) else ():
+                    self._commit(slot, 0)
             self.journal = None
         for row, span in enumerate(spans):
             if span is not None:

@@ -286,6 +286,13 @@ def test_prefills_may_fork_from_a_slot_with_deferred_tokens(backend):
     requests.check("prefill", [2, 3], slots=[3, 3], write_slots=[0, 2])
 
 
+def test_a_null_prefill_row_keeps_its_write_slots_drafts(backend):
+    requests = Requests(backend, **LAYER)
+    requests.check("verify", [2, 2], slots=[3, 1])
+    requests.check("prefill", [2, 3], slots=[-1, 0], write_slots=[3, 2])
+    requests.commit(slots=[3, 1], accepted=[2, 1])
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_the_torch_back_end_reads_and_writes_the_same_records(backend, rule):
     if backend.name == "torch":

@@ -66,13 +66,23 @@ def _commit_and_prefill(x: Operands, options: Options, backend: str, check: bool
     x = replace(x, history=None if x.conv_weight is None else x.history, records=None, marks=None, journal_inputs=None)
     x, launch = plan(x, replace(options, commit_rule=""), backend, check)
     rows = len(x.q) if x.cu_seqlens is None else len(x.cu_seqlens) - 1
-    _execute(*gather_commit(journal, rows, x.slots, None), backend, False)
-    # Tokens pending for a slot that is overwritten must not reach its new state.
-    for slots in (x.write_slots, x.snapshot_slots if x.snapshots is x.target else None):
-        if slots is not None:
-            _commit(journal, slots.flatten(), None, backend, False)
+    slots = _slots_in_use(x, options, rows)
+    _execute(*gather_commit(journal, rows if slots is None else len(slots), slots, None), backend, False)
     launch(x)
     return x
+
+
+def _slots_in_use(x: Operands, options: Options, rows: int) -> Tensor | None:
+    """Each slot that a prefill's live rows read or write, once: rows may fork from one, and two commits would race."""
+    tables = [] if x.write_slots is None else [x.write_slots[:, None]]
+    if x.snapshot_slots is not None and x.snapshots is x.target:
+        tables.append(x.snapshot_slots)
+    if not tables:
+        return x.slots
+    reads = (torch.arange(rows, device=x.target.device) if x.slots is None else x.slots)[:, None]
+    is_null = (reads < int(options.null_zero)) | (reads >= len(x.target))
+    named = torch.cat([reads, *tables], dim=1).masked_fill(is_null, -1).flatten().sort().values
+    return torch.cat([named[:1], named[1:].masked_fill(named[1:] == named[:-1], -1)])
 
 
 def _trace(x: Operands, options: Options, backend: str, check: bool) -> Operands:

@@ -36,7 +36,7 @@ def is_stored_by_rows(states: Tensor) -> bool:
     return states.stride(-1) == 1 or states.size(-1) == 1
 
 
-def _with_own_storage(view: Tensor) -> Tensor:
+def with_own_storage(view: Tensor) -> Tensor:
     """The same memory, as a tensor that PyTorch does not relate to the other views of its buffer.
 
     torch.compile cannot prove that interleaved views are disjoint, and refuses to mutate them if their dtypes differ.
@@ -85,7 +85,7 @@ class StatePool:
         if not (isinstance(history, Tensor) and history.ndim == 3 and history.size(0) == tensor.size(0)):
             raise ValueError(f"history must be a tensor of shape [{len(self)}, C, entries]")
         if is_eager and history.untyped_storage() is tensor.untyped_storage():
-            object.__setattr__(self, "history", _with_own_storage(history))
+            object.__setattr__(self, "history", with_own_storage(history))
 
     @classmethod
     def zeros(

@@ -20,6 +20,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...call import Operands, Runner
+from ...pool import with_own_storage
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _SCRATCH_ALIGNMENT = 256
@@ -161,7 +162,9 @@ class Program:
     def _interpret(self, x: Operands) -> None:
         # All ones is NaN as a float and -1 as an index, so a read of unwritten scratch shows.
         scratch = torch.full((self.scratch_bytes,), 255, dtype=torch.uint8, device=x.q.device)
-        tensors = [t if t is None else t.detach() for t in x]
+        # The interpreter tells storages apart by address, and a history may start where its pool's storage does.
+        states = x.source, x.target, x.snapshots
+        tensors = [t if t is None else with_own_storage(t) if any(t is s for s in states) else t.detach() for t in x]
         tensors += [scratch[offset : offset + size].view(dtype) for offset, size, dtype in self._buffers]
         with numpy.errstate(all="ignore"):  # kernels overflow in lanes that they then discard
             for step in self.steps:

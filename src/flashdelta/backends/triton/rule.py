@@ -20,14 +20,14 @@ def at_least(x: tl.tensor, floor: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(1.0 + tl.exp2(-LOG2_E * x))  # a division would add range checks
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))  # a division would add range checks
     return root * root
 
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
     """Accurate to fp32 relative to its own value, which log(1 + exp(x)) is not for slow decays."""
-    e = tl.exp2(-LOG2_E * tl.abs(x))
+    e = tl.exp2(tl.abs(x) * -LOG2_E)
     # A minimax fit of log(1 + e) / e on [0, 1], within 2.2e-7.
     series = -0.109022767 + e * (0.0449865309 - e * 0.00877892184)
     series = -0.499981803 + e * (0.332840634 + e * (-0.245368633 + e * (0.178471991 + e * series)))
@@ -51,13 +51,13 @@ def log2_decay(
             g += tl.load(dt_bias + head * VARIANT.key_dim + channels, channels < VARIANT.key_dim, 0.0).to(tl.float32)
         else:
             g += tl.load(dt_bias + head).to(tl.float32)
-    rate = 1.0 if A_log is None else tl.exp2(LOG2_E * tl.load(A_log + head).to(tl.float32))
+    rate = 1.0 if A_log is None else tl.exp2(tl.load(A_log + head).to(tl.float32) * LOG2_E)
     if VARIANT.bounded:
-        g = (LOG2_E * lower_bound) * sigmoid(rate * g)
+        g = sigmoid(rate * g) * (lower_bound * LOG2_E)
     elif A_log is not None:
-        g = (-LOG2_E * rate) * softplus(g)
+        g = softplus(g) * (rate * -LOG2_E)
     else:
-        g = LOG2_E * g
+        g = g * LOG2_E
     return at_least(g, LOG2_DECAY_FLOOR)
 
 
