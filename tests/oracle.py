@@ -98,11 +98,11 @@ class Expectation:
             if case.get("state") is not None:
                 self.states.copy_(case["state"])
         if self.journal is not None and phase == "prefill":
-            checkpoints = case.get("checkpoints")
-            for row, read in enumerate(self.slots):
-                saved = checkpoints.slots[row].tolist() if checkpoints and checkpoints.pool is None else []
-                for slot in (read, self.write_slots[row], *saved) if _is_live(self.pool, read) else ():
-                    self._commit(slot, 0)
+            for row, (read, write, span) in enumerate(zip(self.slots, self.write_slots, spans, strict=True)):
+                if span is not None and _is_live(self.pool, read) and write < len(self.pool):
+                    saved = [slot for name, slot in self._checkpoints(row, len(span)).values() if name == "pool"]
+                    for slot in (read, write, *saved):
+                        self._commit(slot, 0)
             self.journal = None
         for row, span in enumerate(spans):
             if span is not None:

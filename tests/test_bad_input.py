@@ -173,3 +173,10 @@ def test_a_new_pool_is_zeros_in_its_layout(layout, matrix):
     pool = fd.StatePool.zeros(3, HV, key_dim=K, value_dim=V, layout=layout)
     assert (len(pool), pool.layout, pool.null_zero) == (3, layout, False)
     assert same_bits(pool.tensor, torch.zeros(3, HV, *matrix))
+
+
+def test_out_may_not_be_an_input_even_after_a_call_like_it(phase):
+    case = make_case(lengths=[3])
+    getattr(fd, phase)(**case, out=torch.empty_like(case["v"]))
+    with pytest.raises(ValueError, match=r"^out must not share memory with v"):
+        getattr(fd, phase)(**case, out=case["v"])

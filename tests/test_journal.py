@@ -286,11 +286,31 @@ def test_prefills_may_fork_from_a_slot_with_deferred_tokens(backend):
     requests.check("prefill", [2, 3], slots=[3, 3], write_slots=[0, 2])
 
 
-def test_a_null_prefill_row_keeps_its_write_slots_drafts(backend):
-    requests = Requests(backend, **LAYER)
-    requests.check("verify", [2, 2], slots=[3, 1])
-    requests.check("prefill", [2, 3], slots=[-1, 0], write_slots=[3, 2])
-    requests.commit(slots=[3, 1], accepted=[2, 1])
+@pytest.mark.parametrize(
+    "routing",
+    [
+        {"slots": [-1, 0], "write_slots": [3, 2]},
+        {"slots": [3, 0], "write_slots": [99, 2]},
+        {"slots": [0, 3], "cu_seqlens": [0, 2, 99]},
+        {"slots": [0, 2], "checkpoint_slots": [[3], [1]]},
+    ],
+    ids=["null_read", "write_outside", "bad_offsets", "skipped_checkpoints"],
+)
+def test_a_prefill_keeps_the_drafts_of_slots_that_it_does_not_use(backend, routing):
+    requests, routing = Requests(backend, **LAYER), dict(routing)
+    requests.check("verify", [2, 2])
+    saved, case = routing.pop("checkpoint_slots", None), requests.case("prefill", [2, 3])
+    case |= {name: indices(case, values) for name, values in routing.items()}
+    Kernel(backend, "prefill").check(with_checkpoints(case, saved) if saved else case)
+    assert requests.journal.marks[[3, 1], 0, 0].tolist() == [-2, -2]
+
+
+def test_a_prefill_refuses_a_journal_that_its_steps_could_not_use():
+    case = make_case("gdn", lengths=[3], journal=4, **LAYER)
+    with pytest.raises(ValueError, match=r"^conv must be given"):
+        fd.prefill(**case | {"conv": None})
+    with pytest.raises(ValueError, match="another rule"):
+        fd.prefill(**case | {"state": fd.Journal(case["state"].pool, rule="kda")})
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -294,3 +294,12 @@ def test_the_end_to_end_benchmark_reports_times_and_notices_wrong_logits(tmp_pat
     monkeypatch.setattr("flashdelta.adapters.transformers.forward.decode", forgetful)
     with pytest.raises(SystemExit, match="logits of flashdelta disagree"):
         script["main"](arguments)
+
+
+@torch.no_grad()
+def test_a_float64_model_goes_to_the_stock_code(monkeypatch, calls):
+    model, tokens = small_model("qwen3_5", monkeypatch).double(), random_tokens(12).cpu()
+    stock = model(tokens).logits
+    patch()
+    assert torch.equal(model(tokens).logits, stock)
+    assert not calls

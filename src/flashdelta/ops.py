@@ -14,12 +14,14 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.compiler import is_compiling
 
+from .backends.torch.rows import slots_in_use
 from .call import Operands, Options, Phase, Rule, replace
 from .gather import gather_commit
 from .journal import Journal, journal_over
-from .plans import plan
+from .plans import describe, plan
 from .pool import Layout, StatePool
 from .validate import PUBLIC_NAMES, check_no_gradients, check_tensors
+from .validate_serving import check_journal_serves
 
 _MUTATED = ("out", "target", "history", "snapshots", "snapshot_history", "records", "marks", "journal_inputs")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt", float: "float"}
@@ -64,25 +66,13 @@ def _commit_and_prefill(x: Operands, options: Options, backend: str, check: bool
     pool = StatePool(x.target, layout=options.layout, null_zero=options.null_zero, history=x.history)
     journal = journal_over(pool, options.commit_rule, x.records, x.marks, x.journal_inputs)
     x = replace(x, history=None if x.conv_weight is None else x.history, records=None, marks=None, journal_inputs=None)
-    x, launch = plan(x, replace(options, commit_rule=""), backend, check)
-    rows = len(x.q) if x.cu_seqlens is None else len(x.cu_seqlens) - 1
-    slots = _slots_in_use(x, options, rows)
-    _execute(*gather_commit(journal, rows if slots is None else len(slots), slots, None), backend, False)
+    options = replace(options, commit_rule="")
+    problem = describe(x, options)
+    check_journal_serves(journal.records, journal.inputs, problem)
+    x, launch = plan(x, options, backend, check)
+    _commit(journal, slots_in_use(x, problem), None, backend, False)
     launch(x)
     return x
-
-
-def _slots_in_use(x: Operands, options: Options, rows: int) -> Tensor | None:
-    """Each slot that a prefill's live rows read or write, once: rows may fork from one, and two commits would race."""
-    tables = [] if x.write_slots is None else [x.write_slots[:, None]]
-    if x.snapshot_slots is not None and x.snapshots is x.target:
-        tables.append(x.snapshot_slots)
-    if not tables:
-        return x.slots
-    reads = (torch.arange(rows, device=x.target.device) if x.slots is None else x.slots)[:, None]
-    is_null = (reads < int(options.null_zero)) | (reads >= len(x.target))
-    named = torch.cat([reads, *tables], dim=1).masked_fill(is_null, -1).flatten().sort().values
-    return torch.cat([named[:1], named[1:].masked_fill(named[1:] == named[:-1], -1)])
 
 
 def _trace(x: Operands, options: Options, backend: str, check: bool) -> Operands:

@@ -14,7 +14,7 @@ from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
 from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
 from .pool import is_stored_by_rows
-from .validate import check_no_gradients, check_tensors, state_shape, validate
+from .validate import check_no_gradients, check_out_is_apart, check_tensors, state_shape, validate
 
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
 _MAX_PLANS = 4096
@@ -50,6 +50,8 @@ def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Oper
 
     known = _plans.get(signature)
     problem = validate(x, options) if known is None else known.problem
+    if x.out is not None:
+        check_out_is_apart(x)
     x = allocate(x, problem)
     if known is None:
         known = _build(signature, x, problem, backend)

@@ -1,6 +1,7 @@
 """Checks of shapes, dtypes and devices. They read no tensor's values, so they never sync."""
 
 import math
+import numbers
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ def validate(x: Operands, options: Options) -> Problem:
         expect_shape("out", x.out, x.v.shape, "the shape of v")
         if any(stride == 0 and size > 1 for stride, size in zip(x.out.stride(), x.out.shape, strict=True)):
             raise ValueError("out must not be an expanded view: its elements would share memory")
-    if options.scale is not None and not (isinstance(options.scale, int | float) and math.isfinite(options.scale)):
+    if options.scale is not None and not (isinstance(options.scale, numbers.Real) and math.isfinite(options.scale)):
         raise ValueError(f"scale must be a finite number, got {options.scale!r}")
 
     tokens = math.prod(token_shape)
@@ -108,6 +109,13 @@ def check_tensors(x: Operands) -> None:
             raise TypeError(f"{name} must have dtype {choices}, got {tensor.dtype}")
         if tensor.device != x.q.device:
             raise ValueError(f"{name} is on device {tensor.device}, but q is on {x.q.device}")
+
+
+def check_out_is_apart(x: Operands) -> None:
+    """Kernels read inputs after other programs have written output. This catches the likely cases."""
+    for field, tensor in (("v", x.v), ("w", x.w), ("norm.gate", x.norm_gate)):
+        if tensor is not None and tensor.data_ptr() == x.out.data_ptr() and tensor.data_ptr():
+            raise ValueError(f"out must not share memory with {field}")
 
 
 def check_no_gradients(x: Operands) -> None:

@@ -70,7 +70,9 @@ def check_serving(x: Operands, problem: Problem) -> None:
         expect_shape("norm.gate", x.norm_gate, x.v.shape, "the shape of v")
     _check_drafts(x, problem)
     if x.records is not None:
-        _check_journal(x, x.records, problem)
+        check_journal_serves(x.records, x.journal_inputs, problem)
+        if problem.table_width or x.write_slots is not None:
+            raise ValueError("slots must be one per sequence, with no write_slots, when state is a journal")
     if x.snapshots is not None:
         _check_snapshots(x, x.snapshots, problem)
     if x.conv_weight is not None:
@@ -88,12 +90,10 @@ def _check_drafts(x: Operands, problem: Problem) -> None:
             raise ValueError("parents cannot be combined with a rolling history or newest_first, which hold one chain")
 
 
-def _check_journal(x: Operands, records: Tensor, problem: Problem) -> None:
+def check_journal_serves(records: Tensor, inputs: Tensor | None, problem: Problem) -> None:
     if records.size(3) != problem.key_dim + problem.value_dim + decay_width(problem.rule, problem.key_dim):
         raise ValueError(f"state is a journal for another rule than this call's, {problem.rule}")
-    if problem.table_width or x.write_slots is not None:
-        raise ValueError("slots must be one per sequence, with no write_slots, when state is a journal")
-    if (x.journal_inputs is None) != (x.conv_weight is None):
+    if (inputs is None) != (problem.conv_width == 0):
         raise ValueError("conv must be given exactly when the journal's pool has a history")
 
 

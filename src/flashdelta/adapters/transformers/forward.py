@@ -12,6 +12,7 @@ from ...api import decode, prefill
 from ...fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from ...pool import StatePool
 from .families import Family, Projected
+from .rule import unserved
 
 _Forward = Callable[..., Tensor]
 _ACTIVATIONS: dict[str, Literal["silu", "sigmoid"]] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
@@ -31,7 +32,9 @@ def fused_forward(family: Family, is_patched: Callable[[], bool], stock: _Forwar
         cache = options.pop("cache_params", cache)  # its name in older releases
         entry = None if cache is None else cache.layers[layer.layer_idx]
         conv, norm = layer.conv1d, getattr(layer, family.norm)
-        refusal = _refusal(layer, conv, norm, entry, hidden_states) if is_patched() else "it has been unpatched"
+        offsets = options.get("cu_seq_lens_q")
+        refusal = unserved(hidden_states, offsets) or _refusal(layer, conv, norm, entry, hidden_states)
+        refusal = refusal if is_patched() else "it has been unpatched"
         if refusal:
             if not torch.compiler.is_compiling():
                 _log_once(family.layer, refusal)
@@ -40,7 +43,7 @@ def fused_forward(family: Family, is_patched: Callable[[], bool], stock: _Forwar
         if attention_mask is not None:
             # The projections have no bias, so padding gives zero keys and values, which leave a zero state alone.
             hidden_states = hidden_states * attention_mask[:, :, None].to(hidden_states.dtype)
-        x, offsets = family.project(layer, hidden_states), options.get("cu_seq_lens_q")
+        x = family.project(layer, hidden_states)
         rows = x.q.size(0) if offsets is None else offsets.size(0) - 1
         out, _ = (decode if x.q.size(1) == 1 else prefill)(
             x.q,

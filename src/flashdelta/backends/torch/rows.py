@@ -49,6 +49,20 @@ class Rows(NamedTuple):
         return _accepted(x, self.number, default)
 
 
+def slots_in_use(x: Operands, problem: Problem) -> Tensor:
+    """The slots of its pool that a prefill reads or writes, once each, among -1s. Rows may fork from one slot."""
+    rows = Rows.of(x._replace(has_state=None), problem)
+    named = [torch.where(rows.loads, rows.read_slot, -1), torch.where(rows.stores, rows.write_slot, -1)]
+    if x.snapshots is not None and x.snapshot_slots is not None and x.snapshots.data_ptr() == x.target.data_ptr():
+        every, positions = problem.options.snapshot_every, x.snapshot_positions
+        if positions is None:
+            positions = every * torch.arange(1, problem.snapshots + 1, device=x.q.device)
+        is_saved = (positions > 0) & (positions % every == 0) & (positions <= rows.length[:, None])
+        named.append(torch.where(is_saved, x.snapshot_slots, -1).flatten())
+    slots = torch.cat(named).sort().values
+    return torch.cat([slots[:1], slots[1:].masked_fill(slots[1:] == slots[:-1], -1)])
+
+
 def _accepted(x: Operands, number: Tensor, default: int) -> Tensor:
     return torch.full_like(number, default) if x.accepted is None else x.accepted[number].long()
 

@@ -76,7 +76,9 @@ def with_loadable_views(x: Operands, problem: Problem, build: Callable[[Views], 
     staged = [name for name, tensor in x._asdict().items() if not _is_loadable(name, tensor, x, problem)]
     if not staged:
         return build(describe(x, problem))
-    _log.info("copying %s on each call: not 16-byte aligned, or not dense along the last axis", ", ".join(staged))
+    _log.info(
+        "copying %s on each call: unaligned, strided along the last axis, or with gaps between rows", ", ".join(staged)
+    )
 
     def blank_copies(x: Operands) -> Operands:
         copies = {name: torch.empty_like(getattr(x, name), memory_format=torch.contiguous_format) for name in staged}
