@@ -163,7 +163,8 @@ class Program:
         # All ones is NaN as a float and -1 as an index, so a read of unwritten scratch shows.
         scratch = torch.full((self.scratch_bytes,), 255, dtype=torch.uint8, device=x.q.device)
         # The interpreter tells storages apart by address, and a history may start where its pool's storage does.
-        states = x.source, x.target, x.snapshots
+        collides = x.history is not None and x.history.data_ptr() == x.target.untyped_storage().data_ptr()
+        states = (x.source, x.target, x.snapshots) if collides else ()
         tensors = [t if t is None else with_own_storage(t) if any(t is s for s in states) else t.detach() for t in x]
         tensors += [scratch[offset : offset + size].view(dtype) for offset, size, dtype in self._buffers]
         with numpy.errstate(all="ignore"):  # kernels overflow in lanes that they then discard

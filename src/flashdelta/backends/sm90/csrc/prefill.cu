@@ -9,7 +9,9 @@
 #include "prefill/scan.cuh"
 
 constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + 1);
-constexpr int kScanRegisters = kChunk == 32 ? 168 : 160, kPrepareRegisters = 256 - kScanRegisters;
+// Longer chunks cost the scan registers, and converting fp16 tiles costs the preparers some.
+constexpr int kScanRegisters = kChunk == 32 ? 168 : kChannelDecay && kSame<Input, f16> ? 152 : 160;
+constexpr int kPrepareRegisters = 256 - kScanRegisters;
 static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4));
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
