@@ -1,0 +1,1 @@
+"""What the Triton kernels cost on a card, found by compiling them. None of it needs a GPU."""
