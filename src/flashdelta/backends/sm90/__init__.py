@@ -2,7 +2,7 @@
 
 from ...call import Operands, Problem, Runner
 from ...device import Device
-from ..triton.launch import Program
+from ..triton.program import Program
 from ..triton.unfused import surround
 from ..triton.views import Views, with_loadable_views
 from .prefill import add_prefill

@@ -6,7 +6,8 @@ import struct
 from ...call import Problem
 from ...device import Device
 from ..triton.jobs import Jobs
-from ..triton.launch import Pointer, Program
+from ..triton.launch import Pointer
+from ..triton.program import Program
 from ..triton.schedule import add_schedule
 from ..triton.split import add_passes, usable_lanes
 from ..triton.views import Views

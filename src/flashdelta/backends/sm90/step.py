@@ -4,8 +4,8 @@ import struct
 
 from ...device import Device
 from ...dispatch import LARGEST_CLUSTER
-from ..triton.launch import Program
 from ..triton.locate import Form, Sizes
+from ..triton.program import Program
 from ..triton.views import Views
 from . import variant
 from .driver import Launch

@@ -4,10 +4,11 @@ from ...call import Operands, Problem, Runner
 from ...device import Device
 from .chain import chain_kernel
 from .conv import conv_kernel
-from .launch import Program, settle_cache_keys
+from .launch import settle_cache_keys
 from .norm import norm_kernel
 from .prefill import add_prefill
 from .prepare import prepare_kernel
+from .program import Program
 from .recurrence import recurrence_kernel, recurrence_launch
 from .scan import scan_kernel
 from .scatter import scatter_kernel

@@ -5,8 +5,9 @@ import triton
 
 from ...device import Device
 from .jobs import Jobs
-from .launch import Launch, Pointer, Program
+from .launch import Launch, Pointer
 from .prepare import prepare_kernel
+from .program import Program
 from .scan import scan_kernel
 from .schedule import add_schedule
 from .split import add_passes, usable_lanes

@@ -12,7 +12,8 @@ import triton.language as tl
 from ...device import Device
 from .addressing import ROW_BLOCK, at, row_bounds, row_offsets, row_slots, row_tokens
 from .jobs import EMPTY, JOB_FIELDS, WHOLE, Jobs, store_job
-from .launch import Launch, Pointer, Program, follow_previous_kernel
+from .launch import Launch, Pointer, follow_previous_kernel
+from .program import Program
 from .variant import padded
 from .views import Views
 

@@ -24,7 +24,8 @@ from ...device import Device
 from .addressing import at, within
 from .chain import chain_launch
 from .jobs import FIRST, LOCAL, NO_OUTPUT, RESUMED, TRANSITION, Jobs, load_job, store_job
-from .launch import Launch, Pointer, Program, Step, follow_previous_kernel
+from .launch import Launch, Pointer, Step, follow_previous_kernel
+from .program import Program
 from .rule import LOG2_DECAY_FLOOR, erase_gate, inverse_norm, log2_decay, sum_of_squares
 from .schedule import Schedule
 from .variant import Variant

@@ -6,8 +6,9 @@ import torch
 
 from ...device import Device
 from .conv import conv_launch
-from .launch import Program, Step, Strides
+from .launch import Step, Strides
 from .norm import norm_launch
+from .program import Program
 from .scatter import scatter_launch
 from .views import Views
 

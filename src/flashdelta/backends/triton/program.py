@@ -1,0 +1,74 @@
+"""The launches of one call, and the scratch memory that they share."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy
+import torch
+import triton
+
+from ...call import Operands, Runner
+from ...pool import with_own_storage
+from .launch import INTERPRETED, Pointer, Step
+
+_SCRATCH_ALIGNMENT = 256
+
+
+@dataclass(slots=True)
+class Program:
+    """The launches of one call, in order, and the scratch memory that they share."""
+
+    steps: list[Step] = field(default_factory=list)
+    scratch_bytes: int = 0
+    _buffers: list[tuple[int, int, torch.dtype]] = field(default_factory=list)
+
+    def scratch(self, dtype: torch.dtype, *shape: int) -> Pointer:
+        size = math.prod(shape) * dtype.itemsize
+        self._buffers.append((self.scratch_bytes, size, dtype))
+        self.scratch_bytes += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return Pointer(len(Operands._fields) + len(self._buffers) - 1, dtype, 16)
+
+    def part(self, buffer: Pointer, first: int, *sizes: int) -> Pointer:
+        """The rest of a scratch buffer from element `first`, which is a sum of multiples of these sizes."""
+        offset, size, dtype = self._buffers[buffer.index - len(Operands._fields)]
+        skipped = min(first * dtype.itemsize, size)
+        self._buffers.append((offset + skipped, size - skipped, dtype))
+        alignment = math.gcd(16, *(size * dtype.itemsize for size in sizes))
+        return Pointer(len(Operands._fields) + len(self._buffers) - 1, dtype, alignment)
+
+    def load(self, device: torch.device) -> Runner:
+        if INTERPRETED:
+            return self._interpret
+        with torch.cuda.device(device):
+            launchers = [step.load() for step in self.steps]
+        index, scratch_bytes = device.index, self.scratch_bytes
+        offsets = [offset for offset, _, _ in self._buffers]
+        current_stream = triton.runtime.driver.active.get_current_stream
+
+        def run(x: Operands) -> None:
+            if torch.cuda.current_device() != index:
+                with torch.cuda.device(index):
+                    return run(x)
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in x]
+            if offsets:
+                scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+                base = scratch.data_ptr()
+                addresses += [base + offset for offset in offsets]
+            addresses.append(0)
+            stream = current_stream(index)
+            for launch in launchers:
+                launch(addresses, stream)
+
+        return run
+
+    def _interpret(self, x: Operands) -> None:
+        # All ones is NaN as a float and -1 as an index, so a read of unwritten scratch shows.
+        scratch = torch.full((self.scratch_bytes,), 255, dtype=torch.uint8, device=x.q.device)
+        # The interpreter tells storages apart by address, and a history may start where its pool's storage does.
+        collides = x.history is not None and x.history.data_ptr() == x.target.untyped_storage().data_ptr()
+        states = (x.source, x.target, x.snapshots) if collides else ()
+        tensors = [t if t is None else with_own_storage(t) if any(t is s for s in states) else t.detach() for t in x]
+        tensors += [scratch[offset : offset + size].view(dtype) for offset, size, dtype in self._buffers]
+        with numpy.errstate(all="ignore"):  # kernels overflow in lanes that they then discard
+            for step in self.steps:
+                step.load()(tensors, 0)
