@@ -6,8 +6,8 @@ import pytest
 
 from flashdelta.bench.cases import RULES
 from flashdelta.cli import main
+from flashdelta.device import CARDS
 from flashdelta.inspection.calls import CALLS, blank_call
-from flashdelta.inspection.cards import CARDS
 from flashdelta.inspection.usage import Code, read_amd, read_nvidia
 
 

@@ -4,38 +4,79 @@ import functools
 import importlib.util
 import os
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
 
+class Card(NamedTuple):
+    """The card that stands for an architecture, with its maker's figures."""
+
+    name: str
+    multiprocessors: int
+    shared_kib: int  # the most that one thread block may use
+    wave_size: int
+
+
+CARDS = {
+    "gfx942": Card("MI300X", 304, 64, 64),
+    "gfx950": Card("MI355X", 256, 160, 64),
+    "gfx1100": Card("RX 7900 XTX", 48, 64, 32),  # ROCm counts its 96 compute units in pairs
+    "sm_80": Card("A100", 108, 163, 32),
+    "sm_86": Card("RTX 3090", 82, 99, 32),
+    "sm_89": Card("RTX 4090", 128, 99, 32),
+    "sm_90": Card("H100", 132, 227, 32),
+    "sm_100": Card("B200", 148, 227, 32),
+    "sm_120": Card("RTX 5090", 170, 99, 32),
+}
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Device:
-    """A device and the tools that can drive it.
+    """A device and the tools that can drive it. A size left out is that of the architecture's card, or an H100's.
 
     Attributes:
         arch: `"sm_90"`, `"gfx942"` and so on for a GPU; otherwise torch's device type, such as `"cpu"`.
         multiprocessors: SMs or compute units.
         shared_memory: The most bytes that one thread block may use.
+        wave_size: The threads of a warp.
         triton: Triton is installed.
         nvrtc: NVRTC and cuda-bindings are installed.
         interpreted: Triton kernels run in Triton's interpreter (`TRITON_INTERPRET=1`).
     """
 
     arch: str
-    multiprocessors: int = 132
-    shared_memory: int = 227 * 1024
+    multiprocessors: int = 0
+    shared_memory: int = 0
+    wave_size: int = 0
     triton: bool = True
     nvrtc: bool = True
     interpreted: bool = False
+
+    def __post_init__(self) -> None:
+        card = CARDS.get(self.arch, CARDS["sm_90"])
+        object.__setattr__(self, "multiprocessors", self.multiprocessors or card.multiprocessors)
+        object.__setattr__(self, "shared_memory", self.shared_memory or card.shared_kib * 1024)
+        object.__setattr__(self, "wave_size", self.wave_size or card.wave_size)
 
     @property
     def is_gpu(self) -> bool:
         return self.arch.startswith(("sm_", "gfx"))
 
     @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
     def has_ample_shared_memory(self) -> bool:
         return self.shared_memory >= 200 * 1024
+
+    @classmethod
+    def named(cls, arch: str) -> Self:
+        """Describe one of `CARDS`."""
+        if arch not in CARDS:
+            raise ValueError(f"arch must be one of {', '.join(CARDS)}; got {arch!r}")
+        return cls(arch=arch)
 
     @classmethod
     def of(cls, device: torch.device | str) -> Self:
@@ -53,6 +94,7 @@ class Device:
             arch=card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}",
             multiprocessors=card.multi_processor_count,
             shared_memory=getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block),
+            wave_size=card.warp_size,
             **tools,
         )
 

@@ -14,8 +14,8 @@ from ..bench.cases import RULES
 from ..bench.report import Table
 from ..bench.worker import Worker, WorkerError
 from ..call import Rule
+from ..device import CARDS, Device
 from ..inspection.calls import CALLS, HEAD_SIZE, blank_call
-from ..inspection.cards import CARDS, Card
 from ..inspection.usage import Usage
 from ..pool import Layout
 from .common import CommandError, print_table, require_extra
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_extra("triton", "triton")
-    card = CARDS[args.target]
+    card = Device.named(args.target)
     variants: dict[tuple[Rule, str], dict[str, Any]] = {}
     faults: list[str] = []
     with contextlib.closing(Worker(torch.device("cpu"), _TIMEOUT)) as worker:
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("\n".join([f"some kernels cannot run on {card.arch}", *dict.fromkeys(faults)]))
 
 
-def _compile(card: Card, rule: Rule, call: str, layout: Layout) -> tuple[list[Usage], list[str]]:
+def _compile(card: Device, rule: Rule, call: str, layout: Layout) -> tuple[list[Usage], list[str]]:
     """Runs in a child process: Triton picks its interpreter on import, and its compilers may print or abort."""
     os.environ.pop("TRITON_INTERPRET", None)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -66,8 +66,8 @@ def _compile(card: Card, rule: Rule, call: str, layout: Layout) -> tuple[list[Us
     return compile_call(*blank_call(CALLS[call], rule, layout), card)
 
 
-def _overflows(card: Card, usages: list[Usage]) -> list[str]:
-    limit = card.device.shared_memory
+def _overflows(card: Device, usages: list[Usage]) -> list[str]:
+    limit = card.shared_memory
     return [
         f"{usage.kernel} needs {usage.shared_bytes} bytes of shared memory, and the card has {limit}"
         for usage in usages
@@ -75,7 +75,7 @@ def _overflows(card: Card, usages: list[Usage]) -> list[str]:
     ]
 
 
-def _row(card: Card, rule: Rule, call: str, usage: Usage) -> dict[str, Any]:
+def _row(card: Device, rule: Rule, call: str, usage: Usage) -> dict[str, Any]:
     return {
         "target": card.arch,
         "rule": rule,
@@ -84,13 +84,13 @@ def _row(card: Card, rule: Rule, call: str, usage: Usage) -> dict[str, Any]:
         "warps": usage.warps,
         "stages": usage.stages,
         "shared_bytes": usage.shared_bytes,
-        "shared_limit": card.device.shared_memory,
+        "shared_limit": card.shared_memory,
         **usage.code._asdict(),
     }
 
 
-def _table(card: Card, rows: list[dict[str, Any]]) -> Table:
-    title = f"{card.arch} ({card.name}, {card.device.shared_memory} bytes of shared memory)"
+def _table(card: Device, rows: list[dict[str, Any]]) -> Table:
+    title = f"{card.arch} ({CARDS[card.arch].name}, {card.shared_memory} bytes of shared memory)"
     header = [*(column.replace("_", " ") for column in _COLUMNS), "matrix instructions"]
     lines = [
         [*(str(row[column]) for column in _COLUMNS), str(sum(row["matrix_instructions"].values()))] for row in rows
