@@ -41,6 +41,7 @@ FORMS = (
     ("side_buffer", True),
 )
 CACHE_SLOTS = 6
+RUN = 32  # tokens
 
 
 def pytest_generate_tests(metafunc):
@@ -69,20 +70,25 @@ class Model:
         rows, drafts = draw.randint(1, 4), draw.randint(1, 7)
         heads = draw.choice([(1, 1), (1, 2), (1, 3), (2, 2), (2, 4)])
         dims = draw.choice([8, 16, 24, 33, 64]), draw.choice([4, 16, 20, 31, 64])
+        dtypes, layouts, widths = FLOATS, ["vk", "vk", "kv"], [2, 3, 4] if form == "rolling" else [0, 0, 2, 3, 4]
         if backend.interpreted:
             rows, drafts, heads, dims = 2, 2, (1, 1), (16, 8)
         elif backend.device == "cuda":
             rows, drafts, dims = 4, 4, (128, 128)
-        conv = draw.choice([2, 3, 4] if form == "rolling" else [0, 0, 2, 3, 4])
+            if tree:
+                layouts = ["kv"]
+            else:  # whole layers that the sm90 back end serves from start to end
+                dtypes, layouts, widths = FLOATS[:2], ["vk"], [2, 3, 4]
+        conv = draw.choice(widths)
         options = {
             "rule": RULES[seed % len(RULES)],
             "heads": heads,
             "dims": dims,
-            "dtype": draw.choice(FLOATS),
+            "dtype": draw.choice(dtypes),
             "gates": draw.choice(list(GATE_FORMS)),
             "gate_dtype": draw.choice(FLOATS),
             "state_dtype": draw.choice([*FLOATS, torch.float32]),
-            "layout": draw.choice(["vk", "vk", "kv"]),
+            "layout": draw.choice(layouts),
             "null_zero": draw.random() < 0.5,
             "conv": conv,
             "bias": draw.random() < 0.5,
@@ -136,7 +142,12 @@ class Schedule:
     def prefill(self):
         """The next piece of some prompts. A new request starts from nothing or from a checkpoint."""
         draw, every, batch = self.draw, self.model.every, self.batch(self.requests)
-        lengths = self.lengths(every + 2 if self.backend.interpreted else draw.choice([5, 40, 70, 140]))
+        lengths = self.lengths(18 if self.backend.interpreted else draw.choice([5, 40, 70, 140]))
+        if self.backend.name != "torch" and self.model.options["dtype"] != torch.float32:
+            # The limit for bf16 products is for a run of tokens. One token's output may cancel to little more than the
+            # rounding errors of its terms, so at least one live row is made a run.
+            live = max(batch, key=self.is_live)
+            lengths = [n + RUN * (r is live or not self.model.packed) for r, n in zip(batch, lengths, strict=True)]
         shared, *spare = draw.sample(self.cache, CACHE_SLOTS)
         reads, writes, has_state = [], [], []
         for request in batch:
@@ -187,6 +198,8 @@ class Schedule:
                     self.pool.history[request.slots[0]] = snapshots.history[index]
 
     def commit(self):
+        if self.draw.random() < 0.7:  # or else there would seldom be drafts to commit
+            self.verify()
         batch = self.batch([request for request in self.requests if request.states])
         lists = {name: values for name, values in self.routing(batch).items() if name != "has_state"}
         print("commit", lists)
