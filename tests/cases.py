@@ -1,253 +1,41 @@
-"""Seeded inputs. A case is a dict of the keyword arguments of a call."""
+"""The package's seeded inputs, and the few helpers that only tests need."""
 
-import copy
 import dataclasses
-import itertools
-import math
 import random
 
-import torch
-
-import flashdelta as fd
-
-RULES = ("gdn", "kda", "gdn2")
-TOKEN_INPUTS = ("q", "k", "v", "g", "beta", "w")
-# Everything that a call can fuse. Tests share this one choice where they can, as each other costs a compile.
-LAYER = {"conv": 4, "norm": "silu", "gates": "softplus"}
-
-# The `Gates` arguments of each form. True stands for a random parameter tensor.
-GATE_FORMS = {
-    "activated": None,
-    "softplus": {"A_log": True, "dt_bias": True},
-    "softplus_no_bias": {"A_log": True, "raw_beta": False},
-    "bounded": {"A_log": True, "dt_bias": True, "lower_bound": -5.0},
-    "bounded_no_bias": {"A_log": True, "lower_bound": -5.0, "allow_neg_eigval": True},
-    "bounded_no_rate": {"dt_bias": True, "lower_bound": -20.0},
-    "negative_eigenvalues": {"allow_neg_eigval": True},
-}
-
-
-class ModelledJournal(fd.Journal):
-    """A journal, and what it stands for: each slot's deferred tokens, or each of its drafts' paths, as plain lists."""
-
-    def __init__(self, pool, **options):
-        super().__init__(pool, **options)
-        self.deferred, self.drafts = {}, {}
-
-    def forget(self, slot):
-        self.deferred.pop(slot, None)
-        self.drafts.pop(slot, None)
-
-    def poison_spare_records(self):
-        for slot in range(len(self.pool)):
-            pending = len(self.deferred.get(slot) or self.drafts.get(slot, ()))
-            self.records[slot, :, pending:] = math.nan
-            if self.inputs is not None:
-                self.inputs[slot, pending:] = math.nan
-
-    def accepted_tokens(self, slot, accepted):
-        """None if the count is out of range."""
-        if not self.drafts.get(slot):
-            return self.deferred.get(slot, [])
-        return [[], *self.drafts[slot]][accepted] if 0 <= accepted <= len(self.drafts[slot]) else None
-
-
-def pool_of(state):
-    return state.pool if isinstance(state, fd.Journal) else state if isinstance(state, fd.StatePool) else None
-
-
-def make_case(
-    rule="gdn",
-    *,
-    shape=None,
-    lengths=None,
-    cu_seqlens=None,
-    heads=(1, 2),
-    dims=(32, 64),
-    dtype=torch.bfloat16,
-    gates="activated",
-    gate_dtype=torch.float32,
-    state="pool",
-    state_dtype=torch.float32,
-    layout="vk",
-    pool_slots=None,
-    null_zero=False,
-    conv=0,
-    bias=True,
-    entries=None,
-    history_dtype=None,
-    channels_last=True,
-    rolling=False,
-    norm=None,
-    journal=0,
-    device="cpu",
-    seed=0,
-    **arguments,
-):
-    """Random inputs whose state remembers about forty tokens.
-
-    Give `shape` (q's token axes) for a batch, `lengths` for packed rows, or `shape` and `cu_seqlens` for any offsets.
-    `state` is "pool", "tensor" or None. A pool has NaN between its slots, and rows take them in reverse order.
-    `conv` is a convolution's width: q, k and v then come from one buffer, and a pool gets a history of `entries`.
-    `norm` is a gated norm's activation, and `journal` the capacity of a journal around the pool.
-    Other `arguments` go to the call, with lists as tensors.
-    """
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def normal(*size):
-        return torch.randn(size, generator=generator, device=device)
-
-    def uniform(*size):
-        return torch.rand(size, generator=generator, device=device)
-
-    if lengths is not None:
-        shape, cu_seqlens = shape or (sum(lengths),), offsets(lengths)
-    rows = shape[0] if cu_seqlens is None else len(cu_seqlens) - 1
-    (key_heads, value_heads), (key_dim, value_dim) = heads, dims
-    q, k = (normal(*shape, key_heads, key_dim) for _ in "qk")
-    if not arguments.get("l2norm", True):
-        q, k = (0.9 * torch.nn.functional.normalize(t, dim=-1) for t in (q, k))
-    case = {"q": q.to(dtype), "k": k.to(dtype), "v": normal(*shape, value_heads, value_dim).to(dtype)}
-
-    form = dict(GATE_FORMS[gates] or {"raw_beta": False})
-    decays = (value_heads,) if rule == "gdn" else (value_heads, key_dim)
-    raw_g = "A_log" in form or "lower_bound" in form
-    strength = normal if form.get("raw_beta", True) else uniform
-    case["g"] = (2 * normal(*shape, *decays) - 5 if raw_g else -0.05 * uniform(*shape, *decays)).to(gate_dtype)
-    case["beta"] = strength(*shape, *(decays if rule == "gdn2" else decays[:1])).to(gate_dtype)
-    if rule == "gdn2":
-        case["w"] = strength(*shape, value_heads, value_dim).to(gate_dtype)
-    if "A_log" in form:
-        form["A_log"] = 0.3 * normal(value_heads)
-    if "dt_bias" in form:
-        form["dt_bias"] = normal(*decays).to(gate_dtype)
-    if gates != "activated":
-        case["gates"] = fd.Gates(**form)
-
-    channels = 2 * key_heads * key_dim + value_heads * value_dim
-    matrix = (value_dim, key_dim) if layout == "vk" else (key_dim, value_dim)
-    if state == "pool":
-        slots = pool_slots or rows + 2
-        tensor = padded_slots((0.25 * normal(slots, value_heads, *matrix)).to(state_dtype))
-        history = None
-        if conv:
-            inputs = normal(slots, channels, entries or conv - 1).to(history_dtype or dtype)
-            history = padded_slots(inputs.mT).mT if channels_last else padded_slots(inputs)
-        pool = fd.StatePool(tensor, layout=layout, null_zero=null_zero, history=history, rolling=rolling)
-        case["state"] = ModelledJournal(pool, rule=rule, capacity=journal) if journal else pool
-        arguments.setdefault("slots", list(range(rows, 0, -1)))
-    else:
-        case["state"] = (0.25 * normal(rows, value_heads, *matrix)).to(state_dtype) if state else None
-        case["layout"] = layout
-    if conv:
-        case["q"], case["k"], case["v"] = side_by_side([case[name] for name in "qkv"], token_axes=len(shape))
-        weight = 0.5 * normal(channels, conv)
-        case["conv"] = fd.ShortConv(weight.to(dtype), (0.2 * normal(channels)).to(dtype) if bias else None)
-    if norm:
-        weight, gate = 1 + 0.2 * normal(value_dim), normal(*case["v"].shape)
-        case["norm"] = fd.GatedNorm(weight.to(dtype), gate.to(dtype), eps=1e-5, activation=norm)
-    for name, value in {"cu_seqlens": cu_seqlens, **arguments}.items():
-        if isinstance(value, list):
-            value = torch.tensor(value, dtype=torch.bool if name == "has_state" else torch.int32, device=device)
-        if value is not None:
-            case[name] = value
-    return case
+from flashdelta.checking.cases import (  # noqa: F401
+    GATE_FORMS,
+    LAYER,
+    RULES,
+    ModelledJournal,
+    blank_like,
+    fork,
+    indices,
+    make_case,
+    map_tokens,
+    offsets,
+    padded_slots,
+    pool_of,
+    side_by_side,
+    slot_table,
+    surrounded,
+    take_tokens,
+    token_inputs,
+    with_checkpoints,
+    with_side_buffer,
+)
 
 
 def short_id(value):
     return str(value).removeprefix("torch.").replace(" ", "")
 
 
-def offsets(lengths):
-    return list(itertools.accumulate(lengths, initial=0))
-
-
-def token_inputs(case):
-    return {name: case[name] for name in TOKEN_INPUTS if name in case}
-
-
-def take_tokens(case, *index):
-    """The case with its per-token inputs indexed. It shares the original's state."""
-    return map_tokens(case, lambda tensor: tensor[index])
-
-
-def map_tokens(case, function):
-    case = case | {name: function(tensor) for name, tensor in token_inputs(case).items()}
-    if "norm" in case:
-        case["norm"] = dataclasses.replace(case["norm"], gate=function(case["norm"].gate))
-    return case
-
-
 def with_pool(case, tensor):
     return case | {"state": dataclasses.replace(case["state"], tensor=tensor)}
 
 
-def fork(case):
-    """The case with its own copy of all that a call may write, strides and padding included."""
-    return case | copy.deepcopy({name: case[name] for name in ("state", "snapshots", "checkpoints") if name in case})
-
-
-def indices(case, values):
-    return None if values is None else torch.tensor(values, dtype=torch.int32, device=case["q"].device)
-
-
-def slot_table(rows, width, first=1):
-    """Distinct slots from `first` on, in descending order."""
-    return torch.arange(first, first + rows * width).flip(0).view(rows, width).tolist()
-
-
-def blank_like(case, *leading, dtype=None):
-    """States like the case's, and a history if it has a convolution, with other leading axes. Both hold junk."""
-    q, v, pool = case["q"], case["v"], pool_of(case["state"])
-    sizes = {"k": q.size(-1), "v": v.size(-1)}
-    matrix = [sizes[axis] for axis in (case["layout"] if pool is None else pool.layout)]
-    dtype = dtype or (torch.float32 if pool is None else pool.tensor.dtype)
-    states = padded_slots(q.new_full((*leading, v.size(-2), *matrix), 7.0, dtype=dtype))
-    if "conv" not in case:
-        return states, None
-    channels, width = case["conv"].weight.shape
-    return states, padded_slots(q.new_full((*leading, width - 1, channels), 7.0)).mT
-
-
-def with_side_buffer(case, size, columns, *, rows=None, dtype=None, newest_first=False):
-    states, history = blank_like(case, size, columns, dtype=dtype)
-    return case | {
-        "snapshots": fd.Snapshots(states, history=history, rows=indices(case, rows), newest_first=newest_first)
-    }
-
-
-def with_checkpoints(case, slots, *, every=16, positions=None, pool_slots=0, dtype=None, null_zero=False):
-    """`pool_slots` gives them a pool of their own."""
-    pool = None
-    if pool_slots:
-        states, history = blank_like(case, pool_slots, dtype=dtype)
-        layout = case.get("layout") or pool_of(case["state"]).layout
-        pool = fd.StatePool(states, layout=layout, null_zero=null_zero, history=history)
-    checkpoints = fd.Checkpoints(indices(case, slots), every=every, positions=indices(case, positions), pool=pool)
-    return case | {"checkpoints": checkpoints}
-
-
-def side_by_side(tensors, token_axes=1):
-    """Copies of per-token tensors as column ranges of one buffer, as a fused projection gives them."""
-    columns = [t.flatten(token_axes) for t in tensors]
-    slices = torch.cat(columns, dim=-1).split([t.size(-1) for t in columns], dim=-1)
-    return [piece.view(t.shape) for piece, t in zip(slices, tensors, strict=True)]
-
-
 def set_basis(vectors, channel, value=1.0):
     vectors.zero_()[..., channel] = value
-
-
-def padded_slots(states, padding=64):
-    """A copy of `states` with `padding` NaNs before each slot."""
-    pages = states.new_full((len(states), padding + math.prod(states.shape[1:])), math.nan)
-    return pages[:, padding:].view(states.shape).copy_(states)
-
-
-def surrounded(tensor, margin):
-    """A copy of `tensor` with `margin` NaNs on both sides of its last axis, and NaNs around its first."""
-    buffer = tensor.new_full((len(tensor) + 2, *tensor.shape[1:-1], tensor.shape[-1] + 2 * margin), math.nan)
-    return buffer[1:-1, ..., margin:-margin].copy_(tensor)
 
 
 def chain(tokens):

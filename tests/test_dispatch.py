@@ -176,6 +176,6 @@ def imports_the_reference(path):
 
 
 def test_no_compute_path_imports_the_reference():
-    tools = {"cli", "bench"}  # they measure errors against it
+    tools = {"cli", "bench", "checking"}  # they measure errors against it
     modules = [path for path in PACKAGE.rglob("*.py") if tools.isdisjoint(path.relative_to(PACKAGE).parts)]
     assert [path for path in modules if imports_the_reference(path)] == [PACKAGE / "__init__.py"]

@@ -9,10 +9,10 @@ import pytest
 import torch
 from cases import LAYER, RULES, fork, indices, slot_table, with_checkpoints, with_side_buffer
 from harness import Backend, Kernel, assert_same_bits, same_bits
-from oracle import buffers
 
 import flashdelta as fd
 from flashdelta import plans
+from flashdelta.checking.oracle import buffers
 
 pytestmark = pytest.mark.gpu
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from cases import LAYER, make_case
 from harness import same_bits
-from oracle import Expectation
 
 import flashdelta as fd
+from flashdelta.checking.oracle import Expectation
 
 LOG_HALF = math.log(0.5)
 PLAIN = {"l2norm": False, "scale": 1.0, "layout": "kv"}
