@@ -67,10 +67,6 @@ class Device:
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 
-    @property
-    def has_ample_shared_memory(self) -> bool:
-        return self.shared_memory >= 200 * 1024
-
     @classmethod
     def named(cls, arch: str) -> Self:
         """Describe one of `CARDS`."""

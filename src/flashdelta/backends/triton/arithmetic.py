@@ -61,5 +61,6 @@ def scaled(x: tl.tensor, factor: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, VARIANT: tl.constexpr, accumulator: tl.tensor = None) -> tl.tensor:
     if INTERPRETED:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, accumulator, input_precision=VARIANT.precision)
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator, input_precision="ieee")
+    else:
+        return tl.dot(a, b, accumulator, input_precision=VARIANT.precision)

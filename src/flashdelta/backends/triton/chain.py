@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 
 from ...device import Device
+from ...tiling.rule import chain_setting
 from .addressing import within
 from .arithmetic import dot
 from .jobs import carry_rows
 from .launch import Launch, Pointer, follow_previous_kernel
-from .variant import dot_precision, padded
+from .variant import dot_precision
 from .views import Views
 
 
@@ -28,13 +29,12 @@ class _Shape:
 
 def chain_launch(views: Views, device: Device, links: Pointer, rows: int, carries: Pointer) -> Launch:
     """`links` holds, for each of these rows and each head, its first lane and the summaries that follow it."""
-    problem, roomy = views.problem, device.has_ample_shared_memory
-    block = min(padded(problem.key_dim), 128 if roomy else 64)
+    problem = views.problem
+    block, warps, stages = chain_setting(problem.key_dim, device)
     blocks = triton.cdiv(problem.key_dim, block)
-    stages = 3 if roomy and problem.key_dim <= 128 else 1
     values = 16 if problem.value_heads * problem.value_dim <= 16 * device.multiprocessors else 32
     precision = dot_precision(device, exact=True)
-    if precision == "tf32x3" and views.dtype("q") != torch.float32:
+    if device.is_gpu and views.dtype("q") != torch.float32:
         precision = "bf16x3"  # faster, and still far finer than the summaries
     shape = _Shape(problem.key_dim, problem.value_dim, block, blocks, values, stages, precision)
     return Launch(
@@ -42,7 +42,7 @@ def chain_launch(views: Views, device: Device, links: Pointer, rows: int, carrie
         grid=(rows * problem.value_heads, triton.cdiv(problem.value_dim, values)),
         pointers=(links, carries),
         arguments=(problem.value_heads, shape),
-        warps=8,
+        warps=warps,
     )
 
 

@@ -172,6 +172,8 @@ def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, ta
 
     signature = dict(zip(kernel.arg_names, kind_of((*declarations, _declare(overlap)), ()), strict=True))
     options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if overlap else {})
+    if target.backend == "hip":
+        options["matrix_instr_nonkdim"] = 16  # with 32, the waves of a block would repeat each other's products
     return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
 
 

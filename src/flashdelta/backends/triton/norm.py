@@ -6,12 +6,12 @@ from typing import Self
 import triton
 import triton.language as tl
 
+from ...tiling.setting import padded
 from .addressing import at, within
 from .arithmetic import store
 from .launch import Launch, follow_previous_kernel
 from .locate import Sizes
 from .rule import sigmoid
-from .variant import padded
 from .views import Views
 
 NORM_TOKENS = tl.constexpr(16)

@@ -1,11 +1,11 @@
-"""Tile sizes and launch settings: pure functions of the shape and the device, chosen by measurement."""
+"""A call's tile sizes and launch settings. `flashdelta.tiling` holds the rules and tables behind them."""
 
 from dataclasses import dataclass
 
-import torch
-
 from ...device import Device
-from .variant import padded
+from ...tiling.rule import chunk_length, resident_scans, ruled_setting
+from ...tiling.setting import Kernel, Setting, Use
+from ...tiling.table import setting_in_force
 from .views import Views
 
 
@@ -28,33 +28,29 @@ class StepTiles:
 
 
 def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
-    problem = views.problem
-    keys, values, chunk = padded(problem.key_dim), padded(problem.value_dim), problem.longest_chunk(32)
-    if views.dtype("q") == torch.float32:
-        return PrefillTiles(16, 16, 1, 1, min(values, 32), 4, 1, 2)
-    if keys > 128:
-        if not device.has_ample_shared_memory:
-            return PrefillTiles(16, 32, 1, 2, min(values, 32), 4, 1, 2)
-        return PrefillTiles(chunk, 32, 2, 2, min(values, 128), 8, 2, 1)
-    prepare = (min(keys, 64), 1, 1) if problem.rule == "gdn" else (16, 1, 3)
-    if keys <= 64:
-        return PrefillTiles(chunk, *prepare, 16, 1, 3, 8)
-    stages = 4 if problem.rule == "gdn" and device.has_ample_shared_memory else 2
-    return PrefillTiles(chunk, *prepare, min(values, 64), 4, stages, 2)
+    chunk = views.problem.longest_chunk(chunk_length(_use(views, "scan"), device))
+    # Checkpoints and batch invariance take a scan that is not tuned, and the rule's prefill ignores the work.
+    is_tuned = not views.problem.any_state_is_stored
+    prepare, scan = _setting(views, device, "prepare", is_tuned), _setting(views, device, "scan", is_tuned)
+    return PrefillTiles(chunk, *prepare, *scan, resident_scans(scan, device))
 
 
 def step_tiles(views: Views, device: Device, *, whole_head: bool) -> StepTiles:
-    problem = views.problem
-    keys, values = padded(problem.key_dim), padded(problem.value_dim)
-    rows = 64 if keys <= 128 else 32
-    is_busy = problem.rows * problem.value_heads >= 8 * device.multiprocessors
-    if device.interpreted:
-        return StepTiles(min(values, rows), 4)
-    if whole_head and problem.row_tokens == 1 and views.pointer["records"] is None:
-        return StepTiles(min(values, 2 * rows), 4)
-    if whole_head:
-        return StepTiles(min(values, rows // 2), 1) if is_busy else StepTiles(min(values, rows), 4)
-    if not views.key_major:
-        return StepTiles(8, 1)
-    is_small = problem.rows * problem.value_heads < device.multiprocessors
-    return StepTiles(16, 1) if is_small and keys <= 128 else StepTiles(min(values, rows), 4)
+    has_journal, has_tree = (pointer is not None for pointer in views.pointers("records parents"))
+    kernel: Kernel
+    if views.problem.row_tokens == 1 and not has_journal:
+        kernel = "layer-decode" if whole_head else "decode"
+    else:
+        kernel = "layer-verify" if whole_head else "verify"
+    setting = _setting(views, device, kernel, is_tuned=not (has_journal or has_tree))
+    return StepTiles(setting.tile, setting.warps)
+
+
+def _setting(views: Views, device: Device, kernel: Kernel, is_tuned: bool) -> Setting:
+    work = views.problem.rows * views.problem.value_heads
+    return (setting_in_force if is_tuned else ruled_setting)(_use(views, kernel), work, device)
+
+
+def _use(views: Views, kernel: Kernel) -> Use:
+    problem, dtype = views.problem, str(views.dtype("q")).removeprefix("torch.")
+    return Use(problem.rule, kernel, problem.key_dim, problem.value_dim, dtype, "kv" if views.key_major else "vk")

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import triton
 
 from ...device import Device
+from ...tiling.setting import padded
 from .views import Views
 
 
@@ -47,11 +47,10 @@ class Variant:
         )
 
 
-def padded(size: int) -> int:
-    return max(16, triton.next_power_of_2(size))
-
-
 def dot_precision(device: Device, *, exact: bool) -> str:
-    if not device.arch.startswith("sm_"):
+    """Few AMD cards have tf32. Three bf16 products are finer, and still run on their matrix cores."""
+    if device.is_amd:
+        return "ieee" if exact else "bf16x3"
+    if not device.is_gpu:
         return "ieee"
     return "tf32x3" if exact else "tf32"

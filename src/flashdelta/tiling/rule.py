@@ -1,0 +1,117 @@
+"""The settings that a card gets without a table.
+
+Hopper's were measured on an H100. The others come from the compiler's reports alone: they fit in shared memory, and
+at head size 128 they do not spill on Ampere or CDNA.
+"""
+
+from typing import NamedTuple
+
+from ..device import Device
+from .setting import Family, Setting, Use, family, padded
+
+
+class _Prefill(NamedTuple):
+    chunk: int
+    prepare: tuple[int, int, int]
+    scan: tuple[int, int, int]
+
+
+# By the padded key size, and by whether decay is scalar (GDN) or per channel. Triples are as in `Setting`.
+_PREFILL: dict[Family, dict[str, _Prefill]] = {
+    "hopper": {
+        "64 scalar": _Prefill(32, (64, 1, 1), (16, 1, 3)),
+        "64 channel": _Prefill(32, (16, 1, 3), (16, 1, 3)),
+        "128 scalar": _Prefill(32, (64, 1, 1), (64, 4, 4)),
+        "128 channel": _Prefill(32, (16, 1, 3), (64, 4, 2)),
+        "256": _Prefill(32, (32, 2, 2), (128, 8, 2)),
+        "float32": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+    },
+    "ampere": {
+        "64 scalar": _Prefill(32, (64, 1, 1), (16, 1, 3)),
+        "64 channel": _Prefill(32, (16, 1, 3), (16, 1, 3)),
+        "128 scalar": _Prefill(32, (32, 1, 1), (32, 4, 2)),
+        "128 channel": _Prefill(32, (16, 1, 3), (32, 4, 2)),
+        "256": _Prefill(16, (32, 1, 2), (32, 4, 1)),
+        "float32": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+    },
+    "blackwell": {
+        "64 scalar": _Prefill(32, (64, 1, 1), (16, 1, 3)),
+        "64 channel": _Prefill(32, (16, 1, 3), (16, 1, 3)),
+        "128 scalar": _Prefill(32, (64, 1, 1), (32, 2, 2)),
+        "128 channel": _Prefill(32, (16, 1, 3), (32, 2, 2)),
+        "256": _Prefill(16, (32, 1, 2), (16, 2, 1)),
+        "float32": _Prefill(16, (16, 1, 1), (16, 2, 1)),
+    },
+    # Each wave of a scan takes the 16 rows of one MFMA tile. With four waves a block, each may use 512 registers.
+    "cdna": {
+        "64 scalar": _Prefill(32, (64, 1, 1), (64, 4, 2)),
+        "64 channel": _Prefill(32, (16, 1, 1), (64, 4, 2)),
+        "128 scalar": _Prefill(32, (64, 1, 1), (64, 4, 2)),
+        "128 channel": _Prefill(32, (16, 1, 1), (64, 4, 2)),
+        "256": _Prefill(16, (32, 1, 1), (32, 4, 1)),
+        "float32": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+    },
+    # WMMA holds each operand twice, so chunks of 32 would spill by the hundred.
+    "rdna": {
+        "64 scalar": _Prefill(16, (32, 1, 1), (32, 2, 1)),
+        "64 channel": _Prefill(16, (16, 1, 1), (32, 2, 1)),
+        "128 scalar": _Prefill(16, (32, 1, 1), (32, 4, 1)),
+        "128 channel": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+        "256": _Prefill(16, (16, 1, 1), (16, 4, 1)),
+        "float32": _Prefill(16, (16, 1, 1), (16, 4, 1)),
+    },
+}
+# The tile is of keys.
+_CHAIN: dict[Family, Setting] = {
+    "hopper": Setting(128, 8, 3),
+    "ampere": Setting(64, 8),
+    "blackwell": Setting(64, 2),
+    "cdna": Setting(64, 4),
+    "rdna": Setting(64, 8),
+}
+
+
+def chunk_length(use: Use, device: Device) -> int:
+    """It decides a prefill's rounding and scratch memory, so neither the work nor a table changes it."""
+    return _prefill(use, device).chunk
+
+
+def ruled_setting(use: Use, work: int, device: Device) -> Setting:
+    if use.is_prefill:
+        setting = Setting(*getattr(_prefill(use, device), use.kernel))
+    else:
+        setting = _step(use, work, device)
+    return setting._replace(tile=min(setting.tile, use.tiles[-1]))
+
+
+def chain_setting(key_dim: int, device: Device) -> Setting:
+    tile, warps, stages = _CHAIN[family(device)]
+    return Setting(min(tile, padded(key_dim)), warps, stages if key_dim <= tile else 1)
+
+
+def resident_scans(scan: Setting, device: Device) -> int:
+    """The scan programs that one multiprocessor runs at full speed. Its registers hold this many warps of them."""
+    return max(1, (4 if family(device) == "cdna" else 8) // scan.warps)
+
+
+def _prefill(use: Use, device: Device) -> _Prefill:
+    settings, keys = _PREFILL[family(device)], max(64, padded(use.key_dim))
+    if use.dtype == "float32":
+        return settings["float32"]
+    return settings["256" if keys > 128 else f"{keys} {'scalar' if use.rule == 'gdn' else 'channel'}"]
+
+
+def _step(use: Use, work: int, device: Device) -> Setting:
+    rows, lanes = 64 if use.key_dim <= 128 else 32, device.wave_size
+    if device.interpreted:
+        return Setting(rows, 4)
+    if use.kernel in ("decode", "verify"):
+        if use.layout == "vk":
+            return Setting(lanes // 4, 1)
+        return Setting(16, 1) if work < device.multiprocessors and use.key_dim <= 128 else Setting(rows, 4)
+    is_busy = work >= 8 * device.multiprocessors
+    if family(device) != "hopper":  # half of Hopper's state a thread, which leaves registers for every fusion
+        return Setting(rows * lanes // 128, 1) if is_busy and use.kernel == "layer-verify" else Setting(rows, 4)
+    if use.kernel == "layer-decode":
+        return Setting(2 * rows, 4)
+    return Setting(rows // 2, 1) if is_busy else Setting(rows, 4)
