@@ -60,6 +60,11 @@ class Worker:
         others = self.measure(case, [*contenders[:first], *contenders[first + 1 :]], settings)
         return [*others[:first], rows[first], *others[first:]]
 
+    def interrupt(self) -> None:
+        """From another thread: make the call in progress fail now."""
+        if (child := self._child) is not None:
+            child[0].kill()
+
     def close(self) -> None:
         if self._child is not None:
             process, connection = self._child

@@ -195,6 +195,24 @@ def indices(case: Case, values: Sequence[Any] | None) -> Any:
     return None if values is None else torch.tensor(values, dtype=torch.int32, device=case["q"].device)
 
 
+def index_tensors(case: Case) -> dict[str, Tensor]:
+    """A case's offsets, slots, counts and parents, by the names of their arguments."""
+    found = {name: case.get(name) for name in ("cu_seqlens", "slots", "write_slots", "accepted", "parents")}
+    for owner, field in (("snapshots", "rows"), ("checkpoints", "slots"), ("checkpoints", "positions")):
+        found[f"{owner}.{field}"] = getattr(case.get(owner), field, None)
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def with_wide_indices(case: Case) -> Case:
+    """The case with its indices in int64, each a strided slice as of an engine's block table."""
+    case = dict(case)
+    for name, tensor in index_tensors(case).items():
+        wide = torch.stack([tensor, torch.full_like(tensor, -7)], dim=-1).long()[..., 0]
+        owner, _, field = name.partition(".")
+        case[owner] = dataclasses.replace(case[owner], **{field: wide}) if field else wide
+    return case
+
+
 def slot_table(rows: int, width: int, first: int = 1) -> Table:
     """Distinct slots from `first` on, in descending order."""
     return torch.arange(first, first + rows * width).flip(0).view(rows, width).tolist()

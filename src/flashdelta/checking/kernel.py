@@ -141,6 +141,12 @@ class HostedKernel(Kernel):
         return mirror.download(super().invoke(function, mirror.upload(arguments)))
 
 
+def replay_slack(case: Case) -> float:
+    """A journal replays records made from an unrounded state on the rounded one, which the oracle starts from."""
+    state = case["state"]
+    return torch.finfo(state.pool.tensor.dtype).eps / 2 if isinstance(state, ModelledJournal) else 0.0
+
+
 def _read_only(case: Case) -> dict[str, Tensor]:
     tensors = {name: value for name, value in case.items() if isinstance(value, Tensor)}
     if "norm" in case:

@@ -8,12 +8,12 @@ from .. import __version__
 from ..bench.results import ResultsError
 from ..bench.worker import WorkerError
 from ..dispatch import BackendError
-from . import bench, demo, generate, info, inspect
+from . import bench, check, demo, generate, info, inspect
 from .common import CommandError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "generate": generate, "bench": bench, "info": info, "inspect": inspect}
+_COMMANDS = {"demo": demo, "generate": generate, "bench": bench, "info": info, "check": check, "inspect": inspect}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

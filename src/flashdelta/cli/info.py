@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device = open_device(args.device)
-    print(f"Device: {_describe(device)}")
+    print(f"Device: {describe_device(device)}")
     print_table(Table("Versions", ["package", "version"], [list(entry) for entry in versions().items()], 2))
     phases: tuple[Phase, ...] = ("prefill", "decode", "verify")
     lines = [line for phase in phases for line in _verdicts(phase, device, DTYPES[args.dtype], args.head_size)]
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     print_table(Table(title, ["call", "back end", "status", "why"], lines, 4))
 
 
-def _describe(device: torch.device) -> str:
+def describe_device(device: torch.device) -> str:
     card = Device.of(device)
     if not card.is_gpu:
         return device_name(device)

@@ -1,0 +1,117 @@
+"""Check results, whole pools, hostile indices and repeatability on this device, and print a report."""
+
+import argparse
+import collections
+import contextlib
+import os
+import platform
+import sys
+import textwrap
+
+import torch
+
+from ..bench.machine import versions
+from ..bench.report import Table
+from ..checking.cards import card_checks
+from ..checking.check import Check, Outcome
+from ..checking.kernel import Backend
+from ..checking.runner import run_checks
+from ..checking.suite import own_checks
+from ..device import CARDS, Device
+from ..dispatch import BACKENDS, requested_backend
+from .common import CommandError, add_device_argument, choose_backend, open_device, positive_int, print_table
+from .info import describe_device
+
+_MOST_JOBS = 16
+_BYTES_A_JOB = 2 << 30  # of the card's memory, its context included
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_argument(parser)
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--backend", nargs="+", choices=BACKENDS, help="default: each that dispatch can pick here")
+    what.add_argument(
+        "--cards",
+        nargs="*",
+        choices=CARDS,
+        metavar="ARCH",
+        help=f"check these cards' Triton tile settings instead (default: all the others of {', '.join(CARDS)})",
+    )
+    parser.add_argument("--filter", nargs="+", metavar="WORD", help="keep the checks whose name has any of these")
+    parser.add_argument("--jobs", type=positive_int, help="processes (default: as cores and the card's memory allow)")
+    parser.add_argument("--timeout", type=positive_int, default=600, help="seconds for one check (default: 600)")
+
+
+def run(args: argparse.Namespace) -> None:
+    device = open_device(args.device)
+    checks = _chosen_checks(args, device)
+    jobs, outcomes = args.jobs or _default_jobs(device), {}
+    print(f"running {len(checks)} checks; those that compile take longer", file=sys.stderr)
+    try:
+        with contextlib.closing(run_checks(checks, device, jobs=jobs, timeout=args.timeout)) as finished:
+            for index, outcome in finished:
+                outcomes[index], check = outcome, checks[index]
+                print(f"[{len(outcomes)}/{len(checks)}] {outcome.status} {_title(check)}", file=sys.stderr)
+    finally:  # an interrupted run still reports what it finished
+        _print_report(device, [(checks[index], outcomes[index]) for index in sorted(outcomes)], len(checks))
+    counts = collections.Counter(outcome.status for outcome in outcomes.values())
+    if counts["FAILED"]:
+        raise CommandError(f"{counts['FAILED']} of {len(checks)} checks failed")
+    if not counts["ok"]:
+        raise CommandError("none of these checks can run here")
+
+
+def _chosen_checks(args: argparse.Namespace, device: torch.device) -> list[Check]:
+    backends = ["triton"] if args.cards is not None else args.backend or _default_backends(device)
+    for name in backends:
+        choose_backend("decode", device, torch.bfloat16, backend=name)  # raises, with the reason, if it cannot run
+    if args.cards is None:
+        checks = [check for name in dict.fromkeys(backends) for check in own_checks(Backend(name, str(device)))]
+    else:
+        archs = args.cards or [arch for arch in CARDS if arch != Device.of(device).arch]
+        checks = list(card_checks(dict.fromkeys(archs), str(device)))
+    checks = [check for check in checks if not args.filter or any(word in check.name for word in args.filter)]
+    if not checks:
+        raise CommandError(f"--filter {' '.join(args.filter)} matches no check")
+    return checks
+
+
+def _default_backends(device: torch.device) -> list[str]:
+    """Triton takes the calls that the sm90 back end refuses."""
+    fastest = choose_backend("decode", device, torch.bfloat16).backend
+    return [fastest, "triton"] if fastest == "sm90" and requested_backend("auto") == "auto" else [fastest]
+
+
+def _default_jobs(device: torch.device) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    room = torch.cuda.mem_get_info(device)[0] // _BYTES_A_JOB if device.type == "cuda" else cores
+    return max(1, min(cores, room, _MOST_JOBS))
+
+
+def _title(check: Check) -> str:
+    return f"{check.name} on {check.backend.name}"
+
+
+def _print_report(device: torch.device, results: list[tuple[Check, Outcome]], total: int) -> None:
+    variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(("FLASHDELTA_", "TRITON_"))]
+    print(f"Device: {describe_device(device)}")
+    print(f"System: {platform.platform()}")
+    print(f"Versions: {', '.join(f'{name} {version}' for name, version in versions().items())}")
+    print(f"Environment: {' '.join(sorted(variables)) or 'no FLASHDELTA_ or TRITON_ variables'}")
+
+    header = ["check", "back end", "result", "error", "limit", "seconds"]
+    title = "Relative error against float64: in each check, the one nearest its limit"
+    print_table(Table(title, header, [_line(*result) for result in results], 3))
+    for check, outcome in results:
+        if outcome.status == "FAILED":
+            print(f"\nFAILED {_title(check)}:\n{textwrap.indent(outcome.detail, '    ')}")
+    reasons = collections.Counter(outcome.detail for _, outcome in results if outcome.status == "skipped")
+    print("".join(f"\nSkipped {count}: {reason}" for reason, count in reasons.items()))
+    counts = collections.Counter(outcome.status for _, outcome in results)
+    not_run = f", {total - len(results)} not run" if len(results) < total else ""
+    print(f"{counts['ok']} passed, {counts['FAILED']} failed, {counts['skipped']} skipped{not_run}")
+
+
+def _line(check: Check, outcome: Outcome) -> list[str]:
+    figures = ["", ""] if outcome.error is None else [f"{figure:.1e}" for figure in outcome.error]
+    return [check.name, check.backend.name, outcome.status, *figures, f"{outcome.seconds:.1f}"]
