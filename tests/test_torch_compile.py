@@ -16,6 +16,7 @@ import flashdelta as fd
 from flashdelta import ops
 from flashdelta.adapters import fla
 
+WORKSPACE = {"workspace": torch.zeros(64, dtype=torch.uint8)}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -62,7 +63,7 @@ CALLS = {
     "prefill_journal": (fd.prefill, prefill_over_a_journal),
     "decode": (fd.decode, lambda: small(rule="gdn2", shape=(3,), gates="bounded", conv=3, scale=0.4, check=True)),
     "verify_table": (fd.verify, lambda: small(shape=(2, 3), slots=slot_table(2, 3), pool_slots=7, **LAYER)),
-    "verify_side_buffer": (fd.verify, lambda: with_side_buffer(small(lengths=[3, 2], **LAYER), 2, 3)),
+    "verify_side_buffer": (fd.verify, lambda: with_side_buffer(small(lengths=[3, 2], **LAYER, **WORKSPACE), 2, 3)),
     "commit": (commit, committing),
 }
 

@@ -9,6 +9,7 @@ from .journal import Journal
 from .layer import GatedDeltaLayer
 from .pool import StatePool
 from .reference import reference
+from .rehearsal import warmup, workspace_size
 from .snapshots import Checkpoints, Snapshots
 
 __version__ = "0.1.0"
@@ -33,4 +34,6 @@ __all__ = [
     "reference",
     "select_backend",
     "verify",
+    "warmup",
+    "workspace_size",
 ]

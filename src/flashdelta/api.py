@@ -48,6 +48,7 @@ def prefill(
     checkpoints: Checkpoints | None = None,
     allow_tf32: bool = False,
     batch_invariant: bool = False,
+    workspace: Tensor | None = None,
     backend: str = "auto",
     check: bool = False,
 ) -> Result:
@@ -84,11 +85,12 @@ def prefill(
         allow_tf32: Let fp32 activations use tf32 products, which err by about 1e-3.
         batch_invariant: Make a sequence's bits independent of the rest of the batch, on the GPU back ends. Long
             sequences are then never split across the card.
+        workspace: Bytes for the GPU back ends to use in place of memory of their own. See `workspace_size`.
         backend: `"auto"`, or a back end to force. See `select_backend`.
         check: Sync, and raise on offsets and slots that would otherwise make a row null or race.
     """
     pool, indices = state.pool if isinstance(state, Journal) else state, (cu_seqlens, slots, write_slots, has_state)
-    call = gather("prefill", (q, k, v, g, beta, w, out), indices, gates, pool, layout, scale, l2norm)
+    call = gather("prefill", (q, k, v, g, beta, w, out), indices, gates, pool, layout, scale, l2norm, workspace)
     if conv is not None or norm is not None:
         call = add_layer(call, pool, conv, norm, None)
     if checkpoints is not None:
@@ -124,6 +126,7 @@ def decode(
     conv: ShortConv | None = None,
     norm: GatedNorm | None = None,
     fusions: Fusions | None = None,
+    workspace: Tensor | None = None,
     backend: str = "auto",
     check: bool = False,
 ) -> Result:
@@ -136,7 +139,7 @@ def decode(
     With a journal, a row's tokens are only recorded until they would fill it; then its state is written.
     """
     indices = cu_seqlens, slots, write_slots, has_state, accepted
-    call = gather("decode", (q, k, v, g, beta, w, out), indices, gates, state, layout, scale, l2norm)
+    call = gather("decode", (q, k, v, g, beta, w, out), indices, gates, state, layout, scale, l2norm, workspace)
     if conv is not None or norm is not None:
         call = add_layer(call, state, conv, norm, fusions)
     x = run(*call, backend, check)
@@ -165,6 +168,7 @@ def verify(
     conv: ShortConv | None = None,
     norm: GatedNorm | None = None,
     fusions: Fusions | None = None,
+    workspace: Tensor | None = None,
     backend: str = "auto",
     check: bool = False,
 ) -> Tensor:
@@ -191,7 +195,7 @@ def verify(
     if not isinstance(state, Journal | StatePool):
         raise TypeError(f"state must be a flashdelta.StatePool or Journal, got {type(state).__name__}")
     indices = cu_seqlens, slots, None, has_state, accepted, parents
-    call = gather("verify", (q, k, v, g, beta, w, out), indices, gates, state, None, scale, l2norm)
+    call = gather("verify", (q, k, v, g, beta, w, out), indices, gates, state, None, scale, l2norm, workspace)
     call = add_snapshots(add_layer(call, state, conv, norm, fusions), snapshots, fusions)
     return run(*call, backend, check).out
 

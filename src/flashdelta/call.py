@@ -57,6 +57,8 @@ class Operands(NamedTuple):
     records: Tensor | None = None
     marks: Tensor | None = None
     journal_inputs: Tensor | None = None
+    rounding_seed: Tensor | None = None
+    workspace: Tensor | None = None
 
 
 class Options(NamedTuple):

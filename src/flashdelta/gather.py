@@ -25,6 +25,7 @@ def gather(
     layout: Layout | None,
     scale: float | None,
     l2norm: bool,
+    workspace: Tensor | None = None,
 ) -> Call:
     """The part that every call has. `tensors` run from `q` to `out`, and `indices` from `cu_seqlens` on."""
     gates = ACTIVATED if gates is None else _expect("gates", gates, Gates)
@@ -38,6 +39,10 @@ def gather(
         states, storage = (pool, None), (layout or "vk", False, False)
     fields: tuple[Any, ...] = (*tensors, *states, gates.A_log, gates.dt_bias, *indices)
     x = Operands(*fields)
+    if workspace is not None:
+        x = replace(x, workspace=workspace)
+    if phase != "prefill" and isinstance(pool, StatePool) and pool.rounding_seed is not None:
+        x = replace(x, rounding_seed=pool.rounding_seed)
     if isinstance(state, Journal):
         x = replace(x, records=state.records, marks=state.marks, journal_inputs=state.inputs)
     return x, Options(phase, scale, l2norm, gates.lower_bound, gates.raw_beta, gates.allow_neg_eigval, *storage)
@@ -53,8 +58,8 @@ def gather_commit(journal: Journal, rows: int, slots: Tensor | None, accepted: T
 def add_commit(call: Call, journal: Journal) -> Call:
     """Have a prefill commit the slots that it uses first."""
     x, options = call
-    history = journal.pool.history
-    x = replace(x, history=history, records=journal.records, marks=journal.marks, journal_inputs=journal.inputs)
+    x = replace(x, history=journal.pool.history, rounding_seed=journal.pool.rounding_seed)
+    x = replace(x, records=journal.records, marks=journal.marks, journal_inputs=journal.inputs)
     return x, replace(options, commit_rule=journal.rule)
 
 

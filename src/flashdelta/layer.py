@@ -11,7 +11,7 @@ from .call import MAX_HEAD_DIM, Rule
 from .fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from .gates import Gates
 from .journal import Journal
-from .pool import StatePool
+from .pool import StatePool, new_rounding_seed
 
 # Initial decay rates are uniform in the first range, and time steps log-uniform in the second.
 _RATES = (1.0, 16.0)
@@ -95,13 +95,19 @@ class GatedDeltaLayer(nn.Module):
         self.dt_bias.uniform_(*map(math.log, _TIME_STEPS)).exp_().expm1_().log_()  # the inverse of softplus
 
     def new_cache(
-        self, slots: int, *, dtype: torch.dtype = torch.float32, journal: int | None = None
+        self,
+        slots: int,
+        *,
+        dtype: torch.dtype = torch.float32,
+        journal: int | None = None,
+        rounding_seed: int | None = None,
     ) -> Journal | StatePool:
         """A pool of zero states in `dtype` with its history, inside a `Journal` if `journal` gives a capacity."""
         weight = self.conv_weight
         states = weight.new_zeros(slots, self.value_heads, self.value_dim, self.key_dim, dtype=dtype)
         # With its channels side by side, as they are in a token, a window loads in whole lines.
-        pool = StatePool(states, history=weight.new_zeros(slots, self.conv_width - 1, len(weight)).mT)
+        history = weight.new_zeros(slots, self.conv_width - 1, len(weight)).mT
+        pool = StatePool(states, history=history, rounding_seed=new_rounding_seed(rounding_seed, weight.device))
         return pool if journal is None else Journal(pool, rule=self.rule, capacity=journal)
 
     def prefill(self, hidden: Tensor, cache: Journal | StatePool | None = None, **options: Any) -> Tensor:

@@ -23,7 +23,18 @@ from .pool import Layout, StatePool
 from .validate import PUBLIC_NAMES, check_no_gradients, check_tensors
 from .validate_serving import check_journal_serves
 
-_MUTATED = ("out", "target", "history", "snapshots", "snapshot_history", "records", "marks", "journal_inputs")
+_MUTATED = (
+    "out",
+    "target",
+    "history",
+    "snapshots",
+    "snapshot_history",
+    "records",
+    "marks",
+    "journal_inputs",
+    "rounding_seed",
+    "workspace",
+)
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt", float: "float"}
 _SCHEMA_TYPES |= {float | None: "float?"}
 # A graph loses track of which arguments were one tensor, and may copy one that is passed twice. So each of these
@@ -44,7 +55,16 @@ def run_commit(journal: Journal, slots: Tensor, accepted: Tensor | None, backend
     if not is_compiling():
         return _commit(journal, slots, accepted, backend, check)
     pool = journal.pool
-    tensors = pool.tensor, pool.history, journal.records, journal.marks, journal.inputs, slots, accepted
+    tensors = (
+        pool.tensor,
+        pool.history,
+        pool.rounding_seed,
+        journal.records,
+        journal.marks,
+        journal.inputs,
+        slots,
+        accepted,
+    )
     torch.ops.flashdelta.commit.default(*tensors, pool.layout, pool.null_zero, journal.rule, backend, check)
 
 
@@ -63,9 +83,12 @@ def _commit(journal: Journal, slots: Tensor, accepted: Tensor | None, backend: s
 def _commit_and_prefill(x: Operands, options: Options, backend: str, check: bool) -> Operands:
     """The prefill is planned first, so that a bad one leaves the journal as it was."""
     assert options.commit_rule and x.records is not None and x.marks is not None
-    pool = StatePool(x.target, layout=options.layout, null_zero=options.null_zero, history=x.history)
+    pool = StatePool(
+        x.target, layout=options.layout, null_zero=options.null_zero, history=x.history, rounding_seed=x.rounding_seed
+    )
     journal = journal_over(pool, options.commit_rule, x.records, x.marks, x.journal_inputs)
-    x = replace(x, history=None if x.conv_weight is None else x.history, records=None, marks=None, journal_inputs=None)
+    x = replace(x, history=None if x.conv_weight is None else x.history, rounding_seed=None)
+    x = replace(x, records=None, marks=None, journal_inputs=None)
     options = replace(options, commit_rule="")
     problem = describe(x, options)
     check_journal_serves(journal.records, journal.inputs, problem)
@@ -110,6 +133,7 @@ def _operation(phase: Phase, *arguments: Any) -> None:
 def _commit_operation(
     target: Tensor,
     history: Tensor | None,
+    rounding_seed: Tensor | None,
     records: Tensor,
     marks: Tensor,
     journal_inputs: Tensor | None,
@@ -121,7 +145,7 @@ def _commit_operation(
     backend: str,
     check: bool,
 ) -> None:
-    pool = StatePool(target, layout=layout, null_zero=null_zero, history=history)
+    pool = StatePool(target, layout=layout, null_zero=null_zero, history=history, rounding_seed=rounding_seed)
     _commit(journal_over(pool, rule, records, marks, journal_inputs), slots, accepted, backend, check)
 
 

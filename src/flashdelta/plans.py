@@ -1,10 +1,13 @@
 """Readies a call. Validation, dispatch and launch set-up happen once for each distinct set of shapes and strides."""
 
+import contextlib
 import importlib
 import os
 import threading
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -29,9 +32,14 @@ class _Plan:
     run: Runner
 
 
+# Takes a call's operands, its problem and its `backend` argument.
+Observer = Callable[[Operands, Problem, str], None]
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.devices: set[torch.device] = set()
+        self.rehearse: Callable[[tuple[Any, ...], Operands, Problem, str], None] | None = None
 
 
 _thread = _Thread()
@@ -53,11 +61,34 @@ def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Oper
     if x.out is not None:
         check_out_is_apart(x)
     x = allocate(x, problem)
+    if _thread.rehearse is not None:
+        _thread.rehearse(signature, x, problem, backend)
+        return x, _zero_results
     if known is None:
         known = _build(signature, x, problem, backend)
     if check or (_CHECK in _environment and os.environ[CHECK_VARIABLE] == "1"):
         audit(x, problem)
     return x, known.run
+
+
+@contextlib.contextmanager
+def rehearsing(observe: Observer) -> Iterator[None]:
+    """Within this, the thread's calls are validated and return zeros. `observe` sees one of each kind."""
+    seen: set[tuple[Any, ...]] = set()
+
+    def rehearse(signature: tuple[Any, ...], x: Operands, problem: Problem, backend: str) -> None:
+        if x.q.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("calls must not capture a CUDA graph: it would hold none of flashdelta's kernels")
+        if signature not in seen:
+            seen.add(signature)
+            with _building:
+                observe(x, problem, backend)
+
+    outer, _thread.rehearse = _thread.rehearse, rehearse
+    try:
+        yield
+    finally:
+        _thread.rehearse = outer
 
 
 def describe(x: Operands, options: Options) -> Problem:
@@ -73,6 +104,12 @@ def allocate(x: Operands, problem: Problem) -> Operands:
     if x.target is None:
         x = replace(x, target=x.v.new_empty(state_shape(problem, problem.rows), dtype=torch.float32))
     return x
+
+
+def _zero_results(x: Operands) -> None:
+    x.out.zero_()
+    if x.target is not x.source:
+        x.target.zero_()
 
 
 def _signature(x: Operands, options: Options, backend: str) -> tuple[Any, ...]:
@@ -106,6 +143,21 @@ def _build(signature: tuple[Any, ...], x: Operands, problem: Problem, backend: s
 
 
 def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
+    name, device = choose(x, problem, backend)
+    if name == "torch":
+        return load_backend(name).build(x, problem, device)
+    from .backends.triton.runner import build_runner
+
+    return build_runner(load_backend(name).program, x, problem, device)
+
+
+def load_backend(name: str) -> ModuleType:
+    """Back ends load on first use, so importing flashdelta needs neither Triton nor a GPU."""
+    return importlib.import_module(f".backends.{name}", __package__)
+
+
+def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
+    """The back end that serves a call, and its device."""
     device = Device.of(x.q.device)
     choice = select_backend(
         problem.options.phase,
@@ -120,7 +172,6 @@ def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
     )
     if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":
         warnings.warn(
-            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=7
+            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=8
         )
-    # Back ends load on first use, so importing flashdelta needs neither Triton nor a GPU.
-    return importlib.import_module(f".backends.{choice.backend}", __package__).build(x, problem, device)
+    return choice.backend, device

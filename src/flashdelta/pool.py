@@ -45,6 +45,19 @@ def with_own_storage(view: Tensor) -> Tensor:
     return torch.from_dlpack(torch.to_dlpack(view)) if is_real else view
 
 
+def new_rounding_seed(seed: int | None, device: torch.device) -> Tensor | None:
+    if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**63):
+        raise ValueError(f"rounding_seed must be an integer that fits int64, got {seed!r}")
+    return None if seed is None else torch.full((), seed, dtype=torch.int64, device=device)
+
+
+def _check_rounding_seed(seed: Tensor, states: Tensor) -> None:
+    if not (isinstance(seed, Tensor) and seed.dtype == torch.int64 and seed.numel() == 1):
+        raise TypeError("rounding_seed must be a tensor of one int64, which each step can advance in place")
+    if states.dtype == torch.float32:
+        raise ValueError("rounding_seed is for bfloat16 and float16 pools, and this one is float32")
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class StatePool:
     """A view of the caller's own state tensor. It is never copied.
@@ -58,6 +71,8 @@ class StatePool:
             further entries are left alone, unless it is `rolling`.
         rolling: A `verify` over a slot table keeps all its drafts' inputs in the history of the row's first slot, as
             vLLM does. That needs `W - 2 + M` entries. Otherwise each snapshot's slot gets its own window.
+        rounding_seed: One int64 on the pool's device. With it, `decode`, `verify` and `commit` round bf16 and fp16
+            states stochastically, so that slow decay is not lost. Each adds 1 to it.
     """
 
     tensor: Tensor
@@ -66,6 +81,7 @@ class StatePool:
     null_zero: bool = False
     history: Tensor | None = None
     rolling: bool = False
+    rounding_seed: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_layout(self.layout)
@@ -79,6 +95,8 @@ class StatePool:
         is_eager = not torch.compiler.is_compiling()
         if is_eager:  # a graph's strides may be symbols, so its operations check them as they run
             check_matrices("a state pool's tensor", tensor)
+        if self.rounding_seed is not None:
+            _check_rounding_seed(self.rounding_seed, tensor)
         history = self.history
         if history is None:
             return
@@ -99,10 +117,13 @@ class StatePool:
         device: torch.device | str | None = None,
         layout: Layout = "vk",
         null_zero: bool = False,
+        rounding_seed: int | None = None,
     ) -> Self:
         """Allocate a pool of zero states for `heads` value heads."""
         matrix = (value_dim, key_dim) if layout == "vk" else (key_dim, value_dim)
-        return cls(torch.zeros(slots, heads, *matrix, dtype=dtype, device=device), layout=layout, null_zero=null_zero)
+        tensor = torch.zeros(slots, heads, *matrix, dtype=dtype, device=device)
+        seed = new_rounding_seed(rounding_seed, tensor.device)
+        return cls(tensor, layout=layout, null_zero=null_zero, rounding_seed=seed)
 
     def __len__(self) -> int:
         return self.tensor.shape[0]

@@ -20,11 +20,17 @@ _INDICES = (
     "snapshot_positions",
     "marks",
 )
-_DTYPES = dict.fromkeys(_INDICES, (torch.int32, torch.int64)) | {"has_state": (torch.bool,)}
+_DTYPES = {
+    **dict.fromkeys(_INDICES, (torch.int32, torch.int64)),
+    "has_state": (torch.bool,),
+    "rounding_seed": (torch.int64,),
+    "workspace": (torch.uint8,),
+}
 PUBLIC_NAMES = {
     "source": "state",
     "target": "state",
     "history": "state.history",
+    "rounding_seed": "state.rounding_seed",
     "conv_bias": "conv.bias",
     "conv_weight": "conv.weight",
     "norm_gate": "norm.gate",
@@ -57,6 +63,10 @@ def validate(x: Operands, options: Options) -> Problem:
         expect_shape("out", x.out, x.v.shape, "the shape of v")
         if any(stride == 0 and size > 1 for stride, size in zip(x.out.stride(), x.out.shape, strict=True)):
             raise ValueError("out must not be an expanded view: its elements would share memory")
+    if x.workspace is not None and (
+        x.workspace.ndim != 1 or not x.workspace.is_contiguous() or x.workspace.data_ptr() % 16
+    ):
+        raise ValueError("workspace must have one axis, be contiguous, and start at a multiple of 16 bytes")
     if options.scale is not None and not (isinstance(options.scale, numbers.Real) and math.isfinite(options.scale)):
         raise ValueError(f"scale must be a finite number, got {options.scale!r}")
 

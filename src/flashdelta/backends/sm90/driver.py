@@ -60,16 +60,16 @@ class Launch:
             if mapped is not None
         ]
         offset, last_stream = params - ctypes.addressof(buffer), 0
-        mapped_addresses: dict[int, int] = {}
+        mapped_addresses = [0] * len(maps)
         lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             nonlocal last_stream
             with lock:
-                for index, tensor_map in maps:
-                    if mapped_addresses.get(index) != addresses[index]:
+                for position, (index, tensor_map) in enumerate(maps):
+                    if mapped_addresses[position] != addresses[index]:
                         _checked(cuda.cuTensorMapReplaceAddress(tensor_map, addresses[index]))
-                        mapped_addresses[index] = addresses[index]
+                        mapped_addresses[position] = addresses[index]
                 head.pack_into(buffer, offset, *pick(addresses))
                 if stream != last_stream:
                     configuration.hStream = last_stream = stream

@@ -21,10 +21,10 @@ _UNMAPPED_BY_RULE = {"gdn": ("g", "beta"), "kda": ("beta",), "gdn2": ()}
 
 
 def add_prefill(program: Program, views: Views, device: Device) -> None:
-    chunk = _chunk_length(views.problem)
-    lanes = usable_lanes(views, device.multiprocessors // views.problem.value_heads)
+    problem, chunk = views.problem, _chunk_length(views.problem)
+    lanes = usable_lanes(problem, device.multiprocessors // problem.value_heads, problem.tokens)
     schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=False)
-    if views.problem.rows:
+    if problem.rows:
         run_jobs = functools.partial(_launch, views, device, schedule.snapshot_slots)
         add_passes(program, views, device, schedule, chunk=chunk, lanes=lanes, run_jobs=run_jobs)
 

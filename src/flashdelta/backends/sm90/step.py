@@ -14,7 +14,8 @@ _GRID_AXIS = 65535
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
 _POINTERS = (
     "q k v g beta w out source target A_log dt_bias cu_seqlens slots write_slots accepted snapshot_slots has_state "
-    "conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history records marks journal_inputs"
+    "conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history records marks journal_inputs "
+    "rounding_seed"
 )
 _STRIDES = {
     **dict.fromkeys(("q", "k", "v", "g", "beta", "w", "out", "norm_gate", "source", "target"), 2),
@@ -57,6 +58,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "ROLLING": form.rolling,
         "JOURNAL": has_journal,
         "NORM": has_norm,
+        "STOCHASTIC": views.pointer["rounding_seed"] is not None,
         "CONV_WIDTH": problem.conv_width * has_conv,
         "SHARES": shares,
     }

@@ -23,9 +23,11 @@ def build(x: Operands, problem: Problem, device: Device) -> Runner:
     def run(x: Operands) -> None:
         if problem.rows == 0 or len(x.target) == 0:
             x.out.zero_()
-            return
-        with torch.autocast(device_type, enabled=False) if has_autocast else contextlib.nullcontext():
-            schedule.run(x)
+        else:
+            with torch.autocast(device_type, enabled=False) if has_autocast else contextlib.nullcontext():
+                schedule.run(x)
+        if x.rounding_seed is not None:
+            x.rounding_seed.add_(1)
 
     return run
 

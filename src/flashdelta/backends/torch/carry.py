@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...call import Operands, Problem
 from ...validate import state_shape
+from .rounding import dither
 from .rows import Rows
 from .stores import store, swap_layout
 
@@ -29,12 +30,19 @@ class Carry(NamedTuple):
         return cls(swap_layout(states, problem), _load_window(x, problem, rows) if problem.conv_width else None)
 
     def write_back(self, x: Operands, problem: Problem, rows: Rows, mask: Tensor, *, on_host: bool) -> None:
-        self._store(x.target, x.history, problem, (rows.write_slot,), mask, on_host)
+        self._rounded(x, x.target, None)._store(x.target, x.history, problem, (rows.write_slot,), mask, on_host)
 
-    def save(self, x: Operands, problem: Problem, index: tuple[Tensor, ...], mask: Tensor, *, on_host: bool) -> None:
-        """As a snapshot or a checkpoint."""
+    def save(
+        self, x: Operands, problem: Problem, index: tuple[Tensor, ...], mask: Tensor, *, token: int = 0, on_host: bool
+    ) -> None:
+        """As a checkpoint, or as the snapshot after a draft token."""
         assert x.snapshots is not None
-        self._store(x.snapshots, x.snapshot_history, problem, index, mask, on_host)
+        self._rounded(x, x.snapshots, token)._store(x.snapshots, x.snapshot_history, problem, index, mask, on_host)
+
+    def _rounded(self, x: Operands, destination: Tensor, token: int | None) -> Self:
+        if x.rounding_seed is None:
+            return self
+        return self._replace(states=dither(self.states, destination.dtype, x.rounding_seed, token))
 
     def _store(
         self,

@@ -79,7 +79,7 @@ class Drafts:
         for index, token in enumerate(self._walk(x, group, carry.states, trail, out)):
             if x.snapshots is not None:
                 where, has_room = _snapshot_place(x, x.snapshots, problem, rows, index)
-                token.carry.save(x, problem, where, has_room & group.real[:, index], on_host=self.on_host)
+                token.carry.save(x, problem, where, has_room & group.real[:, index], token=index, on_host=self.on_host)
         if problem.options.rolling and problem.table_width:
             assert x.history is not None and trail is not None
             entry = torch.arange(trail.size(1) - 1, device=trail.device)

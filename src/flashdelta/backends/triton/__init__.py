@@ -1,6 +1,5 @@
 """The portable GPU back end."""
 
-from ...call import Operands, Problem, Runner
 from ...device import Device
 from .chain import chain_kernel
 from .conv import conv_kernel
@@ -10,22 +9,23 @@ from .prefill import add_prefill
 from .prepare import prepare_kernel
 from .program import Program
 from .recurrence import recurrence_kernel, recurrence_launch
+from .rounding import reseed_kernel
 from .scan import scan_kernel
 from .scatter import scatter_kernel
 from .schedule import schedule_kernel
 from .split import split_kernel
 from .unfused import surround, with_unnormed
-from .views import Views, with_loadable_views
+from .views import Views
+from .window import window_kernel
 
 settle_cache_keys(
     *(schedule_kernel, split_kernel, prepare_kernel, scan_kernel, chain_kernel),
-    *(recurrence_kernel, conv_kernel, norm_kernel, scatter_kernel),
+    *(recurrence_kernel, conv_kernel, norm_kernel, scatter_kernel, reseed_kernel, window_kernel),
 )
 
 
-def build(x: Operands, problem: Problem, device: Device) -> Runner:
-    program = prefill_program if problem.options.phase == "prefill" else step_program
-    return with_loadable_views(x, problem, lambda views: program(views, device).load(x.q.device))
+def program(views: Views, device: Device) -> Program:
+    return (prefill_program if views.problem.options.phase == "prefill" else step_program)(views, device)
 
 
 def prefill_program(views: Views, device: Device) -> Program:

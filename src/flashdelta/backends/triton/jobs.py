@@ -6,10 +6,13 @@ matrix in scratch memory that passes from one job to another.
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
+from ...call import Problem
 from .launch import Pointer
+from .program import Program
 
 # A job's kind says where its state comes from and goes.
 EMPTY = tl.constexpr(0)
@@ -22,6 +25,7 @@ TRANSITION = tl.constexpr(5)  # identity -> carry, transposed; no values are wri
 # kind, first token, tokens, head, source, target, first token with output, first chunk
 JOB_FIELDS = tl.constexpr(8)
 NO_OUTPUT = tl.constexpr(2**31 - 1)
+RELAY = tl.constexpr(-2)  # in place of a slot: the row goes on in another window. Other negative slots are null
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,18 @@ class Jobs:
 
     table: Pointer
     count: int
+
+
+def new_jobs(program: Program, problem: Problem, lanes: int) -> tuple[Jobs, Jobs]:
+    """The tables of both passes. Beyond a job for each row and head, they have spare ones for `split` to fill."""
+    counts = (problem.rows + 2 * lanes) * problem.value_heads, lanes * problem.value_heads
+    first, second = (Jobs(program.scratch(torch.int32, count + 1, JOB_FIELDS.value), count) for count in counts)
+    return first, second
+
+
+def carry_shape(problem: Problem) -> tuple[int, int, int]:
+    """By head. A carry has room for a state's V rows or a transition's K."""
+    return problem.value_heads, max(problem.key_dim, problem.value_dim), problem.key_dim
 
 
 @triton.jit
@@ -50,6 +66,6 @@ def store_job(table: tl.tensor, index: tl.tensor, fields: tl.tuple, mask: tl.ten
 def carry_rows(
     carries: tl.tensor, index: tl.tensor, head: tl.tensor, heads: tl.tensor, rows: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """Where some rows of a carry start. It has room for a state's V rows or a transition's K."""
+    """Where some rows of a carry start."""
     ROWS: tl.constexpr = SHAPE.key_dim if SHAPE.key_dim > SHAPE.value_dim else SHAPE.value_dim
     return carries + ((index * heads + head) * ROWS + rows) * SHAPE.key_dim

@@ -1,6 +1,8 @@
 """The launches of one call, and the scratch memory that they share."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy
@@ -14,18 +16,24 @@ from .launch import INTERPRETED, Pointer, Step
 _SCRATCH_ALIGNMENT = 256
 
 
+def aligned(size: int) -> int:
+    return -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+
+
 @dataclass(slots=True)
 class Program:
     """The launches of one call, in order, and the scratch memory that they share."""
 
     steps: list[Step] = field(default_factory=list)
     scratch_bytes: int = 0
+    _in_use: int = 0
     _buffers: list[tuple[int, int, torch.dtype]] = field(default_factory=list)
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Pointer:
         size = math.prod(shape) * dtype.itemsize
-        self._buffers.append((self.scratch_bytes, size, dtype))
-        self.scratch_bytes += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._buffers.append((self._in_use, size, dtype))
+        self._in_use += aligned(size)
+        self.scratch_bytes = max(self.scratch_bytes, self._in_use)
         return Pointer(len(Operands._fields) + len(self._buffers) - 1, dtype, 16)
 
     def part(self, buffer: Pointer, first: int, *sizes: int) -> Pointer:
@@ -35,6 +43,13 @@ class Program:
         self._buffers.append((offset + skipped, size - skipped, dtype))
         alignment = math.gcd(16, *(size * dtype.itemsize for size in sizes))
         return Pointer(len(Operands._fields) + len(self._buffers) - 1, dtype, alignment)
+
+    @contextlib.contextmanager
+    def reusing_scratch(self) -> Iterator[None]:
+        """Scratch that is taken inside is free again afterwards."""
+        in_use = self._in_use
+        yield
+        self._in_use = in_use
 
     def load(self, device: torch.device) -> Runner:
         if INTERPRETED:
@@ -51,7 +66,9 @@ class Program:
                     return run(x)
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in x]
             if offsets:
-                scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+                scratch = x.workspace
+                if scratch is None:
+                    scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
                 base = scratch.data_ptr()
                 addresses += [base + offset for offset in offsets]
             addresses.append(0)
@@ -62,8 +79,9 @@ class Program:
         return run
 
     def _interpret(self, x: Operands) -> None:
+        scratch = x.q.new_empty(self.scratch_bytes, dtype=torch.uint8) if x.workspace is None else x.workspace
         # All ones is NaN as a float and -1 as an index, so a read of unwritten scratch shows.
-        scratch = torch.full((self.scratch_bytes,), 255, dtype=torch.uint8, device=x.q.device)
+        scratch[: self.scratch_bytes] = 255
         # The interpreter tells storages apart by address, and a history may start where its pool's storage does.
         collides = x.history is not None and x.history.data_ptr() == x.target.untyped_storage().data_ptr()
         states = (x.source, x.target, x.snapshots) if collides else ()

@@ -16,6 +16,7 @@ from .conv import Channels, channels_of, convolved, earlier_inputs, input_at, sa
 from .launch import Launch, follow_previous_kernel
 from .locate import Form, Row, Sizes, lineage, locate, parent_of, snapshot_place
 from .norm import NORM_TOKENS, Norm, normalise
+from .rounding import OWN_STATE, dither
 from .rule import decayed, erase_gate, inverse_norm, log2_decay, sum_of_squares, write_gate
 from .tiles import step_tiles
 from .variant import Variant
@@ -110,6 +111,14 @@ def _record(x: tl.tuple, s: tl.tuple, tile: tl.tuple, index: tl.tensor, VARIANT:
 
 
 @triton.jit
+def _write_back(
+    x: tl.tuple, s: tl.tuple, row: Row, head: tl.tensor, values: tl.tensor, state: tl.tensor, VARIANT: tl.constexpr
+) -> None:
+    state = dither(state, x.target, x.rounding_seed, OWN_STATE, head, values, VARIANT)
+    store_state(x.target, s.target, row.target, head, values, state, VARIANT)
+
+
+@triton.jit
 def _run_tile(
     x: tl.tuple,
     s: tl.tuple,
@@ -138,7 +147,7 @@ def _run_tile(
                 state += tl.load(updates, is_value, 0.0)[:, None] * tl.load(keys, is_key, 0.0)[None, :]
         tl.debug_barrier()  # the records are overwritten below
         if FORM.verifies:
-            store_state(x.target, s.target, row.target, head, values, state, VARIANT)
+            _write_back(x, s, row, head, values, state, VARIANT)
 
     for padding in range(row.first, row.start):
         store(at(out, out_strides, padding, head) + values, tl.zeros(values.shape, tl.float32), is_value)
@@ -156,7 +165,8 @@ def _run_tile(
         if x.snapshots is not None:
             place, column = snapshot_place(x, s, n, row, step, FORM)
             place = tl.where(row.live & (place >= 0), row.index if FORM.staged else place, -1)
-            store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, state, VARIANT)
+            saved = dither(state, x.snapshots, x.rounding_seed, step, head, values, VARIANT)
+            store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, saved, VARIANT)
         if x.records is not None:
             is_recorded = row.live & (row.first_record >= 0)
             key_at, update_at, decay_at = _record(x, s, tile, row.first_record + step, VARIANT)
@@ -164,7 +174,7 @@ def _run_tile(
             tl.store(key_at, key, is_key & is_recorded & is_last)  # earlier tiles leave these for later ones to fold
             tl.store(decay_at, decay, is_decay & is_recorded & is_last)
     if not FORM.verifies:
-        store_state(x.target, s.target, row.target, head, values, state, VARIANT)
+        _write_back(x, s, row, head, values, state, VARIANT)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .addressing import at, load_state, store_state, within
 from .arithmetic import dot, operand, remainder, store
-from .jobs import EMPTY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
+from .jobs import EMPTY, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
 from .launch import follow_previous_kernel
 from .prepare import record_addresses
 from .rule import write_gate
@@ -89,9 +89,11 @@ def scan_kernel(
     source: tl.tensor,
     target: tl.tensor,
     snapshots: tl.tensor,
-    snapshot_slots: tl.tensor,
     jobs: tl.tensor,
     carries: tl.tensor,
+    snapshot_slots: tl.tensor,
+    relay_in: tl.tensor,
+    relay_out: tl.tensor,
     tiles: tl.tensor,
     mixers: tl.tensor,
     weights: tl.tensor,
@@ -128,6 +130,9 @@ def scan_kernel(
         state = ((values[:, None] == keys) & is_carried).to(tl.float32)
     else:
         state = load_state(source, source_strides, source_slot, head, values, VARIANT)
+        if relay_in is not None:  # noqa: SIM102 (the first test is made at compile time)
+            if source_slot == RELAY:
+                state = tl.load(carry_rows(relay_in, 0, head, heads, values[:, None], VARIANT) + keys, is_carried, 0.0)
 
     place, tensors, prepared = (heads, head // group, values), (q, k, v, out), (tiles, mixers, weights)
     strides = q_strides, k_strides, v_strides, w_strides, out_strides
@@ -147,6 +152,9 @@ def scan_kernel(
 
     if (kind == WHOLE) | (kind == RESUMED):
         store_state(target, target_strides, target_slot, head, values, state, VARIANT)
+        if relay_out is not None:
+            relayed = carry_rows(relay_out, 0, head, heads, values[:, None], VARIANT) + keys
+            tl.store(relayed, state, is_carried & (target_slot == RELAY))
     elif kind == TRANSITION:
         tl.store(carry_rows(carries, target_slot, head, heads, keys, VARIANT) + values[:, None], state, is_carried)
     else:

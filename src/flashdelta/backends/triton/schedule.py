@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ...device import Device
 from .addressing import ROW_BLOCK, at, row_bounds, row_offsets, row_slots, row_tokens
-from .jobs import EMPTY, JOB_FIELDS, WHOLE, Jobs, store_job
+from .jobs import EMPTY, JOB_FIELDS, WHOLE, Jobs, new_jobs, store_job
 from .launch import Launch, Pointer, follow_previous_kernel
 from .program import Program
 from .variant import padded
@@ -25,6 +25,7 @@ class Schedule:
     chunks: Pointer | None  # [chunk_count, (first token, tokens)]
     chunk_count: int
     snapshot_slots: Pointer | None  # of each whole chunk, by the token after it divided by the chunk length
+    is_window: bool = False  # it covers only some of the call's chunks
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +39,8 @@ class _Shape:
 def add_schedule(
     program: Program, views: Views, device: Device, *, chunk: int, lanes: int, list_chunks: bool
 ) -> Schedule:
-    """`lanes` sets how many empty jobs each head gets, for `split` to fill."""
     problem, heads = views.problem, views.problem.value_heads
-    counts = (problem.rows + 2 * lanes) * heads, lanes * heads
-    jobs, second_pass = (Jobs(program.scratch(torch.int32, n + 1, JOB_FIELDS.value), n) for n in counts)
+    jobs, second_pass = new_jobs(program, problem, lanes)
     chunk_count = problem.tokens // chunk + problem.rows
     chunks = program.scratch(torch.int32, chunk_count + 1, 2) if list_chunks else None
     snapshot_slots = program.scratch(torch.int32, problem.tokens // chunk + 1) if problem.snapshots else None

@@ -20,10 +20,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ...call import Problem
 from ...device import Device
 from .addressing import at, within
 from .chain import chain_launch
-from .jobs import FIRST, LOCAL, NO_OUTPUT, RESUMED, TRANSITION, Jobs, load_job, store_job
+from .jobs import FIRST, LOCAL, NO_OUTPUT, RESUMED, TRANSITION, Jobs, carry_shape, load_job, store_job
 from .launch import Launch, Pointer, Step, follow_previous_kernel
 from .program import Program
 from .rule import LOG2_DECAY_FLOOR, erase_gate, inverse_norm, log2_decay, sum_of_squares
@@ -39,12 +40,11 @@ _LAUNCH_TOKENS = 512
 _LINK_TOKENS = 32
 
 
-def usable_lanes(views: Views, offered: int) -> int:
-    """The lanes to split over, or 0 where no row can be long enough to gain."""
-    problem = views.problem
-    lanes = min(offered, math.isqrt(3 * problem.tokens // _LINK_TOKENS))
-    longest = problem.tokens if problem.row_tokens is None else problem.row_tokens
-    gains = lanes >= 2 and problem.rows > 0 and longest >= _shortest_split_row(problem.tokens, lanes)
+def usable_lanes(problem: Problem, offered: int, tokens: int) -> int:
+    """The lanes to split so many of a call's tokens over, or 0 where no row can be long enough to gain."""
+    lanes = min(offered, math.isqrt(3 * tokens // _LINK_TOKENS))
+    longest = min(tokens, problem.tokens if problem.row_tokens is None else problem.row_tokens)
+    gains = lanes >= 2 and problem.rows > 0 and longest >= _shortest_split_row(tokens, lanes)
     return lanes if gains and not problem.options.batch_invariant else 0
 
 
@@ -64,12 +64,12 @@ def add_passes(
 ) -> None:
     """Add the launches that run a schedule's jobs. `run_jobs` takes a table and the carries."""
     problem, heads = views.problem, views.problem.value_heads
-    carry_shape = heads, max(problem.key_dim, problem.value_dim), problem.key_dim
-    carries = program.scratch(torch.float32, lanes, 2, *carry_shape)
+    carries = program.scratch(torch.float32, lanes, 2, *carry_shape(problem))
     if not lanes:
         program.steps.append(run_jobs(schedule.jobs, carries))
         return
-    shortest = _shortest_split_row(problem.tokens, lanes)
+    tokens = schedule.chunk_count * chunk if schedule.is_window else problem.tokens
+    shortest = _shortest_split_row(tokens, lanes)
     long_rows = min(problem.rows, problem.tokens // shortest)
     links = program.scratch(torch.int32, long_rows, heads, 2)
     split = Launch(
@@ -78,8 +78,8 @@ def add_passes(
         pointers=(schedule.jobs.table, schedule.second_pass.table, links, *views.pointers("k g beta A_log dt_bias")),
         arguments=(
             *views.strides_of("k g beta"),
-            *(problem.rows, problem.tokens, heads, heads // problem.key_heads, lanes, shortest, chunk),
-            *(float(problem.options.lower_bound or 0), Variant.of(views, device)),
+            *(problem.rows, tokens, heads, heads // problem.key_heads, lanes, shortest, chunk),
+            *(float(problem.options.lower_bound or 0), Variant.of(views, device), schedule.is_window),
         ),
         warps=8,
     )
@@ -150,13 +150,15 @@ def split_kernel(
     chunk: tl.tensor,
     lower_bound: tl.tensor,
     VARIANT: tl.constexpr,
+    IN_WINDOW: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     follow_previous_kernel(OVERLAP)
     index = tl.program_id(0)
     _, start, length, head, source, target, _, first_chunk = load_job(jobs, index)
-    first_lane = ((start.to(tl.int64) * lanes + tokens // 2) // tokens).to(tl.int32)
-    count = (((start + length).to(tl.int64) * lanes + tokens // 2) // tokens).to(tl.int32) - first_lane
+    position = first_chunk * chunk if IN_WINDOW else start  # among the tokens that share the lanes
+    first_lane = ((position.to(tl.int64) * lanes + tokens // 2) // tokens).to(tl.int32)
+    count = (((position + length).to(tl.int64) * lanes + tokens // 2) // tokens).to(tl.int32) - first_lane
     if (length < shortest) | (count < 2):
         tl.store(links + 2 * index + tl.arange(0, 2), 0)
         return

@@ -9,6 +9,7 @@ from .conv import conv_launch
 from .launch import Step, Strides
 from .norm import norm_launch
 from .program import Program
+from .rounding import reseed_launch
 from .scatter import scatter_launch
 from .views import Views
 
@@ -35,6 +36,8 @@ def surround(add_core: AddCore, views: Views, device: Device) -> Program:
         staged = pointer, Strides.dense((problem.snapshots * column, matrix, column), matrix)
         after.append(scatter_launch(views.replaced(staged=staged)))
         views = views.replaced(snapshots=staged)
+    if views.pointer["rounding_seed"] is not None:
+        after.append(reseed_launch(views))
 
     add_core(program, views, device)
     program.steps += after

@@ -1,23 +1,20 @@
 """How kernels address a call's tensors: a pointer and strides each, with the batch folded into the token axis."""
 
-import logging
 import math
 from collections import namedtuple
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem, Runner
+from ...call import Operands, Problem
 from ...pool import is_stored_by_rows
 from .launch import Pointer, Strides
 
-_log = logging.getLogger("flashdelta")
 _VECTOR_BYTES = 16
 _ABSENT = Strides((0, 0))
-_TOKEN_TENSORS = ("q", "k", "v", "g", "beta", "w", "out", "norm_gate")
+TOKEN_TENSORS = ("q", "k", "v", "g", "beta", "w", "out", "norm_gate")
 _ROW_TENSORS = ("cu_seqlens", "slots", "write_slots", "has_state")
 _PARAMETERS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
 _SCRATCH_TENSORS = ("convolved", "unnormed", "staged")
@@ -40,6 +37,7 @@ class Views:
     slot_count: int
     snapshot_range: tuple[int, int]  # the first live slot of the snapshots' pool, and its size
     key_major: bool  # a state's value axis is the contiguous one
+    in_workspace: bool = False  # the caller supplies the scratch memory
 
     def pointers(self, names: str) -> list[Pointer | None]:
         return [self.pointer[name] for name in names.split()]
@@ -67,52 +65,26 @@ class Views:
         return Bundle._make(map(chosen.get, Bundle._fields)), Bundle._make(map(strides.get, Bundle._fields))
 
 
-def with_loadable_views(x: Operands, problem: Problem, build: Callable[[Views], Runner]) -> Runner:
-    """Build a runner, staging through dense copies any views that kernels cannot load with wide accesses.
-
-    A copy costs less than narrow loads would, needs no further kernel variant, and gives the same bits as dense
-    input. A pool is never copied.
-    """
-    staged = [name for name, tensor in x._asdict().items() if not _is_loadable(name, tensor, x, problem)]
-    if not staged:
-        return build(describe(x, problem))
-    _log.info(
-        "copying %s on each call: unaligned, strided along the last axis, or with gaps between rows", ", ".join(staged)
-    )
-
-    def blank_copies(x: Operands) -> Operands:
-        copies = {name: torch.empty_like(getattr(x, name), memory_format=torch.contiguous_format) for name in staged}
-        return x._replace(**copies)
-
-    run = build(describe(blank_copies(x), problem))
-
-    def run_staged(x: Operands) -> None:
-        dense = blank_copies(x)
-        for name in staged:
-            if name != "out":
-                getattr(dense, name).copy_(getattr(x, name))
-        run(dense)
-        if "out" in staged:
-            x.out.copy_(dense.out)
-
-    return run_staged
+def unloadable(x: Operands, problem: Problem) -> list[str]:
+    """The tensors that kernels cannot load with wide accesses."""
+    return [name for name, tensor in x._asdict().items() if not _is_loadable(name, tensor, problem)]
 
 
 def describe(x: Operands, problem: Problem) -> Views:
     pointer: dict[str, Pointer | None] = dict.fromkeys(_SCRATCH_TENSORS)
     strides = {"rows": Strides(tuple(0 if (t := getattr(x, name)) is None else t.stride(0) for name in _ROW_TENSORS))}
-    for index, (name, tensor) in enumerate(zip(x._fields, x, strict=True)):
+    for index, (name, tensor) in enumerate(x._replace(workspace=None)._asdict().items()):
         strides[name] = _ABSENT if tensor is None else _strides(name, tensor, problem)
         alignment = 0 if tensor is None else strides[name].multiple * tensor.itemsize
         pointer[name] = None if tensor is None else Pointer(index, tensor.dtype, alignment)
     key_major = is_stored_by_rows(x.target) == (problem.options.layout == "kv")
     snapshot_range = int(problem.options.snapshot_null_zero), 0 if x.snapshots is None else len(x.snapshots)
-    return Views(problem, pointer, strides, len(x.target), snapshot_range, key_major)
+    return Views(problem, pointer, strides, len(x.target), snapshot_range, key_major, x.workspace is not None)
 
 
 def _strides(name: str, tensor: Tensor, problem: Problem) -> Strides:
     strides = tensor.stride()
-    if name in _TOKEN_TENSORS:
+    if name in TOKEN_TENSORS:
         return Strides(_token_strides(tensor, problem), _vector_length(tensor, problem))
     if name in _PARAMETERS:
         return Strides((0,), _VECTOR_BYTES // tensor.itemsize if name.startswith(("conv", "norm")) else 1)
@@ -125,7 +97,7 @@ def _strides(name: str, tensor: Tensor, problem: Problem) -> Strides:
     return Strides((*strides, 0) if name in ("slots", "snapshot_slots") and tensor.ndim == 1 else strides)
 
 
-def _is_loadable(name: str, tensor: Tensor | None, x: Operands, problem: Problem) -> bool:
+def _is_loadable(name: str, tensor: Tensor | None, problem: Problem) -> bool:
     if tensor is None or tensor.numel() == 0:
         return True
     if name in _PARAMETERS:
@@ -135,7 +107,7 @@ def _is_loadable(name: str, tensor: Tensor | None, x: Operands, problem: Problem
         )
     if name == "source" and not problem.options.pooled:
         return tensor[0, 0].is_contiguous()
-    if name not in _TOKEN_TENSORS:
+    if name not in TOKEN_TENSORS:
         return True
     if problem.token_axes == 2 and min(tensor.shape[:2]) > 1 and tensor.stride(0) != tensor.size(1) * tensor.stride(1):
         return False

@@ -26,6 +26,7 @@ constexpr bool kTable = TABLE;
 constexpr bool kRolling = ROLLING;
 constexpr bool kJournal = JOURNAL;
 constexpr bool kNorm = NORM;
+constexpr bool kStochastic = STOCHASTIC;
 constexpr bool kConv = CONV_WIDTH > 0;
 constexpr int kWindow = kConv ? CONV_WIDTH - 1 : 1;  // never zero, so that it can size arrays
 
@@ -78,6 +79,7 @@ struct Params {
   float* records;
   i64* marks;
   History* journal_inputs;
+  const u64* rounding_seed;
 
   ShortStrides vector_strides[3], g_strides, beta_strides, w_strides, out_strides, gate_strides;
   ShortStrides source_strides, target_strides, offset_strides, slot_strides, write_slot_strides, accepted_strides;

@@ -95,6 +95,6 @@ DEVICE void run_tokens(State& state, const Params& params, const Place& place, c
     if (speaks_for_row) emit(params, place, shared, batch.token + step, step, value, output);
     if (kJournal && row.first_record >= 0 && speaks_for_row)
       record_at(params, place, row, row.first_record + batch.first + step)[kDim + value] = update;
-    store_snapshot(state, params, place, token.snapshot);
+    store_snapshot(state, params, place, token.snapshot, batch.first + step);
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "locate.cuh"
+#include "rounding.cuh"
 #include "shared.cuh"
 
 struct State { Quad rows[kRows][4]; };
@@ -65,9 +66,12 @@ DEVICE State widen(const StoredState& stored) {
   return state;
 }
 
-template <class T> DEVICE void store_matrix(const State& state, T* matrix, const Place& place) {
+template <class T> DEVICE void store_matrix(const State& state, T* matrix, const Place& place, Dither<T> dither) {
   for_each_run(matrix, place, [&](int r, int run, T* at) {
-    const Quad* quads = state.rows[r] + run * kRunQuads;
+    Quad quads[kRunQuads];
+#pragma unroll
+    for (int quad = 0; quad < kRunQuads; ++quad)
+      quads[quad] = dither(state.rows[r][run * kRunQuads + quad], u32(at - matrix) + 4 * quad);
     if constexpr (kAlignedStates) {
       Run<T> narrow;
 #pragma unroll
@@ -81,11 +85,15 @@ template <class T> DEVICE void store_matrix(const State& state, T* matrix, const
 }
 
 DEVICE void store_state(const State& state, const Params& params, const Place& place, const Row& row) {
-  if (row.target >= 0) store_matrix(state, params.target + params.target_strides(row.target, place.head), place);
+  if (row.target < 0) return;
+  Target* matrix = params.target + params.target_strides(row.target, place.head);
+  store_matrix(state, matrix, place, {params, place, kOwnState});
 }
 
-DEVICE void store_snapshot(const State& state, const Params& params, const Place& place, const SnapshotPlace& saved) {
+DEVICE void store_snapshot(const State& state, const Params& params, const Place& place, const SnapshotPlace& saved,
+                           int step) {
   if (!kSnapshots || saved.place < 0) return;
   const u64 head = params.snapshot_strides(params.staged ? place.row : saved.place, place.head);
-  store_matrix(state, params.snapshots + head + u64(u32(saved.column)) * params.snapshot_column_stride, place);
+  Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshot_column_stride;
+  store_matrix(state, matrix, place, {params, place, u32(step)});
 }

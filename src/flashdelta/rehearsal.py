@@ -1,0 +1,72 @@
+"""Gets ready to serve: compiles ahead of time, and says how much memory calls will need.
+
+Both functions learn from the caller's own calls. A description of a model would have to repeat every dtype and
+optional argument, and a warm-up that gets one wrong compiles the wrong kernel without a word.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .call import Operands, Problem
+from .device import Device
+from .plans import choose, load_backend, rehearsing
+
+if TYPE_CHECKING:
+    from .backends.triton.runner import MakeProgram
+
+
+def warmup(calls: Callable[[], object]) -> None:
+    """Compile every kernel that the calls made by `calls()` can need, at any length, batch size and pool size.
+
+    One call of each kind is enough, of any size: the same geometry, dtypes and arguments as in service. They may come
+    through a layer, a drop-in or a whole model. Here they are checked but not run, so they return zeros and change no
+    state.
+    """
+
+    def load(make_program: "MakeProgram", x: Operands, problem: Problem, device: Device) -> None:
+        from .backends.triton.sizes import load_every_size
+
+        load_every_size(make_program, x, problem, device)
+
+    _rehearse(calls, load)
+
+
+def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: int) -> int:
+    """The bytes of a `workspace` that serves the calls made by `calls()`, at any size up to these limits.
+
+    `calls` is as in `warmup`. Nothing is compiled.
+
+    Args:
+        max_tokens: The most tokens in one call, padding included.
+        max_rows: The most sequences in one call, null ones included.
+    """
+    for name, limit in (("max_tokens", max_tokens), ("max_rows", max_rows)):
+        if not isinstance(limit, int) or limit < 1:
+            raise ValueError(f"{name} must be a positive integer, got {limit!r}")
+    sizes = [0]
+
+    def measure(make_program: "MakeProgram", x: Operands, problem: Problem, device: Device) -> None:
+        from .backends.triton.sizes import most_workspace
+
+        sizes.append(most_workspace(make_program, x, problem, device, max_tokens=max_tokens, max_rows=max_rows))
+
+    _rehearse(calls, measure)
+    return max(sizes)
+
+
+def _rehearse(calls: Callable[[], object], visit: Callable[["MakeProgram", Operands, Problem, Device], None]) -> None:
+    """Visit each kind of call that a GPU back end serves. The torch back end has no kernels and no workspace."""
+    if not callable(calls):
+        raise TypeError(f"calls must be a function that takes no arguments, got {type(calls).__name__}")
+    backends = []
+
+    def observe(x: Operands, problem: Problem, backend: str) -> None:
+        name, device = choose(x, problem, backend)
+        backends.append(name)
+        if name != "torch":
+            visit(load_backend(name).program, x, problem, device)
+
+    with rehearsing(observe):
+        calls()
+    if not backends:
+        raise ValueError("calls made no call of flashdelta on this thread")

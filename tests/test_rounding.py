@@ -1,0 +1,196 @@
+"""Stochastic rounding of 16-bit states."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from cases import fork, make_case, pool_of, slot_table, take_tokens, with_side_buffer
+from harness import DECODE_TOLERANCE, assert_same_buffers, same_bits
+
+import flashdelta as fd
+from flashdelta.backends.torch.rounding import dither
+
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+SEED = -(2**40) - 12345  # both words matter
+
+
+def seeded(case, seed=SEED):
+    state = case["state"]
+    pool = dataclasses.replace(pool_of(state), rounding_seed=torch.tensor(seed, device=case["q"].device))
+    return case | {"state": fd.Journal(pool, rule=state.rule) if isinstance(state, fd.Journal) else pool}
+
+
+def only_decaying(case, log_decay):
+    case["g"].fill_(log_decay)
+    case["beta"].zero_()
+    return case
+
+
+def drawn(exact, dtype, seed, token=None):
+    """What the documented noise makes of `[HV, V, K]` states."""
+    return dither(exact.float().cpu().mT[None], dtype, torch.tensor(seed), token)[0].mT.to(dtype)
+
+
+def assert_nearly_all_equal(actual, expected):
+    """Kernels differ in the last bit of fp32, which tips one entry in thousands the other way."""
+    assert (actual.cpu() != expected).float().mean() < 0.01
+
+
+@HALVES
+@pytest.mark.parametrize("value", [1.0003, -0.99993, 3.1e-6, -2e-8, 41234.5])
+def test_an_entry_goes_to_a_neighbour_and_is_right_on_average(dtype, value):
+    exact = torch.full((1, 2, 8, 8), value)
+    draws = torch.stack([dither(exact, dtype, torch.tensor(seed), None) for seed in range(400)])
+    low, high = draws.unique().to(dtype)
+    assert same_bits(draws.to(dtype).float(), draws)
+    assert torch.nextafter(low, high) == high and low < exact.min() < high
+    gap = float(high) - float(low)
+    assert abs(draws.double().mean() - exact.double().mean()) < 0.01 * gap
+    assert (draws.double().mean(0) - exact).abs().max() < 0.12 * gap  # for each entry, too
+
+
+def test_entries_heads_tokens_and_steps_draw_apart():
+    halfway = torch.full((1, 2, 64, 64), 1 + 2**-8)
+
+    def ups(token):
+        return torch.stack([dither(halfway, torch.bfloat16, torch.tensor(seed), token)[0] > 1 for seed in range(200)])
+
+    own = ups(None)
+    pairs = [(own[1:], own[:-1]), (own[:, 0], own[:, 1]), (own, ups(0)), (ups(0), ups(1))]
+    pairs += [(own[:, :, 1:], own[:, :, :-1]), (own[..., 1:], own[..., :-1])]
+    for first, second in pairs:
+        assert abs((first == second).float().mean() - 0.5) < 0.06
+
+
+@pytest.mark.heavy
+@HALVES
+def test_slow_decay_survives_thousands_of_steps_only_with_a_seed(decode, dtype):
+    case = only_decaying(decode.case(shape=(1,), heads=(1, 1), state_dtype=dtype), -1e-4)
+    case["state"].tensor.fill_(1)
+    assert (decode.call(case).state == 1).all()  # and so after any number of steps
+    case = seeded(case)
+    for _ in range(4096):
+        decode.call(case)
+    state = case["state"].tensor[1].double()
+    assert state.mean().item() == pytest.approx(0.66392, abs=0.005)
+    assert state.std() < {torch.bfloat16: 0.035, torch.float16: 0.012}[dtype]
+    assert case["state"].rounding_seed == SEED + 4096
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.bfloat16, "vk"), (torch.float16, "vk"), (torch.bfloat16, "kv")])
+def test_every_back_end_draws_the_same_noise(decode, dtype, layout):
+    case = decode.case(shape=(3,), heads=(1, 2), state_dtype=dtype, layout=layout, slots=[3, -1, 1])
+    case = seeded(only_decaying(case, -0.01))
+    pool = case["state"].tensor if layout == "vk" else case["state"].tensor.mT
+    pool[3] *= 1e-4  # subnormal in fp16
+    before = pool.clone()
+    decode.run(case)
+    for slot in (1, 3):
+        assert_nearly_all_equal(pool[slot], drawn(before[slot].double() * math.exp(-0.01), dtype, SEED))
+    assert same_bits(pool[[0, 2, 4]], before[[0, 2, 4]])
+    assert case["state"].rounding_seed == SEED + 1
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def test_each_snapshot_draws_its_own_noise_fused_or_not(verify, dtype):
+    case = verify.case(shape=(1, 3), state_dtype=dtype, slots=slot_table(1, 3), pool_slots=5)
+    case = seeded(only_decaying(case, -0.01))
+    twin, start = fork(case), case["state"].tensor[3].double()
+    verify.run(case)
+    for token, slot in enumerate([3, 2, 1]):
+        expected = drawn(start * math.exp(-0.01 * (token + 1)), dtype, SEED, token)
+        assert_nearly_all_equal(case["state"].tensor[slot], expected)
+    verify.run(twin, fusions=fd.Fusions(snapshots=False))
+    assert_same_buffers(case, twin)
+
+
+def test_an_fp32_side_buffer_is_not_rounded(verify):
+    case = seeded(verify.case(shape=(1, 2), state_dtype=torch.bfloat16))
+    verify.check(with_side_buffer(case, 1, 2, dtype=torch.float32), tolerance=DECODE_TOLERANCE)
+
+
+@pytest.mark.parametrize("flush", ["commit", "prefill"])
+def test_a_journal_is_rounded_when_it_is_committed(decode, flush):
+    case = seeded(only_decaying(decode.case(shape=(1, 2), state_dtype=torch.bfloat16, journal=8), -0.01))
+    journal = case["state"]
+    start = journal.pool.tensor[1].double()
+    decode.run(case)
+    if flush == "commit":
+        fd.commit(journal, backend=decode.backend.name)
+    else:
+        decode.switch("prefill").run(take_tokens(case, slice(None), slice(0)))
+    assert_nearly_all_equal(journal.pool.tensor[1], drawn(start * math.exp(-0.02), torch.bfloat16, SEED + 1))
+
+
+@HALVES
+def test_what_the_dtype_holds_is_kept(dtype):
+    limits = torch.finfo(dtype)
+    values = [0.0, -0.0, 1.0, -2.0, limits.max, limits.tiny, limits.tiny * limits.eps, math.inf, -math.inf]
+    exact = torch.tensor(values).expand(1, 4, 32, -1).contiguous()
+    assert same_bits(dither(exact, dtype, torch.tensor(1), None), exact)
+    widest_nan = torch.full((1, 1, 8, 8), 2**31 - 1, dtype=torch.int32).view(torch.float32)  # a GPU's own
+    assert dither(widest_nan, dtype, torch.tensor(1), None).isnan().all()
+
+
+@pytest.mark.emulated
+def test_a_nan_stays_one(decode):
+    case = seeded(decode.case(shape=(1,), state_dtype=torch.bfloat16, heads=(1, 2)))
+    case["k"].fill_(math.nan)
+    assert decode.run(case).state[1].isnan().all()
+
+
+def test_prefill_rounds_to_nearest_and_leaves_the_seed(prefill):
+    case = prefill.case(lengths=[20], state_dtype=torch.bfloat16)
+    twin = seeded(fork(case))
+    assert same_bits(prefill.run(case).state, prefill.run(twin).state)
+    assert twin["state"].rounding_seed == SEED
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_graph_draws_new_noise(decode):
+    case = seeded(decode.case(shape=(2,), state_dtype=torch.bfloat16))
+    eager, graph = fork(case), torch.cuda.CUDAGraph()
+    for _ in range(5):
+        decode.call(eager)
+    with torch.cuda.graph(graph):
+        decode.call(case)
+    for _ in range(5):
+        graph.replay()
+    assert_same_buffers(case, eager)
+    assert case["state"].rounding_seed == SEED + 5
+
+
+def test_a_compiled_step_advances_the_seed():
+    case = seeded(make_case(shape=(2,), state_dtype=torch.bfloat16))
+    eager, step = fork(case), torch.compile(lambda case: fd.decode(**case), fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        for _ in range(2):
+            step(case)
+            fd.decode(**eager)
+    assert_same_buffers(case, eager)
+    assert case["state"].rounding_seed == SEED + 2
+
+
+def test_new_pools_take_an_integer():
+    layer = fd.GatedDeltaLayer(8, key_heads=1, key_dim=4, value_dim=4)
+    assert layer.new_cache(2, dtype=torch.float16, rounding_seed=7).rounding_seed == 7
+    assert fd.StatePool.zeros(2, 1, key_dim=4, value_dim=4, dtype=torch.bfloat16, rounding_seed=0).rounding_seed == 0
+    with pytest.raises(ValueError, match="rounding_seed must be an integer"):
+        layer.new_cache(2, dtype=torch.float16, rounding_seed=2**63)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "seed", "error"),
+    [
+        (torch.bfloat16, 3, TypeError),
+        (torch.bfloat16, torch.tensor(3, dtype=torch.int32), TypeError),
+        (torch.bfloat16, torch.tensor([3, 4]), TypeError),
+        (torch.float32, torch.tensor(3), ValueError),
+    ],
+)
+def test_a_bad_seed_is_refused(dtype, seed, error):
+    with pytest.raises(error, match="rounding_seed"):
+        fd.StatePool(torch.zeros(2, 1, 4, 4, dtype=dtype), rounding_seed=seed)
