@@ -7,9 +7,11 @@ from models import BLOCK, HIDDEN, MAX_ROWS, PREFIX, Model
 from vllm.forward_context import set_forward_context
 
 import flashdelta as fd
-from flashdelta import plans
+from flashdelta import plans, rehearsal
 from flashdelta.backends import sm90, triton
 from flashdelta.backends.triton.launch import Launch
+from flashdelta.backends.triton.program import Program
+from flashdelta.backends.triton.sizes import load_every_size
 from flashdelta.backends.triton.views import describe
 
 SMALL_CARD = fd.Device(arch="sm_90", multiprocessors=1)  # which a few rows fill
@@ -19,9 +21,7 @@ PROFILED_TOKENS = 12 * BLOCK + 40
 
 def kernel_of(step):
     """All that it is compiled for."""
-    if isinstance(step, Launch):
-        return step.kernel.__name__, step._declarations(), step._settings()
-    return step.source, step.macros
+    return step.binary_key if isinstance(step, Launch) else (step.source, step.macros)
 
 
 @pytest.fixture
@@ -38,10 +38,25 @@ def calls(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def warmed(monkeypatch):
+    """Says which kernels the warm-ups so far would have compiled, for any back end and card."""
+    rehearsed, stock = [], rehearsal.choose
+    monkeypatch.setattr(rehearsal, "choose", lambda *call: rehearsed.append(call[:2]) or stock(*call))
+
+    def kernels(backend, card):
+        steps = []
+        monkeypatch.setattr(Program, "load", lambda program, _: steps.extend(program.steps))
+        for x, problem in rehearsed:
+            load_every_size(backend.program, x, problem, card)
+        return set(map(kernel_of, steps))
+
+    return kernels
+
+
 def needs(calls, backend, card):
     """Their kernels, and the most scratch memory of any."""
-    builders = {"prefill": backend.prefill_program, "decode": backend.step_program, "verify": backend.step_program}
-    programs = [builders[views.problem.options.phase](views, card) for views in calls]
+    programs = [backend.program(views, card) for views in calls]
     return {kernel_of(step) for p in programs for step in p.steps}, max(p.scratch_bytes for p in programs)
 
 
@@ -51,7 +66,7 @@ def dummy_run(model, layer, config, tokens, metadata=None):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear", "kimi_k3"])
-def test_serving_needs_no_kernel_or_scratch_memory_that_profiling_did_not(family, calls):
+def test_serving_needs_no_kernel_or_scratch_memory_that_profiling_did_not(family, calls, warmed):
     model = Model(family, dtype=torch.bfloat16, num_spec=2, prefix_cache=True)
     with model.built() as (layer, config):
         assert not dummy_run(model, layer, config, PROFILED_TOKENS).any()
@@ -67,8 +82,8 @@ def test_serving_needs_no_kernel_or_scratch_memory_that_profiling_did_not(family
         engine.step(Row(requests[0], 1), Row(requests[1], 2, keep=1), Row(engine.arrive(7), 7))
 
     for backend, card in ((sm90, CARD), (triton, CARD), (triton, SMALL_CARD)):
-        (kernels, scratch), (ready_kernels, reserved) = needs(calls, backend, card), needs(profiled, backend, card)
-        assert kernels <= ready_kernels
+        (kernels, scratch), (_, reserved) = needs(calls, backend, card), needs(profiled, backend, card)
+        assert kernels <= warmed(backend, card)
         assert scratch <= reserved
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from ...api import decode, prefill, verify
+from ...rehearsal import warmup
 from ...snapshots import Checkpoints
 from .core import Core, Tokens
 
@@ -18,15 +19,17 @@ def warm_up(core: Core, x: Tokens, *, max_rows: int, num_spec: int) -> None:
     def zeros(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=device)
 
-    most = min(max_rows, tokens)
-    for rows in (1, most):  # a step's tiles depend on whether it fills the card
+    def one_of_each() -> None:
+        rows = min(max_rows, tokens)
         core.run(decode, x.between(0, rows), slots=zeros(rows))
         if num_spec:
             drafts, table = x.between(0, rows * (num_spec + 1)), zeros(rows, num_spec + 1)
             core.run(verify, drafts, slots=table, accepted=zeros(rows) + 1, cu_seqlens=zeros(rows + 1))
+        prompts = {"slots": zeros(rows), "cu_seqlens": zeros(rows + 1), "has_state": zeros(rows).bool()}
+        core.run(prefill, x, **prompts)
+        if core.checkpoint_alignment:
+            checkpoints = Checkpoints(zeros(rows, 1), every=core.checkpoint_alignment, positions=zeros(rows, 1))
+            core.run(prefill, x, **prompts, checkpoints=checkpoints)
 
-    prompts = {"slots": zeros(most), "cu_seqlens": zeros(most + 1), "has_state": zeros(most).bool()}
-    core.run(prefill, x, **prompts)
-    if core.checkpoint_alignment:
-        checkpoints = Checkpoints(zeros(most, 1), every=core.checkpoint_alignment, positions=zeros(most, 1))
-        core.run(prefill, x, **prompts, checkpoints=checkpoints)
+    warmup(one_of_each)
+    one_of_each()
