@@ -8,12 +8,21 @@ from .. import __version__
 from ..bench.results import ResultsError
 from ..bench.worker import WorkerError
 from ..dispatch import BackendError
-from . import bench, check, demo, generate, info, inspect
+from ..tiling.table import TableError
+from . import bench, check, demo, generate, info, inspect, tune
 from .common import CommandError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "generate": generate, "bench": bench, "info": info, "check": check, "inspect": inspect}
+_COMMANDS = {
+    "demo": demo,
+    "generate": generate,
+    "bench": bench,
+    "info": info,
+    "check": check,
+    "inspect": inspect,
+    "tune": tune,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         _COMMANDS[args.command].run(args)
-    except (CommandError, BackendError, ResultsError, WorkerError, OSError) as error:
+    except (CommandError, BackendError, ResultsError, TableError, WorkerError, OSError) as error:
         print(f"flashdelta {args.command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

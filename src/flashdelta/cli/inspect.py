@@ -1,27 +1,28 @@
-"""Compile the Triton kernels for a card, with no GPU, and show their registers, shared memory and spills."""
+"""Compile the kernels for a card, with no GPU, and show their registers, shared memory and spills."""
 
 import argparse
-import contextlib
+import dataclasses
 import itertools
 import json
-import os
+import re
 import sys
+from collections import Counter
 from typing import Any
-
-import torch
 
 from ..bench.cases import RULES
 from ..bench.report import Table
-from ..bench.worker import Worker, WorkerError
+from ..bench.worker import WorkerError
 from ..call import Rule
 from ..device import CARDS, Device
-from ..inspection.calls import CALLS, HEAD_SIZE, blank_call
+from ..dispatch import select_backend
+from ..inspection.calls import CALLS, HEAD_SIZE, blank_call, launches, received
 from ..inspection.usage import Usage
+from ..inspection.workers import default_jobs, in_parallel
 from ..pool import Layout
-from .common import CommandError, print_table, require_extra
+from ..tiling.table import user_entries
+from .common import CommandError, positive_int, print_table, require_extra
 
-_TIMEOUT = 900  # seconds for the kernels of one call
-_COLUMNS = ("rule", "call", "kernel", "warps", "stages", "registers", "shared_bytes", "spills")
+_COLUMNS = ("rule", "call", "backend", "kernel", "warps", "stages", "registers", "shared_bytes", "spills")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,23 +31,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--call", nargs="+", choices=CALLS, default=list(CALLS), help="default: all")
     parser.add_argument("--layout", choices=("vk", "kv"), default="vk", help="of the states (default: vk)")
     parser.add_argument("--json", action="store_true", help="print a list with one object per compiled variant")
+    parser.add_argument("--jobs", type=positive_int, default=default_jobs(), help="processes that compile")
 
 
 def run(args: argparse.Namespace) -> None:
     require_extra("triton", "triton")
-    card = Device.named(args.target)
-    variants: dict[tuple[Rule, str], dict[str, Any]] = {}
+    card = dataclasses.replace(Device.named(args.target), nvrtc=Device.of("cpu").nvrtc)
+    user_entries(card)  # a bad table is one error here, not one in each process
+    if card.arch == "sm_90" and not card.nvrtc:
+        print("leaving out the CUDA kernels: NVRTC or cuda-bindings is not installed", file=sys.stderr)
+
+    tasks = [(rule, call, args.layout, card) for rule, call in itertools.product(args.rule, args.call)]
+    variants: dict[tuple[Any, ...], dict[str, Any]] = {}
     faults: list[str] = []
-    with contextlib.closing(Worker(torch.device("cpu"), _TIMEOUT)) as worker:
-        for rule, call in itertools.product(args.rule, args.call):
-            print(f"compiling {rule} {call} for {card.arch}", file=sys.stderr)
-            try:
-                usages, errors = worker.call(_compile, card, rule, call, args.layout)
-            except WorkerError as error:
-                usages, errors = [], [str(error)]
-            for usage in usages:
-                variants.setdefault((rule, usage.binary), _row(card, rule, call, usage))
-            faults += [f"{rule} {call}: {fault}" for fault in (*errors, *_overflows(card, usages))]
+    for result, (rule, call, *_) in zip(in_parallel(_compile, tasks, args.jobs), tasks, strict=True):
+        print(f"compiled {rule} {call} for {card.arch}", file=sys.stderr)
+        usages, errors = ([], [str(result)]) if isinstance(result, WorkerError) else result
+        for usage in usages:
+            variants.setdefault((rule, usage.kernel, usage.code.fingerprint), _row(card, rule, call, usage))
+        faults += [f"{rule} {call}: {error}" for error in errors]
 
     rows = list(variants.values())
     if args.json:
@@ -54,25 +57,17 @@ def run(args: argparse.Namespace) -> None:
     else:
         print_table(_table(card, rows))
     if faults:
-        raise CommandError("\n".join([f"some kernels cannot run on {card.arch}", *dict.fromkeys(faults)]))
+        raise CommandError("\n".join([f"some kernels cannot run on {card.arch}", *faults]))
 
 
-def _compile(card: Device, rule: Rule, call: str, layout: Layout) -> tuple[list[Usage], list[str]]:
-    """Runs in a child process: Triton picks its interpreter on import, and its compilers may print or abort."""
-    os.environ.pop("TRITON_INTERPRET", None)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    from ..inspection.compiler import compile_call
+def _compile(rule: Rule, call: str, layout: Layout, card: Device) -> tuple[list[Usage], list[str]]:
+    """The kernels of every GPU back end that can serve the call."""
+    from ..inspection.compiler import compile_steps
 
-    return compile_call(*blank_call(CALLS[call], rule, layout), card)
-
-
-def _overflows(card: Device, usages: list[Usage]) -> list[str]:
-    limit = card.shared_memory
-    return [
-        f"{usage.kernel} needs {usage.shared_bytes} bytes of shared memory, and the card has {limit}"
-        for usage in usages
-        if usage.shared_bytes > limit
-    ]
+    x, problem = received(blank_call(CALLS[call], rule, layout))
+    refusals = select_backend(CALLS[call].phase, device=card, layout=layout, backend="torch").refusals
+    backends = [name for name in ("triton", "sm90") if name not in refusals]
+    return compile_steps([step for name in backends for step in launches(x, problem, name, card)], card)
 
 
 def _row(card: Device, rule: Rule, call: str, usage: Usage) -> dict[str, Any]:
@@ -80,7 +75,8 @@ def _row(card: Device, rule: Rule, call: str, usage: Usage) -> dict[str, Any]:
         "target": card.arch,
         "rule": rule,
         "call": call,
-        "kernel": usage.kernel,
+        "backend": usage.backend,
+        "kernel": CALLS[call].phase if usage.kernel == "recurrence" else usage.kernel,
         "warps": usage.warps,
         "stages": usage.stages,
         "shared_bytes": usage.shared_bytes,
@@ -93,6 +89,18 @@ def _table(card: Device, rows: list[dict[str, Any]]) -> Table:
     title = f"{card.arch} ({CARDS[card.arch].name}, {card.shared_memory} bytes of shared memory)"
     header = [*(column.replace("_", " ") for column in _COLUMNS), "matrix instructions"]
     lines = [
-        [*(str(row[column]) for column in _COLUMNS), str(sum(row["matrix_instructions"].values()))] for row in rows
+        [
+            *("" if row[column] is None else str(row[column]) for column in _COLUMNS),
+            _summary(row["matrix_instructions"]),
+        ]
+        for row in rows
     ]
-    return Table(f"Triton kernels for {title} at head size {HEAD_SIZE} in bf16", header, lines, 3)
+    return Table(f"Kernels for {title} at head size {HEAD_SIZE} in bf16", header, lines, 4)
+
+
+def _summary(instructions: dict[str, int]) -> str:
+    """Such as "96 v_mfma", whatever the shapes and types."""
+    kinds: Counter[str] = Counter()
+    for name, count in instructions.items():
+        kinds[re.split(r"\.|_f\d", name)[0]] += count
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.items())

@@ -1,1 +1,1 @@
-"""What the Triton kernels cost on a card, found by compiling them. None of it needs a GPU."""
+"""What the kernels cost on a card, found by compiling them. None of it needs a GPU."""

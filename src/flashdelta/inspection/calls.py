@@ -1,18 +1,23 @@
 """The calls that a usual model makes, on tensors that have no memory: head size 128, bf16 and an fp32 pool."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import api
 from ..bench.cases import CONV_WIDTH, LOWER_BOUND
 from ..call import Operands, Phase, Problem, Rule
-from ..fusions import GatedNorm, ShortConv
+from ..device import Device
+from ..fusions import Fusions, GatedNorm, ShortConv
 from ..gates import Gates
-from ..gather import add_layer, add_snapshots, gather
-from ..plans import allocate
+from ..plans import load_backend, rehearsing
 from ..pool import Layout, StatePool
-from ..validate import validate
+
+if TYPE_CHECKING:
+    from ..backends.triton.launch import Step
 
 HEAD_SIZE = 128
 _VALUE_HEADS = 32
@@ -28,14 +33,14 @@ class UsualCall(NamedTuple):
 CALLS = {
     "prefill": UsualCall("prefill", 8, 1024),
     "long-prefill": UsualCall("prefill", 1, 32768),
+    "layer-prefill": UsualCall("prefill", 8, 1024, whole_layer=True),
     "decode": UsualCall("decode", 128, 1),
     "layer-decode": UsualCall("decode", 128, 1, whole_layer=True),
     "verify": UsualCall("verify", 8, 4),
 }
 
 
-def blank_call(call: UsualCall, rule: Rule, layout: Layout) -> tuple[Operands, Problem]:
-    """The call as a back end would receive it."""
+def blank_call(call: UsualCall, rule: Rule, layout: Layout) -> Callable[[], object]:
     tokens, heads, size = call.rows * call.row_tokens, _VALUE_HEADS, HEAD_SIZE
     key_heads = heads // 2 if rule == "gdn" else heads
     channels, decays = (2 * key_heads + heads) * size, (heads,) if rule == "gdn" else (heads, size)
@@ -49,21 +54,37 @@ def blank_call(call: UsualCall, rule: Rule, layout: Layout) -> tuple[Operands, P
     )
     table = (call.rows, call.row_tokens) if call.phase == "verify" else (call.rows,)
     slots = _blank(*table, dtype=torch.int32)
-    offsets = None if call.phase == "decode" else _blank(call.rows + 1, dtype=torch.int32)
-    accepted = _blank(call.rows, dtype=torch.int32) if call.phase == "verify" else None
     pool = StatePool(
         _blank(slots.numel(), heads, size, size, dtype=torch.float32),
         layout=layout,
         history=_blank(slots.numel(), CONV_WIDTH - 1, channels).mT if call.whole_layer else None,
     )
 
-    tensors, indices = (q, q, v, g, beta, w, None), (offsets, slots, None, None, accepted)
-    gathered = gather(call.phase, tensors, indices, gates, pool, None, None, True)
+    options: dict[str, Any] = {"gates": gates, "state": pool, "slots": slots}
+    if call.phase != "decode":
+        options["cu_seqlens"] = _blank(call.rows + 1, dtype=torch.int32)
+    if call.phase == "verify":
+        options["accepted"] = _blank(call.rows, dtype=torch.int32)
+    if call.phase != "prefill":
+        options["fusions"] = Fusions(conv=True, norm=True, snapshots=True)
     if call.whole_layer:
-        gathered = add_layer(gathered, pool, ShortConv(_blank(channels, CONV_WIDTH)), GatedNorm(_blank(size), v), None)
-    x, options = add_snapshots(gathered, None, None)
-    problem = validate(x, options)
-    return allocate(x, problem), problem
+        options.update(conv=ShortConv(_blank(channels, CONV_WIDTH)), norm=GatedNorm(_blank(size), v))
+    return functools.partial(getattr(api, call.phase), q, q, v, g, beta, w, **options)
+
+
+def received(call: Callable[[], object]) -> tuple[Operands, Problem]:
+    """A call as a back end would receive it. It does not run."""
+    seen = []
+    with rehearsing(lambda x, problem, _: seen.append((x, problem))):
+        call()
+    return seen[0]
+
+
+def launches(x: Operands, problem: Problem, backend: str, device: Device) -> list["Step"]:
+    """What a GPU back end would launch on a card. This imports Triton."""
+    from ..backends.triton.runner import staged_views
+
+    return load_backend(backend).program(staged_views(x, problem)[0], device).steps
 
 
 def _blank(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -77,11 +77,8 @@ def chunk_length(use: Use, device: Device) -> int:
 
 
 def ruled_setting(use: Use, work: int, device: Device) -> Setting:
-    if use.is_prefill:
-        setting = Setting(*getattr(_prefill(use, device), use.kernel))
-    else:
-        setting = _step(use, work, device)
-    return setting._replace(tile=min(setting.tile, use.tiles[-1]))
+    tile, warps, stages = getattr(_prefill(use, device), use.kernel) if use.is_prefill else _step(use, work, device)
+    return Setting(min(tile, use.tiles[-1]), warps, stages)
 
 
 def chain_setting(key_dim: int, device: Device) -> Setting:

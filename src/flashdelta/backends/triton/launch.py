@@ -75,9 +75,14 @@ class Launch:
     stages: int = 1
     overlap: bool = True  # an early launch places programs wherever there is room first, not evenly
 
+    @property
+    def binary_key(self) -> tuple[Any, tuple[Any, ...], _Settings]:
+        """Launches that agree in this share a binary."""
+        return self.kernel, self._declarations(), self._settings()
+
     def compile(self, target: GPUTarget) -> CompiledKernel:
         """Compile for any target. This needs no GPU."""
-        return _compile(self.kernel, self._declarations(), self._settings(), target)
+        return _compile(*self.binary_key, target)
 
     def load(self) -> Launcher:
         (width, height), is_bundle = self.grid, _is_named(self.pointers)
@@ -93,7 +98,7 @@ class Launch:
             return interpret
         # An absent pointer is a compile-time constant, so any address may stand in its place.
         pick = operator.itemgetter(*(0 if p is None else p.index for p in self.pointers))
-        kernel = _loaded(self.kernel, self._declarations(), self._settings(), torch.cuda.current_device())
+        kernel = _loaded(*self.binary_key, torch.cuda.current_device())
         run, handles = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)  # no launch hooks
         if is_bundle:
             return lambda addresses, stream: run(width, height, 1, stream, *handles, pick(addresses), *values)
