@@ -1,21 +1,162 @@
-"""Launches each variant of the CUDA kernels once, on inputs small enough for compute-sanitizer."""
+"""Launches every GPU kernel on small inputs, sound and hostile, for compute-sanitizer. Results are checked too.
+
+    python tests/sanitize.py --jobs 16  # fills the kernel caches
+    compute-sanitizer --tool memcheck --target-processes all --padding 4096 --report-api-errors no \\
+        --error-exitcode 1 python tests/sanitize.py --jobs 8
+
+With `--overrun` the second command must report invalid accesses, which shows that the sanitizer can see them.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
 
 import torch
-from variants import CUDA_PREFILLS, CUDA_STEPS, prefill, step
+from cases import LAYER, RULES, make_case, short_id
+from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, prefill, step
 
 import flashdelta as fd
+from flashdelta.backends.triton import prefill as triton_prefill
+from flashdelta.checking.cases import with_wide_indices
+from flashdelta.checking.hostile import check_hostile
+from flashdelta.checking.kernel import Backend, HostedKernel
+
+UNFUSED = fd.Fusions(conv=False, norm=False, snapshots=False)
+ODD = {"dims": (60, 100), "heads": (2, 4)}  # every tile has masked lanes
+
+
+class Call(NamedTuple):
+    backend: str
+    make: Callable
+    options: dict
+
+    def __str__(self):
+        options = " ".join(f"{name}={short_id(value)}" for name, value in self.options.items())
+        return f"{self.backend} {self.make.__name__} {options}"
+
+
+def wide(**options):
+    """A step with int64 indices, and with its side buffer's rows named."""
+    phase, case = step(**options)
+    if "snapshots" in case:
+        case["snapshots"] = replace(case["snapshots"], rows=torch.tensor([1, 0]))
+    return phase, with_wide_indices(case)
+
+
+def routed(**options):
+    """A prefill with every index tensor that one can have."""
+    phase, case = prefill(rows=2, tokens=70, checkpoint_every=16, write_slots=[0, 1], **options)
+    positions = torch.tensor([[32], [64]], dtype=torch.int32)
+    return phase, with_wide_indices(case | {"checkpoints": replace(case["checkpoints"], positions=positions)})
+
+
+def unfused(**options):
+    phase, case = step(**options)
+    return phase, case | {"fusions": UNFUSED}
+
+
+def dithered(**options):
+    phase, case = step(state_dtype=BF16, **options)
+    return phase, case | {"state": replace(case["state"], rounding_seed=torch.tensor(1))}
+
+
+def windowed(**options):
+    """In a workspace, and `run` lowers the limit on scratch until it takes several windows."""
+    phase, case = prefill(**options)
+    return phase, case | {"workspace": torch.zeros(2**23, dtype=torch.uint8)}
 
 
 def calls():
-    for options in CUDA_PREFILLS:
-        yield prefill(**options, tokens=330, heads=(1, 1), device="cuda")  # enough chunks to go round the ring
-    for rule in ("gdn", "kda"):
-        yield prefill(rule=rule, tokens=1100, heads=(1, 1), device="cuda")  # split across the card
+    """Slowest first, for the sake of the processes that share them."""
+    for backend in ("triton", "sm90"):
+        for rule in RULES:
+            yield Call(backend, prefill, {"rule": rule, "tokens": 1100, "heads": (1, 1)})  # split across the card
+        yield Call(backend, routed, {"rule": "kda", **LAYER})
+        yield Call(backend, wide, {"form": "table", **LAYER})
+        yield Call(backend, wide, {"form": "replay", "rule": "kda", **LAYER})
+        yield Call(backend, wide, {"form": "side", "rule": "gdn2", **LAYER})
+        yield Call(backend, unfused, {"form": "table", **LAYER})
+        yield Call(backend, dithered, {"form": "table"})
+    yield Call("triton", windowed, {"rule": "kda", "tokens": 150, "rows": 2})
+    yield Call("triton", prefill, {"rule": "gdn2", "tokens": 1100, "dims": (60, 100), "heads": (1, 1)})
+    yield Call("triton", routed, {"rule": "gdn", "dtype": FP32, "layout": "kv", **ODD})
+    yield Call("triton", routed, {"rule": "gdn2", "dtype": FP16, **ODD, **LAYER})
+    yield Call("triton", unfused, {"form": "side", "tree": True, **ODD, **LAYER})
+    for index, form in enumerate(("decode", "table", "rolling", "side", "deferred", "replay")):
+        yield Call("triton", step, {"form": form, "rule": RULES[index % 3], **ODD, **LAYER})
+    for rule, form in zip(RULES, ("table", "side", "replay"), strict=True):
+        yield Call("triton", wide, {"form": form, "rule": rule, "tree": True, "layout": "kv", "conv": 4, **ODD})
+        yield Call("triton", step, {"rule": rule, **ODD})
+    for options in CUDA_PREFILLS:  # enough chunks to go round the ring
+        yield Call("sm90", prefill, options | {"tokens": 330, "heads": (1, 1)})
     for options in CUDA_STEPS:
-        yield step(**options | ({"heads": (2, 4)} if options["heads"][0] > 1 else {}), device="cuda")
+        smaller = {"heads": (2, 4)} if options["heads"][0] > 1 else {}
+        form = options["form"].replace("commit", "replay")  # whose check also commits
+        yield Call("sm90", step, options | smaller | {"form": form})
+
+
+def run(call, check, device="cuda"):
+    phase, case = call.make(**call.options)
+    kernel = HostedKernel(Backend(call.backend, device), phase)
+    # Stochastic rounding errs by up to a whole unit in the last place, where the limits allow for half.
+    tolerance = kernel.tolerance(case) + (torch.finfo(BF16).eps / 2 if call.make is dithered else 0)
+    with mock.patch.object(triton_prefill, "PREPARED_LIMIT", 2**18):
+        check(kernel, case, tolerance=tolerance)
+
+
+def passes(call, check):
+    torch.set_num_threads(1)
+    try:
+        run(call, check)
+    except Exception as error:
+        print(f"FAILED {call}: {error!r}", *getattr(error, "__notes__", ()), flush=True)
+        return False
+    return True
+
+
+def overrun(backend):
+    """Decode in a pool whose memory ends 512 bytes early. A caching allocator would hide that."""
+    case = make_case(shape=(1,), dims=(128, 128), slots=[2], pool_slots=3, device="cuda")
+    storage = case["state"].tensor.untyped_storage()
+    storage.resize_(storage.nbytes() - 512)
+    with contextlib.suppress(RuntimeError):  # the sanitizer stops the kernel
+        fd.decode(**case, backend=backend)
+        torch.cuda.synchronize()
+    return True
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--jobs", type=int, default=0, help="child processes (default: none)")
+    parser.add_argument("--backend", choices=("sm90", "triton"), help="default: both on Hopper, else triton")
+    parser.add_argument("--sound", action="store_true", help="leave out the hostile indices, for the slower tools")
+    parser.add_argument("--overrun", action="store_true", help="make one small overrun, and nothing else")
+    args = parser.parse_args()
+    # Each tensor gets an allocation of its own, so the sanitizer knows where it ends. torch reads this on first use.
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    is_hopper = fd.Device.of("cuda").arch == "sm_90"
+    backends = [args.backend] if args.backend else ["triton", *(["sm90"] if is_hopper else [])]
+    function = partial(passes, check=HostedKernel.check if args.sound else check_hostile)
+    work = [call for call in calls() if call.backend in backends]
+    if args.overrun:
+        function, work = overrun, backends[:1]
+
+    if args.jobs:
+        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as processes:
+            results = list(processes.map(function, work))
+    else:
+        results = list(map(function, work))
+    print(f"{sum(results)} of {len(results)} cases passed")
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":
-    for phase, case in calls():
-        getattr(fd, phase)(**case, backend="sm90")
-        torch.cuda.synchronize()
+    sys.exit(main())

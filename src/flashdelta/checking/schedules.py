@@ -70,9 +70,9 @@ class Model:
         if backend.interpreted:
             rows, drafts, heads = 2, 3, (1, 1)
         if on_card:
-            rows, drafts = 3, 4
+            rows, drafts, dims = 3, 4, (draw.choice([33, 60, 64, 96]), draw.choice([31, 64, 100, 192]))
         if backend.name == "sm90" or (on_card and seed < len(FORMS)):
-            heads, dims = min(heads, (2, 2)), (128, 128)
+            dims = 128, 128
         if backend.name == "sm90":  # it serves every call then, but for the verify of a tree
             dtype, layout = draw.choice([torch.bfloat16, torch.float16]), "vk"
         conv = draw.choice([2, 3, 4] if form == "rolling" else [0, 0, 2, 3, 4])

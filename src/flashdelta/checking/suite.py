@@ -75,13 +75,18 @@ def check_repeats(kernel: Kernel, case: Case, runs: int) -> None:
             require(same_storage(tensor, buffers(first)[name]), f"run {run} left another {name} than run 1")
 
 
+def _check_unrounded(kernel: Kernel, case: Case, tolerance: float | None = None) -> None:
+    """With an fp32 `out`, because the rounding of a bf16 one would hide the error of a step."""
+    kernel.check(case, tolerance=tolerance, out=torch.full_like(case["v"], math.nan, dtype=torch.float32))
+
+
 def _schedules(form: int, kernel: Kernel) -> None:
     for number in range(_SCHEDULES):
         check_schedule(kernel, form + number * CARD_MODELS)
 
 
 def _ragged(phase: Phase, rule: Rule, kernel: Kernel, **options: Any) -> None:
-    kernel.switch(phase).check(usual_case(rule, lengths=_RAGGED, **options))
+    _check_unrounded(kernel.switch(phase), usual_case(rule, lengths=_RAGGED, **options))
 
 
 def _any_decay(rule: Rule, kernel: Kernel) -> None:
@@ -90,11 +95,11 @@ def _any_decay(rule: Rule, kernel: Kernel) -> None:
         for log_decay in (0, -3, -10, -2661, -math.inf):
             case = usual_case(rule, lengths=[129, 17])
             case["g"].fill_(log_decay)
-            kernel.switch(phase).check(case)
+            _check_unrounded(kernel.switch(phase), case)
         case = usual_case(rule, lengths=[129])
         case["g"][[1, 40, 41, 64]] = -1e6
         case["g"][..., 1::2] = -2661
-        kernel.switch(phase).check(case)
+        _check_unrounded(kernel.switch(phase), case)
 
 
 def _near_equal_keys(rule: Rule, kernel: Kernel) -> None:
@@ -104,11 +109,11 @@ def _near_equal_keys(rule: Rule, kernel: Kernel) -> None:
     case["g"].zero_()
     for name in case.keys() & {"beta", "w"}:
         case[name].fill_(0.9)
-    kernel.check(case, tolerance=kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE[rule]))
+    _check_unrounded(kernel, case, kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE[rule]))
 
 
 def _long_prompt(rule: Rule, kernel: Kernel) -> None:
-    kernel.check(long_case(rule))
+    _check_unrounded(kernel, long_case(rule))
 
 
 def _hostile(phase: Phase, make: Callable[[], Case], kernel: Kernel) -> None:
