@@ -148,20 +148,25 @@ def test_a_bad_question_is_named(question, error):
 
 WITHOUT_TRITON = """
 import sys
-sys.modules["triton"] = sys.modules["cuda"] = None
+sys.modules.update(dict.fromkeys(["triton", "cuda", "pytest", "transformers", "fla", "vllm", "aiter"]))
 import torch
 import flashdelta as fd
+import flashdelta.cli
+from flashdelta.adapters import aiter, fla, ggml, transformers, vllm
 
-assert "not installed" in fd.select_backend("prefill", device="cpu").refusals["triton"]
-inputs = *torch.randn(3, 1, 70, 2, 16), -torch.rand(1, 70, 2), torch.rand(1, 70, 2)
+choice = fd.select_backend("prefill", device="cpu")
+assert choice.backend == "torch" and "not installed" in choice.refusals["triton"]
+torch.manual_seed(0)
+inputs = *torch.randn(3, 1, 70, 2, 128), -torch.rand(1, 70, 2), torch.rand(1, 70, 2)
 for call in (fd.prefill, fd.decode):
-    torch.testing.assert_close(call(*inputs).out, fd.reference(*inputs)[0].float())
+    torch.testing.assert_close(tuple(call(*inputs)), tuple(t.float() for t in fd.reference(*inputs)))
 assert not torch.cuda.is_initialized()
 """
 
 
-def test_the_package_needs_neither_triton_nor_a_gpu():
-    environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent), "CUDA_VISIBLE_DEVICES": ""}
+def test_the_package_needs_no_gpu_triton_or_toolkit():
+    # No program is on the path, so there is no nvcc and no C compiler either.
+    environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent), "CUDA_VISIBLE_DEVICES": "", "PATH": ""}
     process = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
 

@@ -44,6 +44,15 @@ def binary_of(source, macros=MACROS):
     return nvrtc.cached_binary(str(source), macros)
 
 
+def test_a_compile_needs_no_toolkit_and_is_logged(source, monkeypatch, caplog):
+    for name in ("PATH", "CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.setenv(name, "")
+    with caplog.at_level("INFO", "flashdelta"):
+        assert binary_of(source) == binary_of(source)
+    (message,) = caplog.messages
+    assert message.startswith(f"compiling {source}")
+
+
 def test_a_hit_does_not_compile(source, compiles):
     first = binary_of(source)
     assert first.startswith(b"\x7fELF")

@@ -70,7 +70,10 @@ class Model:
         if backend.interpreted:
             rows, drafts, heads = 2, 3, (1, 1)
         if on_card:
-            rows, drafts, dims = 3, 4, (draw.choice([33, 60, 64, 96]), draw.choice([31, 64, 100, 192]))
+            rows, drafts, dims = 3, 4, (dims[0], draw.choice([31, 64, 100, 192]))
+        if backend.name != "torch" and dtype != torch.float32:
+            # Short keys are near-equal by chance, and bf16 products have a limit of their own for those.
+            dims = draw.choice([60, 64, 96, 100]), dims[1]
         if backend.name == "sm90" or (on_card and seed < len(FORMS)):
             dims = 128, 128
         if backend.name == "sm90":  # it serves every call then, but for the verify of a tree

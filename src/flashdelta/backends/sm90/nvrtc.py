@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import tempfile
 import warnings
@@ -22,6 +23,7 @@ _FLAGS = (
     "--generate-line-info",
     "--ptxas-options=-v",
 )
+_log = logging.getLogger("flashdelta")
 
 Macros = tuple[tuple[str, str], ...]
 
@@ -59,6 +61,7 @@ def cached_binary(source: str, macros: Macros) -> bytes:
         binary = stored[len(_header(b"")) :]
         if stored.startswith(_header(binary)):
             return binary
+    _log.info("compiling %s into %s", source, entry)
     binary = compile_source(source, macros).binary
     try:
         _write_atomically(entry, _header(binary) + binary)
