@@ -1,7 +1,9 @@
 """Strided, unaligned and very large views."""
 
+import ctypes
 import gc
 import math
+import mmap
 import weakref
 
 import pytest
@@ -105,6 +107,21 @@ def test_plain_initial_states_may_be_any_view(kernel):
 def test_new_tensors_of_the_same_shapes_are_the_ones_used(kernel, rule):
     for seed, lengths, slots in ((0, [3, 9], [0, 1]), (1, [11, 1], [3, 2])):
         kernel.check(kernel.case(rule, lengths=lengths, slots=slots, seed=seed))
+
+
+def before_a_forbidden_page(tensor):
+    """A copy of a small tensor. A read past its end stops the process."""
+    pages = torch.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.data_ptr() + mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    return pages[mmap.PAGESIZE - tensor.nbytes : mmap.PAGESIZE].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.emulated
+def test_a_row_with_too_many_drafts_reads_nothing_past_its_table(verify):
+    if verify.on_card:
+        pytest.skip("on a card, sanitize.py finds such reads")
+    case = verify.case(lengths=[1, 4], slots=[[0, 1], [2, 3]])
+    assert verify.changed_slots(case | {"slots": before_a_forbidden_page(case["slots"])}) == {0}
 
 
 # On a CPU the 4 GiB buffers below cost only the pages that are touched.

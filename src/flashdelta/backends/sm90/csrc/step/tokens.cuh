@@ -52,7 +52,8 @@ DEVICE Fetched fetch_tokens(const Params& params, const Place& place, Shared& sh
     if (lane() < batch.count) {
       if constexpr (!kChannelDecay) fetched.gate = params.g[params.g_strides(batch.token + lane(), head)];
       if constexpr (!kChannelGates) fetched.beta = params.beta[params.beta_strides(batch.token + lane(), head)];
-      if constexpr (kHas<SnapshotSlot>)
+      // The row has not been checked yet, and may be longer than its table.
+      if (kHas<SnapshotSlot> && batch.first + lane() < params.longest_row)
         fetched.snapshot_slot = params.snapshot_slots[params.snapshot_slot_strides(place.row, batch.first + lane())];
     }
   }
