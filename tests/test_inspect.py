@@ -1,23 +1,29 @@
 """`flashdelta inspect` compiles for cards that are not here, and reads the compilers' reports rightly."""
 
 import json
+import operator
+import os
 
 import pytest
 
 from flashdelta.bench.cases import RULES
+from flashdelta.bench.worker import WorkerError
 from flashdelta.cli import main
 from flashdelta.device import CARDS
-from flashdelta.inspection.calls import CALLS, blank_call
-from flashdelta.inspection.usage import Code, read_amd, read_nvidia
+from flashdelta.inspection.calls import CALLS, blank_call, received
+from flashdelta.inspection.usage import read_amd, read_nvidia
+from flashdelta.inspection.workers import in_parallel
 
 
 def test_json_for_an_amd_card(capfd, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert main(["inspect", "--target", "gfx942", "--rule", "gdn", "--call", "prefill", "decode", "--json"]) == 0
+    flags = ["--rule", "gdn", "--call", "prefill", "decode", "--json", "--jobs", "1"]
+    assert main(["inspect", "--target", "gfx942", *flags]) == 0
     rows = {row["kernel"]: row for row in json.loads(capfd.readouterr().out)}
     assert set(rows) >= {"prepare", "scan", "decode"}
     for row in rows.values():
         assert type(row["spills"]) is int
+        assert row["spills"] == 0
         assert 0 < row["registers"] <= 512
         assert row["shared_bytes"] <= row["shared_limit"] == 64 * 1024
     for kernel in ("prepare", "scan"):
@@ -26,11 +32,24 @@ def test_json_for_an_amd_card(capfd, monkeypatch):
 
 
 def test_a_kernel_that_does_not_fit_is_shown_and_fails(capfd, monkeypatch):
-    monkeypatch.setitem(CARDS, "sm_80", CARDS["sm_80"]._replace(shared_kib=0))
+    monkeypatch.setitem(CARDS, "sm_80", CARDS["sm_80"]._replace(shared_kib=1 / 1024))
     assert main(["inspect", "--target", "sm_80", "--rule", "gdn", "--call", "layer-decode"]) == 1
     out, err = capfd.readouterr()
-    assert ["gdn", "layer-decode", "decode"] in [line.split()[:3] for line in out.splitlines()]
-    assert "bytes of shared memory, and the card has 0" in err
+    assert ["gdn", "layer-decode", "triton", "decode"] in [line.split()[:4] for line in out.splitlines()]
+    assert "bytes of shared memory, and the card has 1" in err
+
+
+def test_hopper_shows_its_cuda_kernels_too(capfd):
+    assert main(["inspect", "--target", "sm_90", "--rule", "kda", "--call", "decode", "--json"]) == 0
+    rows = json.loads(capfd.readouterr().out)
+    assert [(row["backend"], row["kernel"]) for row in rows] == [("triton", "decode"), ("sm90", "fused_step")]
+    assert all(row["registers"] > 0 and row["spills"] == 0 for row in rows)
+
+
+def test_a_task_that_ends_its_process_does_not_stop_the_others():
+    first, second = in_parallel(operator.call, [(os._exit, 3), (abs, -2)], jobs=1)
+    assert isinstance(first, WorkerError)
+    assert second == 2
 
 
 def test_an_unknown_target_lists_the_known_ones(capsys):
@@ -42,7 +61,7 @@ def test_an_unknown_target_lists_the_known_ones(capsys):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("call", CALLS)
 def test_each_call_is_valid_for_each_rule(call, rule):
-    _, problem = blank_call(CALLS[call], rule, "vk")
+    _, problem = received(blank_call(CALLS[call], rule, "vk"))
     assert (problem.rule, problem.options.phase, problem.rows) == (rule, CALLS[call].phase, CALLS[call].rows)
 
 
@@ -56,13 +75,24 @@ def test_reading_amd_assembly():
         .vgpr_count:     512
         .vgpr_spill_count: 7
     """
-    assert read_amd(assembly) == Code(512, 7, 32, {"v_mfma_f32_16x16x16_bf16": 2})
+    assert read_amd(assembly)[:4] == (512, 7, 32, {"v_mfma_f32_16x16x16_bf16": 2})
 
 
 def test_reading_nvidia_reports():
     ptx = "\twgmma.fence.sync.aligned;\n\t@%p1 tcgen05.mma.cta_group::1 [%r1];\n\tmma.sync.aligned.m16n8k16 {%r2};"
     instructions = {"tcgen05.mma.cta_group::1": 1, "mma.sync.aligned.m16n8k16": 1}
-    assert read_nvidia(ptx, "REG:255 STACK:24 SHARED:0 LOCAL:0") == Code(255, 6, 24, instructions)
+    assert read_nvidia(ptx, "REG:255 STACK:24 SHARED:0 LOCAL:0")[:4] == (255, 6, 24, instructions)
+
+
+def test_a_fingerprint_sees_instructions_and_branches_but_not_their_source():
+    def fingerprint(line=7, path="/a/scan.py", label="$L__tmp0", operand="%r2", target="$L__BB0_1"):
+        ptx = (
+            f'\t.loc 1 {line} 0 // {path}\n{label}:\n{target}:\n\tneg.s32 %r1, {operand}; // {line}\n\t.file 1 "{path}"'
+        )
+        return read_nvidia(ptx, "REG:8 STACK:0").fingerprint
+
+    assert fingerprint() == fingerprint(line=9, path="/b/scan.py", label="$L__tmp4")
+    assert len({fingerprint(), fingerprint(operand="%r3"), fingerprint(target="$L__BB0_2")}) == 3
 
 
 def test_a_missing_figure_is_not_taken_for_zero():

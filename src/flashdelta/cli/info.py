@@ -10,6 +10,8 @@ from ..bench.report import Table
 from ..call import Phase
 from ..device import Device
 from ..dispatch import BACKENDS, BackendError
+from ..tiling.setting import family
+from ..tiling.table import TableError, shipped_entries, user_entries, user_path
 from .common import add_device_argument, choose_backend, open_device, print_table, size_pair
 
 
@@ -22,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     device = open_device(args.device)
     print(f"Device: {describe_device(device)}")
+    if (card := Device.of(device)).is_gpu and card.triton:
+        print(f"Triton tiles: {_tile_sources(card)}")
     print_table(Table("Versions", ["package", "version"], [list(entry) for entry in versions().items()], 2))
     phases: tuple[Phase, ...] = ("prefill", "decode", "verify")
     lines = [line for phase in phases for line in _verdicts(phase, device, DTYPES[args.dtype], args.head_size)]
@@ -36,6 +40,16 @@ def describe_device(device: torch.device) -> str:
     memory = torch.cuda.get_device_properties(device).total_memory / 2**30
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     return f"{device_name(device)} ({card.arch}, {card.multiprocessors} multiprocessors, {memory:.0f} GiB, {runtime})"
+
+
+def _tile_sources(card: Device) -> str:
+    """In the order in which they are consulted. A bad table is what a bug report should show, so it is no error."""
+    try:
+        tables = {str(user_path(card)): user_entries(card), "the shipped table": shipped_entries(card)}
+    except TableError as error:
+        return str(error)
+    sources = [f"{len(entries)} entries of {name}" for name, entries in tables.items() if entries]
+    return ", then ".join([*sources, f"the rule for {family(card)}"])
 
 
 def _verdicts(phase: Phase, device: torch.device, dtype: torch.dtype, sizes: tuple[int, int]) -> list[list[str]]:

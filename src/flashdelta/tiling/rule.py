@@ -10,6 +10,16 @@ from ..device import Device
 from .setting import Family, Setting, Use, family, padded
 
 
+class Extras(NamedTuple):
+    """What else competes for a step's registers."""
+
+    conv: bool = True  # only a "layer" step can have one
+    tree: bool = False
+
+
+_USUAL = Extras()
+
+
 class _Prefill(NamedTuple):
     chunk: int
     prepare: tuple[int, int, int]
@@ -32,7 +42,7 @@ _PREFILL: dict[Family, dict[str, _Prefill]] = {
         "128 scalar": _Prefill(32, (32, 1, 1), (32, 4, 2)),
         "128 channel": _Prefill(32, (16, 1, 3), (32, 4, 2)),
         "256": _Prefill(16, (32, 1, 2), (32, 4, 1)),
-        "float32": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+        "float32": _Prefill(16, (16, 1, 1), (16, 4, 1)),
     },
     "blackwell": {
         "64 scalar": _Prefill(32, (64, 1, 1), (16, 1, 3)),
@@ -42,12 +52,12 @@ _PREFILL: dict[Family, dict[str, _Prefill]] = {
         "256": _Prefill(16, (32, 1, 2), (16, 2, 1)),
         "float32": _Prefill(16, (16, 1, 1), (16, 2, 1)),
     },
-    # Each wave of a scan takes the 16 rows of one MFMA tile. With four waves a block, each may use 512 registers.
+    # A scan has one wave on each of a compute unit's four matrix cores, which leaves each wave 512 registers.
     "cdna": {
         "64 scalar": _Prefill(32, (64, 1, 1), (64, 4, 2)),
         "64 channel": _Prefill(32, (16, 1, 1), (64, 4, 2)),
         "128 scalar": _Prefill(32, (64, 1, 1), (64, 4, 2)),
-        "128 channel": _Prefill(32, (16, 1, 1), (64, 4, 2)),
+        "128 channel": _Prefill(32, (16, 1, 1), (32, 4, 2)),
         "256": _Prefill(16, (32, 1, 1), (32, 4, 1)),
         "float32": _Prefill(16, (16, 1, 1), (32, 4, 1)),
     },
@@ -76,8 +86,9 @@ def chunk_length(use: Use, device: Device) -> int:
     return _prefill(use, device).chunk
 
 
-def ruled_setting(use: Use, work: int, device: Device) -> Setting:
-    tile, warps, stages = getattr(_prefill(use, device), use.kernel) if use.is_prefill else _step(use, work, device)
+def ruled_setting(use: Use, work: int, device: Device, extras: Extras = _USUAL) -> Setting:
+    ruled = getattr(_prefill(use, device), use.kernel) if use.is_prefill else _step(use, work, device, extras)
+    tile, warps, stages = ruled
     return Setting(min(tile, use.tiles[-1]), warps, stages)
 
 
@@ -91,6 +102,11 @@ def resident_scans(scan: Setting, device: Device) -> int:
     return max(1, (4 if family(device) == "cdna" else 8) // scan.warps)
 
 
+def needs_spill_guard(device: Device) -> bool:
+    """Whether the kernels that come nearest to the limit need `Launch.avoid_spills`."""
+    return family(device) == "ampere"
+
+
 def _prefill(use: Use, device: Device) -> _Prefill:
     settings, keys = _PREFILL[family(device)], max(64, padded(use.key_dim))
     if use.dtype == "float32":
@@ -98,17 +114,21 @@ def _prefill(use: Use, device: Device) -> _Prefill:
     return settings["256" if keys > 128 else f"{keys} {'scalar' if use.rule == 'gdn' else 'channel'}"]
 
 
-def _step(use: Use, work: int, device: Device) -> Setting:
+def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
     rows, lanes = 64 if use.key_dim <= 128 else 32, device.wave_size
+    is_hopper, is_busy = family(device) == "hopper", work >= 8 * device.multiprocessors
     if device.interpreted:
         return Setting(rows, 4)
+    if extras.tree and not is_hopper:  # it keeps a second copy of the state
+        rows //= 2
     if use.kernel in ("decode", "verify"):
         if use.layout == "vk":
             return Setting(lanes // 4, 1)
         return Setting(16, 1) if work < device.multiprocessors and use.key_dim <= 128 else Setting(rows, 4)
-    is_busy = work >= 8 * device.multiprocessors
-    if family(device) != "hopper":  # half of Hopper's state a thread, which leaves registers for every fusion
-        return Setting(rows * lanes // 128, 1) if is_busy and use.kernel == "layer-verify" else Setting(rows, 4)
     if use.kernel == "layer-decode":
-        return Setting(2 * rows, 4)
-    return Setting(rows // 2, 1) if is_busy else Setting(rows, 4)
+        return Setting(2 * rows if is_hopper else rows, 4)
+    if is_hopper:
+        return Setting(rows // 2, 1) if is_busy else Setting(rows, 4)
+    if extras.conv:  # every lane holds the taps and the window of each of its warp's rows
+        return Setting(rows // 2, 4)
+    return Setting(max(8, rows * lanes // 128), 1) if is_busy else Setting(rows, 4)

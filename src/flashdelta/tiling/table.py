@@ -51,13 +51,17 @@ _forced: dict[Use, Setting] = {}
 
 
 def setting_in_force(use: Use, work: int, device: Device) -> Setting:
+    return tuned_setting(use, work, device) or ruled_setting(use, work, device)
+
+
+def tuned_setting(use: Use, work: int, device: Device) -> Setting | None:
     if use in _forced:
         return _forced[use]
     if device.is_gpu and not device.interpreted:
         for entries in (user_entries(device), shipped_entries(device)):
             if use in entries:
                 return entries[use][bisect.bisect_right(WORK_CLASSES, max(work, 1)) - 1]
-    return ruled_setting(use, work, device)
+    return None
 
 
 @contextlib.contextmanager

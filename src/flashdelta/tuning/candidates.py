@@ -22,14 +22,19 @@ def candidates(use: Use, card: Device) -> list[Setting]:
 
 def compile_candidate(use: Use, setting: Setting, card: Device) -> list[str]:
     """Fill Triton's cache, and return what keeps the setting from running. This runs in a `Compiler`."""
-    case = dataclasses.replace(sample_cases(use)[0], key_heads=2, value_heads=2)  # no kernel is built for a count
-    x = draw(case, use.layout, torch.device("cpu"), rotate=False)
+    x = small_inputs(use)
     usages, faults = _compile(use, setting, card, x)
     if not faults and any(2 * usage.shared_bytes > card.shared_memory for usage in usages):
         # A table also serves calls with fp32 gates, whose pipelined loads take more room.
         wide = dataclasses.replace(x, g=x.g.float(), beta=x.beta.float(), w=None if x.w is None else x.w.float())
         faults = [f"with fp32 gates, {fault}" for fault in _compile(use, setting, card, wide)[1]]
     return faults
+
+
+def small_inputs(use: Use) -> Inputs:
+    """They need the same binaries as the samples do, because no tuned kernel is built for a count of rows or heads."""
+    case = dataclasses.replace(sample_cases(use)[0], key_heads=2, value_heads=2)
+    return draw(case, use.layout, torch.device("cpu"), rotate=False)
 
 
 def _compile(use: Use, setting: Setting, card: Device, x: Inputs) -> tuple[list[Usage], list[str]]:

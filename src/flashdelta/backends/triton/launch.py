@@ -31,7 +31,7 @@ _TYPE_NAMES = {
 
 # Takes the addresses of a call's operands, then those of its scratch buffers and a 0, and a stream.
 Launcher = Callable[[Sequence[Any], int], None]
-_Settings = tuple[int, int, bool]
+_Settings = tuple[int, int, bool, bool]
 
 
 class Pointer(NamedTuple):
@@ -74,6 +74,7 @@ class Launch:
     warps: int
     stages: int = 1
     overlap: bool = True  # an early launch places programs wherever there is room first, not evenly
+    avoid_spills: bool = False  # NVIDIA's assembler otherwise accepts a few, to load earlier or fit more blocks
 
     @property
     def binary_key(self) -> tuple[Any, tuple[Any, ...], _Settings]:
@@ -105,7 +106,7 @@ class Launch:
         return lambda addresses, stream: run(width, height, 1, stream, *handles, *pick(addresses), *values)
 
     def _settings(self) -> _Settings:
-        return self.warps, self.stages, self.overlap
+        return self.warps, self.stages, self.overlap, self.avoid_spills
 
     def _declarations(self) -> tuple[Any, ...]:
         pointers = (self.pointers,) if _is_named(self.pointers) else self.pointers
@@ -162,7 +163,7 @@ def _declare(argument: Any) -> Any:
 
 
 def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, target: GPUTarget) -> CompiledKernel:
-    warps, stages, overlap = settings
+    warps, stages, overlap, avoid_spills = settings
     overlap = overlap and target.backend == "cuda" and target.arch >= 90
     constants, hints = {}, {}
 
@@ -176,9 +177,11 @@ def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, ta
         return declared.kind
 
     signature = dict(zip(kernel.arg_names, kind_of((*declarations, _declare(overlap)), ()), strict=True))
-    options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if overlap else {})
+    options: dict[str, Any] = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if overlap else {})
     if target.backend == "hip":
         options["matrix_instr_nonkdim"] = 16  # with 32, the waves of a block would repeat each other's products
+    elif avoid_spills:
+        options |= {"maxnreg": 255, "ptx_options": "--register-usage-level=0"}
     return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
 
 

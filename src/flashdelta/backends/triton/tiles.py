@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ...device import Device
-from ...tiling.rule import chunk_length, resident_scans, ruled_setting
-from ...tiling.setting import Kernel, Setting, Use
-from ...tiling.table import setting_in_force
+from ...tiling.rule import Extras, chunk_length, needs_spill_guard, resident_scans, ruled_setting
+from ...tiling.setting import Kernel, Use
+from ...tiling.table import setting_in_force, tuned_setting
 from .views import Views
 
 
@@ -25,30 +25,29 @@ class PrefillTiles:
 class StepTiles:
     values: int  # state rows that one program holds at a time
     warps: int
+    avoid_spills: bool
 
 
 def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
-    chunk = views.problem.longest_chunk(chunk_length(_use(views, "scan"), device))
-    # Checkpoints and batch invariance take a scan that is not tuned, and the rule's prefill ignores the work.
-    is_tuned = not views.problem.any_state_is_stored
-    prepare, scan = _setting(views, device, "prepare", is_tuned), _setting(views, device, "scan", is_tuned)
+    problem, uses = views.problem, (_use(views, "prepare"), _use(views, "scan"))
+    # Checkpoints and batch invariance take a scan that is not tuned. The rule's prefill ignores the work.
+    choose = ruled_setting if problem.any_state_is_stored else setting_in_force
+    prepare, scan = (choose(use, problem.rows * problem.value_heads, device) for use in uses)
+    chunk = problem.longest_chunk(chunk_length(uses[1], device))
     return PrefillTiles(chunk, *prepare, *scan, resident_scans(scan, device))
 
 
 def step_tiles(views: Views, device: Device, *, whole_head: bool) -> StepTiles:
-    has_journal, has_tree = (pointer is not None for pointer in views.pointers("records parents"))
+    has_journal, has_tree, has_conv = (p is not None for p in views.pointers("records parents conv_weight"))
     kernel: Kernel
     if views.problem.row_tokens == 1 and not has_journal:
         kernel = "layer-decode" if whole_head else "decode"
     else:
         kernel = "layer-verify" if whole_head else "verify"
-    setting = _setting(views, device, kernel, is_tuned=not (has_journal or has_tree))
-    return StepTiles(setting.tile, setting.warps)
-
-
-def _setting(views: Views, device: Device, kernel: Kernel, is_tuned: bool) -> Setting:
-    work = views.problem.rows * views.problem.value_heads
-    return (setting_in_force if is_tuned else ruled_setting)(_use(views, kernel), work, device)
+    use, work = _use(views, kernel), views.problem.rows * views.problem.value_heads
+    tuned = None if has_journal or has_tree else tuned_setting(use, work, device)
+    setting = tuned or ruled_setting(use, work, device, Extras(has_conv, has_tree))
+    return StepTiles(setting.tile, setting.warps, has_conv and needs_spill_guard(device))
 
 
 def _use(views: Views, kernel: Kernel) -> Use:

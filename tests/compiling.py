@@ -1,0 +1,57 @@
+"""Compiles test cases for cards that are not here. The `compile_` functions run in the process of `compiler`."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import flashdelta as fd
+from flashdelta.inspection.calls import launches, received
+from flashdelta.inspection.workers import Compiler
+from flashdelta.tiling.table import TABLES_VARIABLE
+
+SPLIT = 4096  # tokens enough to cut a row of two heads across any card
+
+
+@contextlib.contextmanager
+def compiler():
+    """One that does not see the user's tables."""
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, {TABLES_VARIABLE: empty}),
+        contextlib.closing(Compiler()) as process,
+    ):
+        yield process
+
+
+def operands_of(make, options):
+    phase, case = make(**options)
+    return received(functools.partial(getattr(fd, phase), **case))
+
+
+def compile_case(arch, make, options, backend="triton", kernels=None):
+    device = fd.Device.named(arch)
+    return _compile(launches(*operands_of(make, options), backend, device), device, kernels)
+
+
+def compile_every_size(arch, make, options, kernels=None):
+    """All that warm-up would compile for the case."""
+    from flashdelta.backends import triton
+    from flashdelta.backends.triton.sizes import load_every_size
+
+    device, steps = fd.Device.named(arch), []
+
+    def collect(views, device):
+        steps.extend(triton.program(views, device).steps)
+        return SimpleNamespace(load=lambda _: None)
+
+    load_every_size(collect, *operands_of(make, options), device)
+    return _compile(steps, device, kernels)
+
+
+def _compile(steps, device, kernels):
+    from flashdelta.inspection.compiler import compile_steps, kernel_name
+
+    return compile_steps([step for step in steps if kernels is None or kernel_name(step) in kernels], device)
