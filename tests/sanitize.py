@@ -4,11 +4,16 @@
     compute-sanitizer --tool memcheck --target-processes all --padding 4096 --report-api-errors no \\
         --error-exitcode 1 python tests/sanitize.py --jobs 8
 
-With `--overrun` the second command must report invalid accesses, which shows that the sanitizer can see them.
+Without a card, AddressSanitizer can watch Triton's interpreter and the emulator instead:
+
+    TRITON_INTERPRET=1 ASAN_OPTIONS=detect_leaks=0:redzone=512 \\
+        LD_PRELOAD="$(g++ -print-file-name=libasan.so) libstdc++.so.6" python tests/sanitize.py --device cpu
+
+With `--overrun` either sanitizer must report an error, which shows that it can see one. Neither sees an access that
+strays from one of a call's scratch buffers into the next, because they share an allocation.
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import os
 import sys
@@ -19,6 +24,7 @@ from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
+import emulator
 import torch
 from cases import LAYER, RULES, make_case, short_id
 from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, prefill, step
@@ -103,7 +109,7 @@ def calls():
         yield Call("sm90", step, options | smaller | {"form": form})
 
 
-def run(call, check, device="cuda"):
+def run(call, device, check):
     phase, case = call.make(**call.options)
     kernel = HostedKernel(Backend(call.backend, device), phase)
     # Stochastic rounding errs by up to a whole unit in the last place, where the limits allow for half.
@@ -112,50 +118,50 @@ def run(call, check, device="cuda"):
         check(kernel, case, tolerance=tolerance)
 
 
-def passes(call, check):
+def passes(call, device, check):
     torch.set_num_threads(1)
     try:
-        run(call, check)
+        with emulator.standing_in(device == "cpu"):
+            run(call, device, check)
     except Exception as error:
         print(f"FAILED {call}: {error!r}", *getattr(error, "__notes__", ()), flush=True)
         return False
+    print(f"ok {call}", flush=True)
     return True
 
 
-def overrun(backend):
-    """Decode in a pool whose memory ends 512 bytes early. A caching allocator would hide that."""
-    case = make_case(shape=(1,), dims=(128, 128), slots=[2], pool_slots=3, device="cuda")
+def overrun(backend, device):
+    """Decode in a pool whose memory ends 256 bytes early. A caching allocator would hide that."""
+    case = make_case(shape=(1,), dims=(128, 128), slots=[2], pool_slots=3, device=device)
     storage = case["state"].tensor.untyped_storage()
-    storage.resize_(storage.nbytes() - 512)
-    with contextlib.suppress(RuntimeError):  # the sanitizer stops the kernel
-        fd.decode(**case, backend=backend)
-        torch.cuda.synchronize()
-    return True
+    storage.resize_(storage.nbytes() - 256)
+    with emulator.standing_in(device == "cpu"):
+        return fd.decode(**case, backend=backend).out.isfinite().all().item()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--jobs", type=int, default=0, help="child processes (default: none)")
-    parser.add_argument("--backend", choices=("sm90", "triton"), help="default: both on Hopper, else triton")
+    parser.add_argument("--filter", nargs="+", default=[""], help="keep the calls that have any of these, such as sm90")
     parser.add_argument("--sound", action="store_true", help="leave out the hostile indices, for the slower tools")
     parser.add_argument("--overrun", action="store_true", help="make one small overrun, and nothing else")
     args = parser.parse_args()
     # Each tensor gets an allocation of its own, so the sanitizer knows where it ends. torch reads this on first use.
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    is_hopper = fd.Device.of("cuda").arch == "sm_90"
-    backends = [args.backend] if args.backend else ["triton", *(["sm90"] if is_hopper else [])]
-    function = partial(passes, check=HostedKernel.check if args.sound else check_hostile)
-    work = [call for call in calls() if call.backend in backends]
+    backends = ["sm90", "triton"] if fd.Device.of(args.device).arch in ("sm_90", "cpu") else ["triton"]
+    function = partial(passes, device=args.device, check=HostedKernel.check if args.sound else check_hostile)
+    work = [call for call in calls() if call.backend in backends and any(word in str(call) for word in args.filter)]
     if args.overrun:
-        function, work = overrun, backends[:1]
+        function, work = partial(overrun, device=args.device), backends[:1]
 
     if args.jobs:
         with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as processes:
             results = list(processes.map(function, work))
     else:
         results = list(map(function, work))
-    print(f"{sum(results)} of {len(results)} cases passed")
-    return 0 if all(results) else 1
+    print(f"{sum(results)} of {len(results)} calls passed")
+    return 0 if results and all(results) else 1
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def test_it_launches_every_kernel_and_spoils_every_index(monkeypatch):
     monkeypatch.setattr(plans, "_plans", {})
     monkeypatch.setattr(Program, "load", record)
     for call in sanitize.calls():
-        sanitize.run(call, plan_only, "cpu")
+        sanitize.run(call, "cpu", plan_only)
 
     sources = "".join(path.read_text() for path in BACKENDS.rglob("*.py"))
     triton_kernels = set(re.findall(r"@triton\.jit\ndef (?!follow_previous)(\w+_kernel)\(", sources))

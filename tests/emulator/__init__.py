@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import shutil
 import struct
 import subprocess
@@ -35,6 +36,8 @@ def _library(source, macros, has_maps):
             f"-I{HERE}",
             f"-I{nvrtc.SOURCES}",
         ]
+        if "libasan" in os.environ.get("LD_PRELOAD", ""):  # see sanitize.py; it cannot follow the stacks of fibers
+            flags += ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
         defines = [f"-DKERNEL_SOURCE=<{source}>", f"-DKERNEL=fused_{Path(source).stem}"] + ["-DHAS_MAPS"] * has_maps
         defines += [f"-D{name}={value}" for name, value in macros]
         subprocess.run([COMPILER, *flags, *defines, HERE / "launch.cpp", "-o", binary], check=True)
