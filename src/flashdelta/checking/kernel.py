@@ -148,7 +148,7 @@ def replay_slack(case: Case) -> float:
 
 
 def _read_only(case: Case) -> dict[str, Tensor]:
-    tensors = {name: value for name, value in case.items() if isinstance(value, Tensor)}
+    tensors = {name: value for name, value in case.items() if isinstance(value, Tensor) and name != "workspace"}
     if "norm" in case:
         tensors["norm.gate"] = case["norm"].gate
     return {name: tensor.detach() for name, tensor in tensors.items()}
