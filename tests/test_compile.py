@@ -1,80 +1,103 @@
-"""The real kernels compile for sm_90 with no GPU: Triton's within the card's shared memory, CUDA's without a spill."""
+"""The real kernels compile with no GPU: Triton's for every card and within its shared memory, CUDA's without a spill.
 
-import contextlib
+`--exhaustive` compiles every call of `every_triton_call`, at every size, for every card.
+"""
+
 import re
-import traceback
 
+import compiling
 import pytest
-import torch
-from programs import views_of
-from triton.backends.compiler import GPUTarget
-from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, prefill, step, variants
+from compiling import SPLIT, compile_case, compile_every_size, operands_of
+from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, every_triton_call, prefill, step, variants
 
 import flashdelta as fd
-from flashdelta.backends import sm90, triton
 from flashdelta.backends.sm90 import nvrtc
 from flashdelta.backends.triton.launch import Launch
-from flashdelta.bench.worker import Worker
+from flashdelta.device import CARDS
+from flashdelta.inspection.calls import launches
 
-HOPPER = fd.Device(arch="sm_90")
-SPLIT = 4096  # tokens enough to cut a row of two heads across the card
+SPILL_FREE = ("gfx942", "gfx950", "sm_80")  # at head size 128 with bf16
 
-TRITON_PREFILLS = [
-    {"rule": "gdn", "gates": "softplus", "tokens": SPLIT, "conv": 4, "norm": "silu"},
-    {"rule": "kda", "gates": "bounded", "tokens": SPLIT, "checkpoint_every": 64, "dtype": FP16, "layout": "kv"},
-    {"rule": "gdn2", "gates": "softplus", "dims": (64, 64), "state": None, "conv": 2, "norm": "sigmoid"},
-    {"rule": "gdn", "gates": "negative_eigenvalues", "dims": (96, 192), "checkpoint_every": 16, "conv": 3},
-    {"rule": "gdn2", "dims": (256, 256), "state_dtype": BF16},
-    {"rule": "kda", "dtype": FP32, "state": "tensor"},
-    {"rule": "gdn", "dtype": FP32, "dims": (256, 256), "allow_tf32": True},
-]
-TRITON_STEPS = [
-    {"rule": "gdn", "gates": "softplus", "conv": 4, "norm": "silu"},
-    {"rule": "kda", "gates": "bounded", "layout": "kv", "state_dtype": BF16, "dtype": FP16},
-    {"rule": "gdn2", "dims": (256, 256), "dtype": FP32, "state": None},
-    {"rule": "gdn", "form": "rolling", "width": 9, "norm": "silu"},
-    {"rule": "gdn2", "form": "table", "dims": (96, 192), "conv": 2, "state_dtype": FP16},
-    {"rule": "kda", "form": "side", "tree": True, "conv": 4, "norm": "sigmoid"},
-    {"rule": "gdn", "form": "replay", "tree": True, "conv": 3, "width": 64, "dims": (64, 64)},
-    {"rule": "kda", "form": "deferred", "conv": 4, "width": 8},
-    {"rule": "gdn2", "form": "commit", "conv": 4, "layout": "kv"},
-    {"form": "table", "conv": 4, "norm": "silu", "fusions": fd.Fusions(conv=False, norm=False, snapshots=False)},
-]
+# Each card has the calls that come nearest to its limits. The fingerprints and `inspect` cover the usual ones.
+REPRESENTATIVE = {
+    "gfx942": [(step, {"rule": "kda", "form": "deferred", "conv": 4, "width": 8})],
+    "gfx950": [
+        (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 64}),
+        (step, {"rule": "gdn", "form": "rolling", "width": 9, "norm": "silu"}),
+    ],
+    "gfx1100": [
+        (prefill, {"rule": "gdn2", "dims": (256, 256)}),
+        (prefill, {"rule": "gdn", "layout": "kv"}),
+        (step, {"rule": "gdn2", "dims": (256, 256), "dtype": FP32, "state": None}),
+    ],
+    "sm_80": [
+        (prefill, {"rule": "gdn2", "gates": "bounded", "tokens": SPLIT, "checkpoint_every": 64, "layout": "kv"}),
+        (step, {"rule": "kda", "form": "side", "tree": True, "conv": 4, "norm": "sigmoid"}),
+    ],
+    "sm_86": [
+        (prefill, {"rule": "gdn2", "dims": (256, 256), "state_dtype": BF16}),
+        (step, {"rule": "gdn2", "form": "commit", "conv": 4, "layout": "kv"}),
+    ],
+    "sm_89": [
+        (prefill, {"rule": "kda", "dtype": FP32, "state": "tensor"}),
+        (step, {"rule": "gdn2", "form": "table", "dims": (96, 192), "conv": 2, "state_dtype": FP16}),
+    ],
+    "sm_90": [
+        (prefill, {"rule": "gdn2", "gates": "softplus", "dims": (64, 64), "state": None, "dtype": FP16, "conv": 2}),
+        (prefill, {"rule": "gdn", "dtype": FP32, "dims": (256, 256), "allow_tf32": True}),
+        (step, {"rule": "gdn", "form": "replay", "tree": True, "conv": 3, "width": 64, "dims": (64, 64)}),
+    ],
+    "sm_100": [
+        (prefill, {"rule": "gdn", "gates": "negative_eigenvalues", "tokens": SPLIT, "checkpoint_every": 16}),
+        (step, {"rule": "kda", "gates": "bounded", "layout": "kv", "state_dtype": BF16, "dtype": FP16}),
+    ],
+    "sm_120": [
+        (prefill, {"rule": "gdn", "dims": (96, 192), "conv": 3}),
+        (step, {"rule": "gdn", "gates": "softplus", "dims": (256, 256), "conv": 4, "norm": "silu"}),
+    ],
+}
 
 
-def steps_of(backend, make, options):
-    phase, case = make(**options)
-    build = backend.prefill_program if phase == "prefill" else backend.step_program
-    return build(views_of(phase, case)[1], HOPPER).steps
-
-
-def compile_triton(make, options):
-    """Each kernel's shared memory, or the error. It runs in the process of `compiler`."""
-    try:
-        kernels = [launch.compile(GPUTarget("cuda", 90, 32)) for launch in steps_of(triton, make, options)]
-    except Exception:
-        return traceback.format_exc()
-    return {kernel.name: kernel.metadata.shared for kernel in kernels if kernel.asm["cubin"]}
+def pytest_generate_tests(metafunc):
+    if "arch" in metafunc.fixturenames:
+        is_exhaustive = metafunc.config.getoption("--exhaustive")
+        calls = [
+            pytest.param(arch, *call.values, id=f"{arch}-{call.id}")
+            for arch in CARDS
+            for make, options in (every_triton_call() if is_exhaustive else REPRESENTATIVE[arch])
+            for call in variants(make, [options])
+        ]
+        metafunc.parametrize(("arch", "make", "options"), calls)
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    """Triton chooses between interpreting and compiling on import, so compiling takes a process of its own."""
-    with contextlib.closing(Worker(torch.device("cpu"), timeout=900)) as worker:
-        yield worker
+    with compiling.compiler() as process:
+        yield process
 
 
-@pytest.mark.parametrize(("make", "options"), variants(prefill, TRITON_PREFILLS) + variants(step, TRITON_STEPS))
-def test_triton_kernels_compile(compiler, make, options, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    shared_bytes = compiler.call(compile_triton, make, options)
-    assert isinstance(shared_bytes, dict), shared_bytes
-    assert max(shared_bytes.values()) <= HOPPER.shared_memory
-    assert ("chain_kernel" in shared_bytes) == (options.get("tokens") == SPLIT)
+def test_triton_kernels_compile_and_fit(compiler, arch, make, options, pytestconfig):
+    is_exhaustive = pytestconfig.getoption("--exhaustive")
+    usages, faults = compiler.call(compile_every_size if is_exhaustive else compile_case, arch, make, options)
+    assert not faults, "\n".join(faults)
+    kernels = {usage.kernel for usage in usages}
+    assert kernels >= ({"prepare", "scan"} if make is prefill else {"recurrence"})
+    assert "chain" in kernels or options.get("tokens") != SPLIT
+
+    dtype = options.get("dtype", BF16)
+    if arch in SPILL_FREE and options.get("dims", (128, 128)) == (128, 128) and dtype == BF16:
+        assert not [usage for usage in usages if usage.code.spills]
+    # Blackwell's own instruction is the one whose loops race. RDNA has none for fp32.
+    wanted = "v_mfma" if arch.startswith("gfx9") else "v_wmma" if arch.startswith("gfx") else ("mma.sync", "wgmma")
+    for usage in usages:
+        if usage.kernel in ("prepare", "scan", "chain") and not (wanted == "v_wmma" and dtype == FP32):
+            assert usage.code.matrix_instructions, usage
+            assert all(name.startswith(wanted) for name in usage.code.matrix_instructions), usage
 
 
 @pytest.mark.parametrize(("make", "options"), variants(prefill, CUDA_PREFILLS) + variants(step, CUDA_STEPS))
 def test_cuda_kernels_compile_without_spills(make, options):
-    (launch,) = [launch for launch in steps_of(sm90, make, options) if not isinstance(launch, Launch)]
+    steps = launches(*operands_of(make, options), "sm90", fd.Device.named("sm_90"))
+    (launch,) = [launch for launch in steps if not isinstance(launch, Launch)]
     log = nvrtc.compile_source(launch.source, launch.macros).log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sweep]
 
 CARD = fd.Device.of("cuda") if torch.cuda.is_available() else fd.Device.named("sm_90")
 PREFILL_SHAPES = [(64, 64, "bfloat16"), (128, 128, "bfloat16"), (256, 256, "bfloat16"), (128, 128, "float32")]
-EXTRAS = [Extras(conv, tree) for conv in (False, True) for tree in (False, True)]
+EXTRAS = list(itertools.starmap(Extras, itertools.product((False, True), repeat=3)))
 
 
 def shipped_settings():

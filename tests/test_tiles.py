@@ -42,8 +42,8 @@ def views_with(work, make=prefill, **options):
 
 
 def scan_setting(work, **options):
-    tiles = prefill_tiles(views_with(work, **options), H100)
-    return Setting(tiles.values, tiles.scan_warps, tiles.scan_stages)
+    scan = prefill_tiles(views_with(work, **options), H100).scan
+    return Setting(scan.size, scan.warps, scan.stages)
 
 
 def edit_table(change):
@@ -72,7 +72,7 @@ def test_cards_outside_the_list_join_a_family():
 def test_the_rule_picks_only_allowed_settings(arch):
     card = fd.Device.named(arch)
     for use in USES:
-        extras = itertools.starmap(Extras, itertools.product((False, True), repeat=2))
+        extras = itertools.starmap(Extras, itertools.product((False, True), repeat=3))
         picked = {ruled_setting(use, work, card, extra) for extra in extras for work in (0, 400, 10**5)}
         assert picked <= set(allowed_settings(use, card)), use
 

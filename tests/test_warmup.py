@@ -61,9 +61,7 @@ def loaded(monkeypatch):
     kernels = set()
 
     def load(program, _):
-        for step in program.steps:
-            is_triton = isinstance(step, Launch)
-            kernels.add((step.kernel, step._declarations(), step._settings()) if is_triton else step.macros)
+        kernels.update(step.binary_key if isinstance(step, Launch) else step.macros for step in program.steps)
         return lambda _: None
 
     monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="sm_90"))

@@ -15,6 +15,7 @@ class Extras(NamedTuple):
 
     conv: bool = True  # only a "layer" step can have one
     tree: bool = False
+    replay: bool = False  # a journal, and a loop over tokens
 
 
 _USUAL = Extras()
@@ -130,5 +131,6 @@ def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
     if is_hopper:
         return Setting(rows // 2, 1) if is_busy else Setting(rows, 4)
     if extras.conv:  # every lane holds the taps and the window of each of its warp's rows
-        return Setting(rows // 2, 4)
+        is_tight = needs_spill_guard(device) and (extras.replay or (extras.tree and use.rule != "gdn"))
+        return Setting(max(8, rows // (4 if is_tight else 2)), 4)
     return Setting(max(8, rows * lanes // 128), 1) if is_busy else Setting(rows, 4)

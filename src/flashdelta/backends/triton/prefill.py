@@ -35,7 +35,7 @@ class _Prefill(NamedTuple):
 def add_prefill(program: Program, views: Views, device: Device) -> None:
     problem, tiles = views.problem, prefill_tiles(views, device)
     call, chunk = _Prefill(views, device, Variant.of(views, device), tiles), tiles.chunk
-    scans_per_lane = problem.value_heads * triton.cdiv(problem.value_dim, tiles.values)
+    scans_per_lane = problem.value_heads * triton.cdiv(problem.value_dim, tiles.scan.size)
     offered = tiles.resident_scans * device.multiprocessors // scans_per_lane
     window = _window_chunks(call)
 
@@ -87,14 +87,14 @@ def _add_chunks(program: Program, call: _Prefill, schedule: Schedule, lanes: int
         arguments=(
             *views.strides_of("q k g beta"),
             *(heads, heads // problem.key_heads, problem.scale, float(problem.options.lower_bound or 0)),
-            *(variant, tiles),
+            *(variant, tiles.prepare),
         ),
-        warps=tiles.prepare_warps,
-        stages=tiles.prepare_stages,
+        warps=tiles.prepare.warps,
+        stages=tiles.prepare.stages,
     )
     program.steps.append(prepare)
     # A transition matrix has K rows where a state has V.
-    value_tiles = triton.cdiv(max(problem.value_dim, problem.key_dim if lanes else 0), tiles.values)
+    value_tiles = triton.cdiv(max(problem.value_dim, problem.key_dim if lanes else 0), tiles.scan.size)
     scan = functools.partial(_scan_launch, call, (schedule.snapshot_slots, *relays, *prepared), value_tiles)
     add_passes(program, views, device, schedule, chunk=tiles.chunk, lanes=lanes, run_jobs=scan)
 
@@ -110,9 +110,9 @@ def _scan_launch(
         pointers=(*views.pointers("q k v w out source target snapshots"), jobs.table, carries, *scratch),
         arguments=(
             *views.strides_of("q k v w out source target snapshots"),
-            *(heads, heads // problem.key_heads, value_tiles, variant, tiles, problem.any_state_is_stored),
+            *(heads, heads // problem.key_heads, value_tiles, variant, tiles.scan, problem.any_state_is_stored),
         ),
-        warps=tiles.scan_warps,
-        stages=tiles.scan_stages,
+        warps=tiles.scan.warps,
+        stages=tiles.scan.stages,
         overlap=False,
     )

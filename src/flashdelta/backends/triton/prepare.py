@@ -124,8 +124,8 @@ def prepare_kernel(
 
     erased, read = tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32)
     key_squares, query_squares = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32)
-    for block in tl.range(0, VARIANT.keys, TILES.channels, num_stages=TILES.prepare_stages):
-        channels = block + tl.arange(0, TILES.channels)[None, :]
+    for block in tl.range(0, VARIANT.keys, TILES.size, num_stages=TILES.stages):
+        channels = block + tl.arange(0, TILES.size)[None, :]
         mask = is_token[:, None] & within(channels, VARIANT.key_dim, VARIANT.keys)
         query = tl.load(at(q, q_strides, start + i, head // group) + channels, mask, 0.0)
         key = tl.load(at(k, k_strides, start + i, head // group) + channels, mask, 0.0)

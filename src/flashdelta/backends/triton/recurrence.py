@@ -31,6 +31,7 @@ class _Share:
     tiles: int  # of that many rows, in a head
     whole_head: bool
     whole_group: bool
+    unhoisted: bool
 
 
 def recurrence_launch(views: Views, device: Device) -> Launch:
@@ -38,12 +39,15 @@ def recurrence_launch(views: Views, device: Device) -> Launch:
     whole_group = views.pointer["history"] is not None
     whole_head = whole_group or any(views.pointers("norm_weight records"))
     tiles = step_tiles(views, device, whole_head=whole_head)
-    share = _Share(tiles.values, triton.cdiv(problem.value_dim, tiles.values), whole_head, whole_group)
+    # One token has no loop, and a tree's inner loop would only hoist the addresses again.
+    unhoisted = tiles.avoid_spills and problem.row_tokens != 1 and views.pointer["parents"] is None
+    share = _Share(tiles.values, triton.cdiv(problem.value_dim, tiles.values), whole_head, whole_group, unhoisted)
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
     per_row = problem.key_heads if whole_group else problem.value_heads * (1 if whole_head else share.tiles)
     pointers, strides = views.bundle()
     arguments = strides, Sizes.of(views), Variant.of(views, device), Form.of(views), Norm.of(views), share
-    return Launch(recurrence_kernel, (spans * per_row, 1), pointers, arguments, warps=tiles.warps)
+    grid = spans * per_row, 1
+    return Launch(recurrence_kernel, grid, pointers, arguments, warps=tiles.warps, avoid_spills=tiles.avoid_spills)
 
 
 @triton.jit
@@ -101,6 +105,17 @@ def _advance(
 
 
 @triton.jit
+def _unhoisted(
+    x: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tuple, step: tl.tensor, VARIANT: tl.constexpr
+) -> tl.tuple:
+    """The same tile, by addresses that seem to depend on the step, so that none holds registers between steps."""
+    row, head, values, _, earlier = tile
+    zero = (step == n.tokens).to(tl.int32)
+    head, values = head + zero, values + zero * values.shape[0]
+    return row, head, values, _parts(x, s, n, row, head, values, VARIANT), earlier
+
+
+@triton.jit
 def _record(x: tl.tuple, s: tl.tuple, tile: tl.tuple, index: tl.tensor, VARIANT: tl.constexpr) -> tl.tuple:
     """The addresses of the key, the update and the decay in one of a journal's records."""
     row, head, values = tile[:3]
@@ -129,6 +144,7 @@ def _run_tile(
     is_last: tl.tensor,
     VARIANT: tl.constexpr,
     FORM: tl.constexpr,
+    SHARE: tl.constexpr,
 ) -> None:
     state = load_state(x.source, s.source, row.source, head, values, VARIANT)
     parts = _parts(x, s, n, row, head, values, VARIANT)
@@ -160,7 +176,8 @@ def _run_tile(
                 for ancestor in range(step):
                     if (ancestors >> ancestor) & 1 != 0:
                         state = _advance(state, ancestor, x, s, n, tile, VARIANT)[0]
-        state, output, key, update, decay = _advance(state, step, x, s, n, tile, VARIANT)
+        here = _unhoisted(x, s, n, tile, step, VARIANT) if SHARE.unhoisted else tile
+        state, output, key, update, decay = _advance(state, step, x, s, n, here, VARIANT)
         store(at(out, out_strides, row.start + step, head) + values, output, is_value & row.live)
         if x.snapshots is not None:
             place, column = snapshot_place(x, s, n, row, step, FORM)
@@ -210,7 +227,7 @@ def recurrence_kernel(
         head = first_head + offset
         for tile in range(TILES):
             values = (first_tile + tile) % SHARE.tiles * SHARE.values + tl.arange(0, SHARE.values)
-            _run_tile(x, s, n, row, head, values, tile == TILES - 1, VARIANT, FORM)
+            _run_tile(x, s, n, row, head, values, tile == TILES - 1, VARIANT, FORM, SHARE)
         if SHARE.whole_head:
             tl.debug_barrier()
         if x.norm_weight is not None:

@@ -117,11 +117,11 @@ def scan_kernel(
     C: tl.constexpr = TILES.chunk
     job = load_job(jobs, tl.program_id(0) // value_tiles)
     kind, start, length, head, source_slot, target_slot, first_output, _ = job
-    first_value = tl.program_id(0) % value_tiles * TILES.values
+    first_value = tl.program_id(0) % value_tiles * TILES.size
     state_rows = tl.where(kind == TRANSITION, VARIANT.key_dim, VARIANT.value_dim)
     if (kind == EMPTY) | (first_value >= state_rows):
         return
-    keys, values = tl.arange(0, VARIANT.keys)[None, :], first_value + tl.arange(0, TILES.values)
+    keys, values = tl.arange(0, VARIANT.keys)[None, :], first_value + tl.arange(0, TILES.size)
     is_carried = (values < state_rows)[:, None] & within(keys, VARIANT.key_dim, VARIANT.keys)
 
     if kind == RESUMED:
@@ -138,7 +138,7 @@ def scan_kernel(
     strides = q_strides, k_strides, v_strides, w_strides, out_strides
     chunks = tl.cdiv(length, C)
     if ANY_STATE_IS_STORED:
-        for chunk in tl.range(chunks, num_stages=TILES.scan_stages):
+        for chunk in tl.range(chunks, num_stages=TILES.stages):
             state = _advance(state, chunk, job, place, tensors, strides, prepared, w, True, C, VARIANT)
             if snapshots is not None:
                 may_save = ((chunk + 1) * C <= length) & (start + chunk * C >= first_output)
@@ -146,7 +146,7 @@ def scan_kernel(
                 if slot >= 0:
                     store_state(snapshots, snapshot_strides, slot, head, values, state, VARIANT)
     elif chunks > 0:
-        for chunk in tl.range(chunks - 1, num_stages=TILES.scan_stages):
+        for chunk in tl.range(chunks - 1, num_stages=TILES.stages):
             state = _advance(state, chunk, job, place, tensors, strides, prepared, w, False, C, VARIANT)
         state = _advance(state, chunks - 1, job, place, tensors, strides, prepared, w, True, C, VARIANT)
 

@@ -22,6 +22,7 @@ import triton.language as tl
 
 from ...call import Problem
 from ...device import Device
+from ...tiling.rule import needs_spill_guard
 from .addressing import at, within
 from .chain import chain_launch
 from .jobs import FIRST, LOCAL, NO_OUTPUT, RESUMED, TRANSITION, Jobs, carry_shape, load_job, store_job
@@ -82,6 +83,7 @@ def add_passes(
             *(float(problem.options.lower_bound or 0), Variant.of(views, device), schedule.is_window),
         ),
         warps=8,
+        avoid_spills=needs_spill_guard(device),
     )
     chain = chain_launch(views, device, links, long_rows, carries)
     program.steps += [split, run_jobs(schedule.jobs, carries), chain, run_jobs(schedule.second_pass, carries)]

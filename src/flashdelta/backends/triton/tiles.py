@@ -10,14 +10,20 @@ from .views import Views
 
 
 @dataclass(frozen=True, slots=True)
+class ChunkTiles:
+    """One prefill kernel's. Each kernel is specialised on its own alone."""
+
+    chunk: int
+    size: int  # key channels that prepare handles at a time, or state rows in one scan program
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, slots=True)
 class PrefillTiles:
     chunk: int
-    channels: int  # key channels that prepare handles at a time
-    prepare_warps: int
-    prepare_stages: int
-    values: int  # state rows in one scan program
-    scan_warps: int
-    scan_stages: int
+    prepare: ChunkTiles
+    scan: ChunkTiles
     resident_scans: int  # scan programs that one multiprocessor runs at full speed
 
 
@@ -34,19 +40,20 @@ def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
     choose = ruled_setting if problem.any_state_is_stored else setting_in_force
     prepare, scan = (choose(use, problem.rows * problem.value_heads, device) for use in uses)
     chunk = problem.longest_chunk(chunk_length(uses[1], device))
-    return PrefillTiles(chunk, *prepare, *scan, resident_scans(scan, device))
+    return PrefillTiles(chunk, ChunkTiles(chunk, *prepare), ChunkTiles(chunk, *scan), resident_scans(scan, device))
 
 
 def step_tiles(views: Views, device: Device, *, whole_head: bool) -> StepTiles:
     has_journal, has_tree, has_conv = (p is not None for p in views.pointers("records parents conv_weight"))
+    is_one_token = views.problem.row_tokens == 1
     kernel: Kernel
-    if views.problem.row_tokens == 1 and not has_journal:
+    if is_one_token and not has_journal:
         kernel = "layer-decode" if whole_head else "decode"
     else:
         kernel = "layer-verify" if whole_head else "verify"
     use, work = _use(views, kernel), views.problem.rows * views.problem.value_heads
     tuned = None if has_journal or has_tree else tuned_setting(use, work, device)
-    setting = tuned or ruled_setting(use, work, device, Extras(has_conv, has_tree))
+    setting = tuned or ruled_setting(use, work, device, Extras(has_conv, has_tree, has_journal and not is_one_token))
     return StepTiles(setting.tile, setting.warps, has_conv and needs_spill_guard(device))
 
 
