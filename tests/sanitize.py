@@ -75,9 +75,8 @@ def dithered(**options):
 
 
 def windowed(**options):
-    """In a workspace, and `run` lowers the limit on scratch until it takes several windows."""
-    phase, case = prefill(**options)
-    return phase, case | {"workspace": torch.zeros(2**23, dtype=torch.uint8)}
+    """`run` lowers the limit on scratch until it takes several windows."""
+    return prefill(**options)
 
 
 def calls():
@@ -114,7 +113,8 @@ def run(call, device, check):
     kernel = HostedKernel(Backend(call.backend, device), phase)
     # Stochastic rounding errs by up to a whole unit in the last place, where the limits allow for half.
     tolerance = kernel.tolerance(case) + (torch.finfo(BF16).eps / 2 if call.make is dithered else 0)
-    with mock.patch.object(triton_prefill, "PREPARED_LIMIT", 2**18):
+    limit = 2**18 if call.make is windowed else triton_prefill.PREPARED_LIMIT
+    with mock.patch.object(triton_prefill, "PREPARED_LIMIT", limit):
         check(kernel, case, tolerance=tolerance)
 
 

@@ -1,6 +1,5 @@
 """The switches that move the convolution, the norm and the snapshots into kernels of their own."""
 
-import importlib
 import math
 
 import pytest
@@ -10,6 +9,7 @@ from harness import assert_same_bits, assert_same_buffers
 from programs import views_of
 
 import flashdelta as fd
+from flashdelta.plans import load_backend
 
 pytestmark = pytest.mark.sampled
 
@@ -84,9 +84,7 @@ def launches(backend, phase="verify", **options):
     """How many kernels a whole layer's step takes on a Hopper card."""
     routing = TABLE if phase == "verify" else {"shape": (2,)}
     _, views = views_of(phase, make_case(dims=(128, 128), **routing, **LAYER), **options)
-    return len(
-        importlib.import_module(f"flashdelta.backends.{backend}").step_program(views, fd.Device(arch="sm_90")).steps
-    )
+    return len(load_backend(backend).program(views, fd.Device(arch="sm_90")).steps)
 
 
 @pytest.mark.parametrize("name", ["triton", "sm90"])

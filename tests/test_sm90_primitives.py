@@ -28,7 +28,7 @@ def results():
     # Near-equal keys of norm near 1 over the first 16 channels: the hard case for an inverse.
     case["k"] = (0.24 + 0.01 * case["k"].float()).bfloat16()
     x, views = views_of("prefill", case)
-    program = sm90.prefill_program(views, fd.Device(arch="sm_90"))
+    program = sm90.program(views, fd.Device(arch="sm_90"))
     program.steps = [dataclasses.replace(program.steps[1], source=str(Path(__file__).with_name("primitives.cu")))]
     with emulator.standing_in(device == "cpu"):
         program.load(x.q.device)(x)

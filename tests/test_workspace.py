@@ -1,4 +1,4 @@
-"""Calls in the caller's own scratch memory, where a long Triton prefill runs a window at a time."""
+"""Calls in the caller's own scratch memory, and the windows that keep a long Triton prefill's within its limit."""
 
 import math
 
@@ -32,7 +32,6 @@ def windows(prefill, monkeypatch):
     """Call it to make each window of a Triton prefill so many chunks long. It returns the kernels that then run."""
     if prefill.backend.name != "triton":
         pytest.skip("only the Triton prefill has windows")
-    monkeypatch.setattr(plans, "_plans", {})
     launched, load = [], Program.load
 
     def spy(program, device):
@@ -40,6 +39,7 @@ def windows(prefill, monkeypatch):
         return load(program, device)
 
     def limit(chunks):
+        monkeypatch.setattr(plans, "_plans", {})
         monkeypatch.setattr(triton_prefill, "_window_chunks", lambda _: chunks)
         return launched
 
@@ -90,11 +90,13 @@ def test_windows_without_a_pool_and_with_bad_offsets(prefill, windows):
 
 
 def test_windows_keep_checkpoints_and_batch_invariant_bits(prefill, windows):
-    windows(3)
     case = prefill.case(lengths=[100, 70], pool_slots=9, state_dtype=torch.bfloat16, layout="kv")
     case = with_checkpoints(case, [[3, 4, 5], [6, 7, 8]], every=32)
     twin = fork(case)
-    assert_same_bits(in_workspace(prefill, case, batch_invariant=True), prefill.run(twin, batch_invariant=True))
+    whole = prefill.run(twin, batch_invariant=True)
+    launched = windows(3)
+    assert_same_bits(in_workspace(prefill, case, batch_invariant=True), whole)
+    assert launched.count("scan_kernel") > 1
 
 
 @pytest.mark.parametrize(("rule", "extra_decay"), [("gdn", 0), ("kda", 0.9)], ids=["exactly", "by_forgetting"])
@@ -111,11 +113,14 @@ def test_a_row_is_split_inside_each_window(prefill, windows, monkeypatch, rule, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rule", "heads"), [("kda", 96), ("gdn2", 8)])
-def test_a_prompt_past_the_limit_agrees_with_one_run_whole(prefill, rule, heads):
+def test_a_prompt_past_the_limit_agrees_with_one_run_whole(prefill, windows, rule, heads):
     tokens = 3 * 2**19 // heads
     case = prefill.case(rule, lengths=[tokens - 1000, 1000], heads=(heads, heads), gate_dtype=torch.bfloat16)
     case["g"].mul_(0.02)
-    whole, windowed = prefill.run(fork(case)), in_workspace(prefill, case, "run")
+    windowed = prefill.run(fork(case))
+    launched = windows(2**30)
+    whole = prefill.run(case)
+    assert "window_kernel" not in launched
     for ours, theirs in zip(windowed, whole, strict=True):
         assert (ours.float() - theirs.float()).norm() <= prefill.tolerance(case) * theirs.float().norm()
 

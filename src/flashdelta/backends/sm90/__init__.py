@@ -9,12 +9,4 @@ from .step import add_step
 
 
 def program(views: Views, device: Device) -> Program:
-    return (prefill_program if views.problem.options.phase == "prefill" else step_program)(views, device)
-
-
-def prefill_program(views: Views, device: Device) -> Program:
-    return surround(add_prefill, views, device)
-
-
-def step_program(views: Views, device: Device) -> Program:
-    return surround(add_step, views, device)
+    return surround(add_prefill if views.problem.options.phase == "prefill" else add_step, views, device)

@@ -23,7 +23,7 @@ _FLAGS = (
     "--generate-line-info",
     "--ptxas-options=-v",
 )
-_log = logging.getLogger("flashdelta")
+_log = logging.getLogger("flashdelta.compile")
 
 Macros = tuple[tuple[str, str], ...]
 

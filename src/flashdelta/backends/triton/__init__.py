@@ -25,15 +25,7 @@ settle_cache_keys(
 
 
 def program(views: Views, device: Device) -> Program:
-    return (prefill_program if views.problem.options.phase == "prefill" else step_program)(views, device)
-
-
-def prefill_program(views: Views, device: Device) -> Program:
-    return surround(add_prefill, views, device)
-
-
-def step_program(views: Views, device: Device) -> Program:
-    return surround(_add_recurrence, views, device)
+    return surround(add_prefill if views.problem.options.phase == "prefill" else _add_recurrence, views, device)
 
 
 def _add_recurrence(program: Program, views: Views, device: Device) -> None:

@@ -5,6 +5,7 @@ new lengths and batch sizes. Here a kernel is specialised only on what its argum
 """
 
 import functools
+import logging
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +29,7 @@ _TYPE_NAMES = {
     torch.int64: "i64",
     torch.bool: "u1",
 }
+_log = logging.getLogger("flashdelta.compile")
 
 # Takes the addresses of a call's operands, then those of its scratch buffers and a 0, and a stream.
 Launcher = Callable[[Sequence[Any], int], None]
@@ -187,4 +189,5 @@ def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, ta
 
 @functools.cache
 def _loaded(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, device_index: int) -> CompiledKernel:
+    _log.info("compiling %s, unless Triton's cache has it", kernel.__name__)
     return _compile(kernel, declarations, settings, triton.runtime.driver.active.get_current_target())

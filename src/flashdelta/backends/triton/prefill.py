@@ -20,7 +20,7 @@ from .variant import Variant
 from .views import Views
 from .window import add_window
 
-PREPARED_LIMIT = 2**30  # bytes, for a call in a workspace
+PREPARED_LIMIT = 2**30  # bytes
 
 _Relays = tuple[Pointer | None, Pointer | None]  # from the window before, and to the one after
 
@@ -39,7 +39,7 @@ def add_prefill(program: Program, views: Views, device: Device) -> None:
     offered = tiles.resident_scans * device.multiprocessors // scans_per_lane
     window = _window_chunks(call)
 
-    if not views.in_workspace or problem.tokens // chunk + problem.rows <= window or problem.rows == 0:
+    if problem.tokens // chunk + problem.rows <= window or problem.rows == 0:
         lanes = usable_lanes(problem, offered, problem.tokens)
         schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=True)
         if problem.rows:

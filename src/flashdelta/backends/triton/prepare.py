@@ -26,7 +26,7 @@ _GATE_SCALE = tl.constexpr(256.0)  # lifts slow gates out of fp16's denormal ran
 
 @triton.jit
 def record_addresses(prepared: tl.tuple, record: tl.tensor, C: tl.constexpr, VARIANT: tl.constexpr) -> tl.tuple:
-    """Where one chunk of one head keeps its three kinds of result. `prefill_program` sizes them."""
+    """Where one chunk of one head keeps its three kinds of result. `prefill._record` sizes them."""
     tiles, mixers, weights = prepared
     record = tl.cast(record, tl.int64)
     return (

@@ -23,9 +23,7 @@ def load_every_size(make_program: MakeProgram, x: Operands, problem: Problem, de
     for rows in _ladder(1, 2, _MOST_ROW_HEADS // problem.value_heads):
         for length in _row_lengths(problem, rows):
             resized = _resized(problem, rows, rows * length, None if problem.row_tokens is None else length)
-            for in_workspace in (False, True):
-                program = make_program(dataclasses.replace(views, problem=resized, in_workspace=in_workspace), device)
-                program.load(x.q.device)
+            make_program(dataclasses.replace(views, problem=resized), device).load(x.q.device)
 
 
 def most_workspace(
@@ -37,7 +35,7 @@ def most_workspace(
     for rows in range(1, max_rows + 1):
         # Of the calls with this many tokens, packed ones are split the most.
         resized = _resized(problem, rows, min(max_tokens, rows * _longest_row(x, problem, max_tokens)), None)
-        program = make_program(dataclasses.replace(views, problem=resized, in_workspace=True), device)
+        program = make_program(dataclasses.replace(views, problem=resized), device)
         copies = sum(aligned(_resized_bytes(name, tensor, resized)) for name, tensor in staged.items())
         most = max(most, program.scratch_bytes + copies)
     return most

@@ -37,7 +37,6 @@ class Views:
     slot_count: int
     snapshot_range: tuple[int, int]  # the first live slot of the snapshots' pool, and its size
     key_major: bool  # a state's value axis is the contiguous one
-    in_workspace: bool = False  # the caller supplies the scratch memory
 
     def pointers(self, names: str) -> list[Pointer | None]:
         return [self.pointer[name] for name in names.split()]
@@ -79,7 +78,7 @@ def describe(x: Operands, problem: Problem) -> Views:
         pointer[name] = None if tensor is None else Pointer(index, tensor.dtype, alignment)
     key_major = is_stored_by_rows(x.target) == (problem.options.layout == "kv")
     snapshot_range = int(problem.options.snapshot_null_zero), 0 if x.snapshots is None else len(x.snapshots)
-    return Views(problem, pointer, strides, len(x.target), snapshot_range, key_major, x.workspace is not None)
+    return Views(problem, pointer, strides, len(x.target), snapshot_range, key_major)
 
 
 def _strides(name: str, tensor: Tensor, problem: Problem) -> Strides:
