@@ -1,6 +1,7 @@
 """Runs each test on every back end that this machine can drive."""
 
 import collections
+import gc
 import os
 import zlib
 
@@ -100,6 +101,15 @@ def _outside_the_sample(items):
 def clean_environment(monkeypatch):
     for name in ("BACKEND", "CHECK", "FUSE_CONV", "FUSE_NORM", "FUSE_SNAPSHOTS"):
         monkeypatch.delenv(f"FLASHDELTA_{name}", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def spare_the_card():
+    """Other test processes share its memory."""
+    yield
+    if HAS_CARD and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -148,7 +148,10 @@ def _like(model: Any, items: Iterable[Any]) -> Any:
 def _value(argument: Any) -> Any:
     if isinstance(argument, Strides):
         return argument.values
-    return _like(argument, map(_value, argument)) if isinstance(argument, tuple) else argument
+    if not isinstance(argument, tuple):
+        return argument
+    # Only the interpreter needs the names, and a compiled launcher reads a plain tuple several times faster.
+    return _like(argument if INTERPRETED else (), map(_value, argument))
 
 
 def _declare(argument: Any) -> Any:
