@@ -3,11 +3,9 @@
 import dataclasses
 import random
 
+from flashdelta.call import RULES  # noqa: F401
 from flashdelta.checking.cases import (  # noqa: F401
-    GATE_FORMS,
     LAYER,
-    RULES,
-    ModelledJournal,
     blank_like,
     fork,
     indices,

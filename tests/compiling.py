@@ -31,6 +31,14 @@ def operands_of(make, options):
     return received(functools.partial(getattr(fd, phase), **case))
 
 
+def views_of(phase, case, **options):
+    """A case's operands, with its results allocated, and the kernels' view of them. Nothing runs."""
+    from flashdelta.backends.triton.views import describe
+
+    x, problem = received(functools.partial(getattr(fd, phase), **case | options))
+    return x, describe(x, problem)
+
+
 def compile_case(arch, make, options, backend="triton", kernels=None):
     device = fd.Device.named(arch)
     return _compile(launches(*operands_of(make, options), backend, device), device, kernels)

@@ -6,13 +6,10 @@ from pathlib import Path
 
 from cases import LAYER, RULES
 from compiling import SPLIT, compile_case, compile_every_size, compiler
-from variants import BF16, prefill, step
-
-import flashdelta as fd
+from variants import BF16, UNFUSED, prefill, step
 
 FOLDER = Path(__file__).with_name("golden")
 _GATES = {"gdn": "softplus", "kda": "bounded", "gdn2": "softplus"}
-_UNFUSED = fd.Fusions(conv=False, norm=False, snapshots=False)
 
 
 def _calls():
@@ -25,7 +22,7 @@ def _calls():
         yield ("triton", f"{rule} layer-verify"), (compile_case, step, layer)
         yield ("sm90", f"{rule} prefill"), (compile_case, prefill, prompt, "sm90", ["fused_prefill"])
         yield ("sm90", f"{rule} layer-verify"), (compile_case, step, layer, "sm90", ["fused_step"])
-    unfused = LAYER | {"form": "table", "fusions": _UNFUSED, "state_dtype": BF16, "seeded": True}
+    unfused = LAYER | {"form": "table", "fusions": UNFUSED, "state_dtype": BF16, "seeded": True}
     yield ("triton", "gdn unfused verify"), (compile_case, step, unfused)
     yield ("triton", "long prefill"), (compile_every_size, prefill, {}, ["window"])
 

@@ -13,7 +13,6 @@ from flashdelta.checking.compare import (  # noqa: F401
     FP32_TOLERANCE,
     HALF_TOLERANCE,
     REPEATED_KEY_TOLERANCE,
-    TF32_TOLERANCE,
     assert_close,
     same_bits,
     same_storage,
@@ -21,6 +20,8 @@ from flashdelta.checking.compare import (  # noqa: F401
 from flashdelta.checking.kernel import Backend  # noqa: F401
 from flashdelta.checking.kernel import Kernel as CheckedKernel
 from flashdelta.checking.oracle import buffers
+
+TF32_TOLERANCE = 3e-3
 
 
 class Kernel(CheckedKernel):

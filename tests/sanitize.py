@@ -27,7 +27,7 @@ from unittest import mock
 import emulator
 import torch
 from cases import LAYER, RULES, make_case, short_id
-from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, prefill, step
+from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, UNFUSED, prefill, step
 
 import flashdelta as fd
 from flashdelta.backends.triton import prefill as triton_prefill
@@ -35,7 +35,6 @@ from flashdelta.checking.cases import with_wide_indices
 from flashdelta.checking.hostile import check_hostile
 from flashdelta.checking.kernel import Backend, HostedKernel
 
-UNFUSED = fd.Fusions(conv=False, norm=False, snapshots=False)
 ODD = {"dims": (60, 100), "heads": (2, 4)}  # every tile has masked lanes
 
 
@@ -69,11 +68,6 @@ def unfused(**options):
     return phase, case | {"fusions": UNFUSED}
 
 
-def dithered(**options):
-    phase, case = step(state_dtype=BF16, **options)
-    return phase, case | {"state": replace(case["state"], rounding_seed=torch.tensor(1))}
-
-
 def windowed(**options):
     """`run` lowers the limit on scratch until it takes several windows."""
     return prefill(**options)
@@ -89,7 +83,7 @@ def calls():
         yield Call(backend, wide, {"form": "replay", "rule": "kda", **LAYER})
         yield Call(backend, wide, {"form": "side", "rule": "gdn2", **LAYER})
         yield Call(backend, unfused, {"form": "table", **LAYER})
-        yield Call(backend, dithered, {"form": "table"})
+        yield Call(backend, step, {"form": "table", "state_dtype": BF16, "seeded": True})
     yield Call("triton", windowed, {"rule": "kda", "tokens": 150, "rows": 2})
     yield Call("triton", prefill, {"rule": "gdn2", "tokens": 1100, "dims": (60, 100), "heads": (1, 1)})
     yield Call("triton", routed, {"rule": "gdn", "dtype": FP32, "layout": "kv", **ODD})
@@ -112,7 +106,7 @@ def run(call, device, check):
     phase, case = call.make(**call.options)
     kernel = HostedKernel(Backend(call.backend, device), phase)
     # Stochastic rounding errs by up to a whole unit in the last place, where the limits allow for half.
-    tolerance = kernel.tolerance(case) + (torch.finfo(BF16).eps / 2 if call.make is dithered else 0)
+    tolerance = kernel.tolerance(case) + (torch.finfo(BF16).eps / 2 if call.options.get("seeded") else 0)
     limit = 2**18 if call.make is windowed else triton_prefill.PREPARED_LIMIT
     with mock.patch.object(triton_prefill, "PREPARED_LIMIT", limit):
         check(kernel, case, tolerance=tolerance)

@@ -67,10 +67,11 @@ def test_the_fourth_argument_receives_the_output():
     assert_matches(got, fd.reference(**x, state=states, scale=0.7))
 
 
-def test_the_output_may_replace_the_values():
+@pytest.mark.parametrize("is_view", [False, True])
+def test_the_output_may_replace_the_values(is_view):
     x, _ = draw()
-    expected, _ = opt_vk(**x)
-    assert opt_vk(**x, o=x["v"])[0] is x["v"]
+    expected, o = opt_vk(**x)[0], x["v"][:] if is_view else x["v"]
+    assert opt_vk(**x, o=o)[0] is o
     assert same_bits(x["v"], expected)
 
 

@@ -129,6 +129,8 @@ def test_the_environment_turns_check_mode_on(phase, monkeypatch):
     getattr(fd, phase)(**case)
     monkeypatch.setenv("FLASHDELTA_CHECK", "1")
     assert_refused(phase, case, ValueError, r"^slots\[1\] is 4")
+    monkeypatch.setenv("FLASHDELTA_CHECK", "true")
+    assert_refused(phase, case, ValueError, "^FLASHDELTA_CHECK must be 0 or 1")
 
 
 def test_check_mode_accepts_null_rows_shared_reads_and_padding(kernel):
@@ -175,8 +177,9 @@ def test_a_new_pool_is_zeros_in_its_layout(layout, matrix):
     assert same_bits(pool.tensor, torch.zeros(3, HV, *matrix))
 
 
-def test_out_may_not_be_an_input_even_after_a_call_like_it(phase):
-    case = make_case(lengths=[3])
+@pytest.mark.parametrize("name", ["q", "k", "v", "g", "beta", "w"])
+def test_out_may_not_be_an_input_even_after_a_call_like_it(phase, name):
+    case = make_case("gdn2", lengths=[3], heads=(2, 2), dims=(8, 8), dtype=torch.float32)
     getattr(fd, phase)(**case, out=torch.empty_like(case["v"]))
-    with pytest.raises(ValueError, match=r"^out must not share memory with v"):
-        getattr(fd, phase)(**case, out=case["v"])
+    with pytest.raises(ValueError, match=f"^out must not share memory with {name}$"):
+        getattr(fd, phase)(**case, out=case[name])

@@ -275,6 +275,11 @@ def test_bad_checkpoints_are_named(changes, error, message):
         (lambda: pool(history=(10, C)), ValueError, "^history must be"),
         (lambda: fd.Journal(zeros(10, HV, V, K), rule="gdn"), TypeError, "^pool must be a flashdelta.StatePool"),
         (lambda: fd.Journal(pool(rolling=True), rule="gdn"), ValueError, "^pool must not have a rolling history"),
+        *(
+            (lambda shape=shape: fd.Journal(pool(history=shape), rule="gdn"), ValueError, "^pool.history must have")
+            for shape in ((10, 8, 3), (10, C + 1, 3), (10, C + 2 * K, 3), (10, C, 4), (10, C, 0))
+        ),
+        (lambda: fd.GatedNorm(zeros(V), zeros(V), eps=0), ValueError, "^eps must be"),
         (lambda: fd.Journal(pool(), rule="mamba"), ValueError, "^rule must be"),
         (lambda: fd.Journal(pool(), rule="gdn", capacity=0), ValueError, "^capacity must be from 1 to 64"),
         (lambda: fd.Journal(pool(), rule="gdn", capacity=65), ValueError, "^capacity must be from 1 to 64"),
@@ -283,6 +288,12 @@ def test_bad_checkpoints_are_named(changes, error, message):
 def test_a_bad_field_is_named_when_its_object_is_built(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_the_pool_itself_is_no_side_buffer():
+    case = layer()
+    snapshots = fd.Snapshots(case["state"].tensor)
+    assert_refused("verify", case, ValueError, "^snapshots.states must have shape", snapshots=snapshots)
 
 
 @pytest.mark.parametrize("part", ["CONV", "NORM", "SNAPSHOTS"])

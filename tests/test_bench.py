@@ -10,15 +10,16 @@ import pytest
 import torch
 
 import flashdelta as fd
-from flashdelta.bench import check, contenders, inputs, report, worker
+from flashdelta.bench import check, contenders, inputs, report
 from flashdelta.bench.cases import RULES, Case
 from flashdelta.bench.contenders import Contender, flashdelta, fusion_arms
 from flashdelta.bench.inputs import Inputs
-from flashdelta.bench.measure import Settings, measure, sweep_calls
+from flashdelta.bench.measure import Settings, measure, measure_in, sweep_calls
 from flashdelta.bench.presets import PRESETS
 from flashdelta.bench.results import VERSION, Results, ResultsError, Row
 from flashdelta.bench.rivals import installed_rivals
 from flashdelta.bench.timer import MIN_PAIRED_ROUNDS, Timing, interleave, median, wins_and_losses
+from flashdelta.bench.worker import Worker, WorkerError
 
 CPU = torch.device("cpu")
 OURS = flashdelta()
@@ -238,15 +239,15 @@ def spoil_the_device(x):
 
 
 def test_a_crash_a_spoiled_device_or_a_hang_does_not_end_the_run():
-    child = worker.Worker(CPU, timeout=300)
-    run = functools.partial(child.measure, PREFILL, settings=Settings(CPU, seconds=0))
+    child = Worker(CPU, timeout=300)
+    run = functools.partial(measure_in, child, PREFILL, settings=Settings(CPU, seconds=0))
     try:
         (crashed,) = run([Contender("rival", crash)])
         assert (crashed.status, crashed.note) == ("failed", "the measuring process ended with status 3")
         rows = run([Contender("rival", spoil_the_device), OURS])
         assert [(row.status, row.note) for row in rows] == [("failed", "RuntimeError: illegal access"), ("ok", "")]
         child.timeout = 0.1
-        with pytest.raises(worker.WorkerError, match="no result"):
+        with pytest.raises(WorkerError, match="no result"):
             child.call(signal.pause)
     finally:
         child.close()

@@ -171,6 +171,8 @@ def test_every_other_card_has_its_settings_checked():
     for arch in CARDS:
         calls = {name.split()[0] for name in names if arch in name.partition("(")[2].rstrip(")").split()}
         assert calls == {name.split()[0] for name in names}
+    # Ampere gives this only to a journal or a tree with a convolution.
+    assert any(name.startswith("kda/layer-verify/d128/bfloat16/vk 16/4/1") and "sm_80" in name for name in names)
 
 
 @pytest.mark.sweep

@@ -155,6 +155,13 @@ def test_the_launcher_updates_its_states_in_place_by_default_and_fills_out():
 
 
 @pytest.mark.usefixtures("registered")
+def test_an_out_that_is_an_input_falls_through():
+    keywords, _ = layer_call("fused_recurrent_kda")
+    with torch.no_grad():
+        assert find("fused_recurrent_kda_fwd")(**keywords, out=keywords["v"]) == FELL_THROUGH
+
+
+@pytest.mark.usefixtures("registered")
 def test_the_environment_switches_it_off(monkeypatch):
     monkeypatch.setenv("FLA_FLASHDELTA", "0")
     with torch.no_grad():

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 from cases import LAYER, RULES, fork, indices, make_case, slot_table, with_side_buffer
+from compiling import views_of
 from harness import assert_same_bits, assert_same_buffers
-from programs import views_of
+from variants import UNFUSED
 
 import flashdelta as fd
 from flashdelta.plans import load_backend
@@ -14,7 +15,6 @@ from flashdelta.plans import load_backend
 pytestmark = pytest.mark.sampled
 
 PARTS = ("conv", "norm", "snapshots")
-UNFUSED = fd.Fusions(conv=False, norm=False, snapshots=False)
 TABLE = {"lengths": [3, 0, 1, 2], "slots": slot_table(4, 3), "pool_slots": 13, "accepted": [2, 1, 3, 0]}
 TREES = [[-1, 0, 0], [-1, 0, 1], [-1, 0, 1], [-1, 0, 1]]
 

@@ -13,7 +13,7 @@ from harness import Backend, Kernel
 import flashdelta as fd
 from flashdelta import plans
 from flashdelta.checking.suite import check_repeats
-from flashdelta.tiling.rule import Extras, ruled_setting
+from flashdelta.tiling.rule import EVERY_EXTRAS, ruled_setting
 from flashdelta.tiling.setting import KERNELS, Use
 from flashdelta.tiling.table import forcing, shipped_entries
 
@@ -21,7 +21,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sweep]
 
 CARD = fd.Device.of("cuda") if torch.cuda.is_available() else fd.Device.named("sm_90")
 PREFILL_SHAPES = [(64, 64, "bfloat16"), (128, 128, "bfloat16"), (256, 256, "bfloat16"), (128, 128, "float32")]
-EXTRAS = list(itertools.starmap(Extras, itertools.product((False, True), repeat=3)))
 
 
 def shipped_settings():
@@ -29,7 +28,7 @@ def shipped_settings():
     steps = itertools.product(RULES, KERNELS[2:], (128, 256), ("vk", "kv"))
     uses += [Use(rule, kernel, size, size, layout=layout) for rule, kernel, size, layout in steps]
     works = [2**power for power in range(17)]
-    pairs = {(use, ruled_setting(use, work, CARD, extras)) for use in uses for work in works for extras in EXTRAS}
+    pairs = {(use, ruled_setting(use, work, CARD, extras)) for use in uses for work in works for extras in EVERY_EXTRAS}
     # The rule's prepare runs with the rule's scan.
     pairs = {(use, setting) for use, setting in pairs if use.kernel != "prepare" or use in shipped_entries(CARD)}
     return sorted(pairs | {(use, s) for use, settings in shipped_entries(CARD).items() for s in settings})

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from cases import make_case
+from compiling import views_of
 from harness import assert_close
-from programs import views_of
 
 import flashdelta as fd
 

@@ -16,7 +16,7 @@ from flashdelta.backends.triton.views import describe
 from flashdelta.cli import main
 from flashdelta.device import CARDS
 from flashdelta.tiling import table
-from flashdelta.tiling.rule import Extras, chain_setting, ruled_setting
+from flashdelta.tiling.rule import EVERY_EXTRAS, Extras, chain_setting, ruled_setting
 from flashdelta.tiling.setting import KERNELS, Setting, Use, allowed_settings, family
 from flashdelta.tiling.table import TableError, save, setting_in_force, user_path
 
@@ -72,8 +72,7 @@ def test_cards_outside_the_list_join_a_family():
 def test_the_rule_picks_only_allowed_settings(arch):
     card = fd.Device.named(arch)
     for use in USES:
-        extras = itertools.starmap(Extras, itertools.product((False, True), repeat=3))
-        picked = {ruled_setting(use, work, card, extra) for extra in extras for work in (0, 400, 10**5)}
+        picked = {ruled_setting(use, work, card, extra) for extra in EVERY_EXTRAS for work in (0, 400, 10**5)}
         assert picked <= set(allowed_settings(use, card)), use
 
 
@@ -185,13 +184,21 @@ def test_a_bad_table_names_its_file_and_the_cause(change, cause):
         scan_setting(1, rule="gdn")
 
 
-@pytest.mark.parametrize("content", [b"", b'{"format": "flashdelta til', b"\xff\xfe\xfd"])
+@pytest.mark.parametrize(
+    "content", [b"", b'{"format": "flashdelta til', b"\xff\xfe\xfd", b"[" * 10**5, b"1" * 5000], ids=len
+)
 def test_a_table_that_is_not_json(content, capsys):
     edit_table(dict.clear).write_bytes(content)
     assert main(["inspect", "--target", "sm_90", "--json"]) == 1
     out, err = capsys.readouterr()
     assert not out
     assert "sm_90.json: it is damaged: not JSON" in err
+
+
+def test_the_variable_must_name_a_folder(monkeypatch):
+    monkeypatch.setenv(table.TABLES_VARIABLE, str(edit_table(lambda _: None)))
+    with pytest.raises(TableError, match="must be a folder"):
+        scan_setting(1)
 
 
 def test_a_table_that_cannot_be_read():

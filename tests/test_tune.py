@@ -213,6 +213,13 @@ def test_the_command_adds_to_a_table_that_later_calls_use(made_up_card, capsys, 
     assert f"2 entries of {table.user_path(H100)}" in capsys.readouterr().out
 
 
+def test_another_card_s_entries_are_not_relabelled(made_up_card, capsys):
+    table.save(table.user_path(H100), H100, "H20", {Use("kda", "scan"): (Setting(32, 2, 1),) * 3})
+    assert main(["tune", "--rule", "gdn", "--kernel", "scan"]) == 0
+    assert "was tuned on H20" in capsys.readouterr().err
+    assert list(table.user_entries(H100)) == [Use("gdn", "scan")]
+
+
 def test_a_dry_run_reports_the_gap_and_writes_nothing(made_up_card, capsys):
     assert main(["tune", "--kernel", "scan", "--dry-run"]) == 0
     assert "at most 10.0% longer than the best" in capsys.readouterr().out

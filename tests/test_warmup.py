@@ -103,10 +103,12 @@ def test_journals_and_checkpoints_are_warmed_too(loaded):
 
 
 @pytest.mark.parametrize("rule", ["gdn", "gdn2"])
-def test_the_triton_workspace_stops_growing(loaded, rule):
-    case = make_case(rule, lengths=[2, 2], heads=(32, 32), dims=(128, 128))
+@pytest.mark.parametrize("layer", [{}, LAYER], ids=["core", "layer"])
+def test_the_triton_workspace_stops_growing_but_for_the_convolved_inputs(loaded, rule, layer):
+    case = make_case(rule, lengths=[2, 2], heads=(32, 32), dims=(128, 128), **layer)
     for tokens in (2**18, 2**21):
         size = fd.workspace_size(lambda: fd.prefill(**case, backend="triton"), max_tokens=tokens, max_rows=4)
+        size -= tokens * sum(case[name][0].nbytes for name in "qkv") if layer else 0
         assert 0.99 * triton_prefill.PREPARED_LIMIT < size < triton_prefill.PREPARED_LIMIT + 64e6
 
 

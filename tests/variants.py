@@ -12,6 +12,7 @@ import flashdelta as fd
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GATES = ("activated", "softplus", "softplus_no_bias", "bounded")
+UNFUSED = fd.Fusions(conv=False, norm=False, snapshots=False)
 FORMS = ("decode", "table", "rolling", "side", "deferred", "replay", "commit")
 
 

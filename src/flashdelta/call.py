@@ -3,18 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from torch import Tensor
 
-from .pool import Layout
+from .pool import Layout, matrix_shape
 
 Phase = Literal["prefill", "decode", "verify"]
 Rule = Literal["gdn", "kda", "gdn2"]
 
+RULES: tuple[Rule, ...] = get_args(Rule)
 MAX_HEAD_DIM = 256
 MAX_DRAFTS = 64
 L2_EPSILON = 1e-6
+
+
+def check_rule(rule: str) -> None:
+    if rule not in RULES:
+        raise ValueError(f"rule must be one of {', '.join(RULES)}; got {rule!r}")
 
 
 class Operands(NamedTuple):
@@ -129,6 +135,9 @@ class Problem:
     def any_state_is_stored(self) -> bool:
         """Whether a prefill must treat each chunk as if it were its row's last."""
         return self.options.batch_invariant or self.snapshots > 0
+
+    def state_shape(self, *leading: int) -> tuple[int, ...]:
+        return *leading, self.value_heads, *matrix_shape(self.options.layout, self.key_dim, self.value_dim)
 
     def longest_chunk(self, preferred: int) -> int:
         """A chunk length that ends at every checkpoint."""

@@ -1,11 +1,12 @@
 """The work around the recurrence that a call can take on, and the switches that keep it in the same launch."""
 
 import math
-import os
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from torch import Tensor
+
+from .environment import is_switched_on
 
 MAX_CONV_WIDTH = 4
 
@@ -44,8 +45,8 @@ class GatedNorm:
     def __post_init__(self) -> None:
         if self.activation not in ("silu", "sigmoid"):
             raise ValueError(f"activation must be 'silu' or 'sigmoid', got {self.activation!r}")
-        if not 0 <= self.eps < math.inf:
-            raise ValueError(f"eps must be finite and not negative, got {self.eps}")
+        if not 0 < self.eps < math.inf:
+            raise ValueError(f"eps must be finite and positive, got {self.eps}")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -65,13 +66,7 @@ class Fusions:
 
     def is_on(self, part: str) -> bool:
         chosen: bool | None = getattr(self, part)
-        if chosen is not None:
-            return chosen
-        variable = f"FLASHDELTA_FUSE_{part.upper()}"
-        value = os.environ.get(variable) or "1"
-        if value not in ("0", "1"):
-            raise ValueError(f"{variable} must be 0 or 1, got {value!r}")
-        return value == "1"
+        return is_switched_on(f"FLASHDELTA_FUSE_{part.upper()}", default=True) if chosen is None else chosen
 
 
 DEFAULT_FUSIONS = Fusions()

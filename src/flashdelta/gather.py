@@ -7,7 +7,7 @@ from torch import Tensor
 from .call import Operands, Options, Phase, replace
 from .fusions import DEFAULT_FUSIONS, Fusions, GatedNorm, ShortConv
 from .gates import ACTIVATED, Gates
-from .journal import Journal
+from .journal import Journal, pool_of
 from .pool import Layout, StatePool
 from .snapshots import Checkpoints, Snapshots
 
@@ -69,7 +69,7 @@ def add_layer(
     x, options = call
     fusions = _switches(fusions)
     if conv is not None:
-        conv, pool = _expect("conv", conv, ShortConv), _pool_of(state)
+        conv, pool = _expect("conv", conv, ShortConv), pool_of(state)
         history, rolling = (None, False) if pool is None else (pool.history, pool.rolling)
         x = replace(x, conv_weight=_expect("conv.weight", conv.weight, Tensor), conv_bias=conv.bias, history=history)
         options = replace(options, rolling=rolling, fuse_conv=fusions.is_on("conv"))
@@ -85,7 +85,7 @@ def add_layer(
 def add_checkpoints(call: Call, state: object, checkpoints: Checkpoints) -> Call:
     x, options = call
     checkpoints = _expect("checkpoints", checkpoints, Checkpoints)
-    pool = _pool_of(state) if checkpoints.pool is None else checkpoints.pool
+    pool = pool_of(state) if checkpoints.pool is None else checkpoints.pool
     if pool is None:
         raise ValueError("checkpoints need a pool: their own, or a StatePool as state")
     if pool.layout != options.layout:
@@ -123,10 +123,6 @@ def add_snapshots(call: Call, snapshots: Snapshots | None, fusions: Fusions | No
 
 def _switches(fusions: Fusions | None) -> Fusions:
     return DEFAULT_FUSIONS if fusions is None else _expect("fusions", fusions, Fusions)
-
-
-def _pool_of(state: object) -> StatePool | None:
-    return state.pool if isinstance(state, Journal) else state if isinstance(state, StatePool) else None
 
 
 def _expect(name: str, value: object, kind: type[_T]) -> _T:

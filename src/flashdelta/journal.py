@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .call import MAX_DRAFTS, Rule
-from .fusions import ShortConv
+from .call import MAX_DRAFTS, Rule, check_rule
+from .fusions import MAX_CONV_WIDTH, ShortConv
 from .pool import StatePool
 
 
@@ -29,8 +29,9 @@ class Journal:
             raise TypeError(f"pool must be a flashdelta.StatePool, got {type(pool).__name__}")
         if pool.rolling:
             raise ValueError("pool must not have a rolling history: a journal keeps the drafts' inputs itself")
-        if rule not in ("gdn", "kda", "gdn2"):
-            raise ValueError(f"rule must be 'gdn', 'kda' or 'gdn2', got {rule!r}")
+        if pool.history is not None:
+            _check_history(pool, pool.history)
+        check_rule(rule)
         if not isinstance(capacity, int) or not 1 <= capacity <= MAX_DRAFTS:
             raise ValueError(f"capacity must be from 1 to {MAX_DRAFTS}, got {capacity!r}")
         slots, heads = pool.tensor.shape[:2]
@@ -82,5 +83,21 @@ def journal_over(pool: StatePool, rule: Rule, records: Tensor, marks: Tensor, in
     return journal
 
 
+def pool_of(state: object) -> StatePool | None:
+    """The pool behind a call's `state`."""
+    return state.pool if isinstance(state, Journal) else state if isinstance(state, StatePool) else None
+
+
 def decay_width(rule: Rule, key_dim: int) -> int:
     return 4 if rule == "gdn" else key_dim  # 4 keeps records 16-byte aligned
+
+
+def _check_history(pool: StatePool, history: Tensor) -> None:
+    """A commit has no convolution of its own, and works its shape out from this."""
+    heads, (channels, entries) = pool.tensor.size(1), history.shape[1:]
+    key_heads, spare = divmod(channels - heads * pool.value_dim, 2 * pool.key_dim)
+    if spare or key_heads < 1 or heads % key_heads or not 1 <= entries < MAX_CONV_WIDTH:
+        raise ValueError(
+            f"pool.history must have shape [slots, 2 H K + HV V, W - 1] for a journal, with W from 2 to "
+            f"{MAX_CONV_WIDTH}; got {list(history.shape)}"
+        )

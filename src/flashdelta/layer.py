@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import api
-from .call import MAX_HEAD_DIM, Rule
+from .call import MAX_HEAD_DIM, Rule, check_rule
 from .fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from .gates import Gates
 from .journal import Journal
@@ -31,7 +31,7 @@ class GatedDeltaLayer(nn.Module):
         value_heads: A multiple of `key_heads`, and by default the same.
         lower_bound: As in `Gates`.
         allow_neg_eigval: As in `Gates`.
-        dtype: Of the weights. `A_log` and `dt_bias` are fp32.
+        dtype: Of the weights. `A_log` and `dt_bias` are created in fp32.
     """
 
     def __init__(
@@ -165,8 +165,7 @@ class GatedDeltaLayer(nn.Module):
         return self.out_proj(out.flatten(-2))
 
     def _check_settings(self) -> None:
-        if self.rule not in ("gdn", "kda", "gdn2"):
-            raise ValueError(f"rule must be 'gdn', 'kda' or 'gdn2', got {self.rule!r}")
+        check_rule(self.rule)
         for name in ("hidden_size", "key_heads", "value_heads"):
             if not isinstance(size := getattr(self, name), int) or size < 1:
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
@@ -176,8 +175,8 @@ class GatedDeltaLayer(nn.Module):
         for name, (least, most) in limits.items():
             if not isinstance(size := getattr(self, name), int) or not least <= size <= most:
                 raise ValueError(f"{name} must be from {least} to {most}, got {size!r}")
-        if not 0 <= self.norm_eps < math.inf:
-            raise ValueError(f"norm_eps must be finite and not negative, got {self.norm_eps}")
+        if not 0 < self.norm_eps < math.inf:
+            raise ValueError(f"norm_eps must be finite and positive, got {self.norm_eps}")
         Gates(lower_bound=self.lower_bound)  # refuses a bad bound
 
 

@@ -90,7 +90,7 @@ def _commit_and_prefill(x: Operands, options: Options, backend: str, check: bool
     x = replace(x, history=None if x.conv_weight is None else x.history, rounding_seed=None)
     x = replace(x, records=None, marks=None, journal_inputs=None)
     options = replace(options, commit_rule="")
-    problem = describe(x, options)
+    problem = describe(x, options, backend)
     check_journal_serves(journal.records, journal.inputs, problem)
     x, launch = plan(x, options, backend, check)
     _commit(journal, slots_in_use(x, problem), None, backend, False)

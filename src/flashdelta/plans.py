@@ -16,8 +16,9 @@ from .audit import audit
 from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
 from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
-from .pool import is_stored_by_rows
-from .validate import check_no_gradients, check_out_is_apart, check_tensors, state_shape, validate
+from .environment import is_switched_on
+from .pool import memory_layout
+from .validate import check_no_gradients, check_out_is_apart, check_tensors, validate
 
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
 _MAX_PLANS = 4096
@@ -66,7 +67,7 @@ def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Oper
         return x, _zero_results
     if known is None:
         known = _build(signature, x, problem, backend)
-    if check or (_CHECK in _environment and os.environ[CHECK_VARIABLE] == "1"):
+    if check or (_CHECK in _environment and is_switched_on(CHECK_VARIABLE, default=False)):
         audit(x, problem)
     return x, known.run
 
@@ -91,9 +92,19 @@ def rehearsing(observe: Observer) -> Iterator[None]:
         _thread.rehearse = outer
 
 
-def describe(x: Operands, options: Options) -> Problem:
+@contextlib.contextmanager
+def planning_afresh() -> Iterator[None]:
+    """A plan keeps the device and the tiles that it was built for, so none crosses either end of this."""
+    _plans.clear()
+    try:
+        yield
+    finally:
+        _plans.clear()
+
+
+def describe(x: Operands, options: Options, backend: str = "auto") -> Problem:
     """`validate`, at no cost for a call like one that has run. This allocates and compiles nothing."""
-    known = _plans.get(_signature(x, options, "auto"))
+    known = _plans.get(_signature(x, options, backend))
     return validate(x, options) if known is None else known.problem
 
 
@@ -102,7 +113,7 @@ def allocate(x: Operands, problem: Problem) -> Operands:
     if x.out is None:
         x = replace(x, out=torch.empty_like(x.v, memory_format=torch.contiguous_format))
     if x.target is None:
-        x = replace(x, target=x.v.new_empty(state_shape(problem, problem.rows), dtype=torch.float32))
+        x = replace(x, target=x.v.new_empty(problem.state_shape(problem.rows), dtype=torch.float32))
     return x
 
 
@@ -152,7 +163,7 @@ def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
 
 
 def load_backend(name: str) -> ModuleType:
-    """Back ends load on first use, so importing flashdelta needs neither Triton nor a GPU."""
+    """The GPU back ends load on first use, so importing flashdelta needs neither Triton nor a GPU."""
     return importlib.import_module(f".backends.{name}", __package__)
 
 
@@ -166,7 +177,7 @@ def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
         key_dim=problem.key_dim,
         value_dim=problem.value_dim,
         group=problem.value_heads // problem.key_heads,
-        layout="kv" if is_stored_by_rows(x.target) == (problem.options.layout == "kv") else "vk",
+        layout=memory_layout(x.target, problem.options.layout),
         tree=x.parents is not None,
         backend=backend,
     )

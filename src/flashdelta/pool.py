@@ -36,6 +36,15 @@ def is_stored_by_rows(states: Tensor) -> bool:
     return states.stride(-1) == 1 or states.size(-1) == 1
 
 
+def memory_layout(states: Tensor, layout: Layout) -> Layout:
+    """The order of each matrix in memory, which is not that of its axes in a transposed view."""
+    return "kv" if is_stored_by_rows(states) == (layout == "kv") else "vk"
+
+
+def matrix_shape(layout: Layout, key_dim: int, value_dim: int) -> tuple[int, int]:
+    return (value_dim, key_dim) if layout == "vk" else (key_dim, value_dim)
+
+
 def with_own_storage(view: Tensor) -> Tensor:
     """The same memory, as a tensor that PyTorch does not relate to the other views of its buffer.
 
@@ -72,7 +81,8 @@ class StatePool:
         rolling: A `verify` over a slot table keeps all its drafts' inputs in the history of the row's first slot, as
             vLLM does. That needs `W - 2 + M` entries. Otherwise each snapshot's slot gets its own window.
         rounding_seed: One int64 on the pool's device. With it, `decode`, `verify` and `commit` round bf16 and fp16
-            states stochastically, so that slow decay is not lost. Each adds 1 to it.
+            states stochastically, so that slow decay is not lost. Each adds 1 to it. `prefill` rounds to nearest, so
+            give rows of one token to `decode`.
     """
 
     tensor: Tensor
@@ -120,8 +130,7 @@ class StatePool:
         rounding_seed: int | None = None,
     ) -> Self:
         """Allocate a pool of zero states for `heads` value heads."""
-        matrix = (value_dim, key_dim) if layout == "vk" else (key_dim, value_dim)
-        tensor = torch.zeros(slots, heads, *matrix, dtype=dtype, device=device)
+        tensor = torch.zeros(slots, heads, *matrix_shape(layout, key_dim, value_dim), dtype=dtype, device=device)
         seed = new_rounding_seed(rounding_seed, tensor.device)
         return cls(tensor, layout=layout, null_zero=null_zero, rounding_seed=seed)
 

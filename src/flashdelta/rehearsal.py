@@ -34,7 +34,8 @@ def warmup(calls: Callable[[], object]) -> None:
 def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: int) -> int:
     """The bytes of a `workspace` that serves the calls made by `calls()`, at any size up to these limits.
 
-    `calls` is as in `warmup`. Nothing is compiled.
+    `calls` is as in `warmup`, but give it at least two rows of two tokens, and the widest drafts: smaller examples hide
+    which views must be copied. Nothing is compiled.
 
     Args:
         max_tokens: The most tokens in one call, padding included.

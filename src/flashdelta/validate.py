@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .call import MAX_HEAD_DIM, Operands, Options, Problem, Rule
 from .pool import FLOAT_DTYPES, check_layout, check_matrices
-from .validate_serving import check_serving, conv_width, expect_shape, longest_row, snapshot_count, table_width
+from .shapes import expect_shape
+from .validate_serving import check_serving, conv_width, longest_row, snapshot_count, table_width
 
 _INDICES = (
     "cu_seqlens",
@@ -97,12 +98,6 @@ def validate(x: Operands, options: Options) -> Problem:
     return problem
 
 
-def state_shape(problem: Problem, slots: int) -> tuple[int, int, int, int]:
-    if problem.options.layout == "vk":
-        return slots, problem.value_heads, problem.value_dim, problem.key_dim
-    return slots, problem.value_heads, problem.key_dim, problem.value_dim
-
-
 def check_tensors(x: Operands) -> None:
     """Every operand is a tensor of a served dtype, on q's device."""
     for field, tensor in zip(x._fields, x, strict=True):
@@ -123,9 +118,10 @@ def check_tensors(x: Operands) -> None:
 
 def check_out_is_apart(x: Operands) -> None:
     """Kernels read inputs after other programs have written output. This catches the likely cases."""
-    for field, tensor in (("v", x.v), ("w", x.w), ("norm.gate", x.norm_gate)):
-        if tensor is not None and tensor.data_ptr() == x.out.data_ptr() and tensor.data_ptr():
-            raise ValueError(f"out must not share memory with {field}")
+    address = x.out.data_ptr()
+    for field in (*_REQUIRED, "w", "norm_gate") if address else ():
+        if (tensor := getattr(x, field)) is not None and tensor.data_ptr() == address:
+            raise ValueError(f"out must not share memory with {PUBLIC_NAMES.get(field, field)}")
 
 
 def check_no_gradients(x: Operands) -> None:
@@ -191,12 +187,12 @@ def _check_state(x: Operands, problem: Problem) -> None:
     if options.pooled:
         check_matrices("a state pool's tensor", x.target)
     elif x.target is not None:
-        expect_shape("target", x.target, state_shape(problem, problem.rows), "one state per sequence")
+        expect_shape("target", x.target, problem.state_shape(problem.rows), "one state per sequence")
     if x.source is None:
         return
     slots = len(x.source) if options.pooled else problem.rows
     meaning = f"[{'slots' if options.pooled else 'sequences'}, HV, {', '.join(options.layout.upper())}]"
-    expect_shape("state", x.source, state_shape(problem, slots), meaning)
+    expect_shape("state", x.source, problem.state_shape(slots), meaning)
     if options.pooled and x.slots is None:
         if options.null_zero:
             raise ValueError("slots must be given when the pool's slot 0 is null")

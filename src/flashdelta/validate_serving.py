@@ -1,18 +1,12 @@
 """Checks of what a call may add to the recurrence: convolution, norm, drafts, snapshots and journal."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from .call import MAX_DRAFTS, Operands, Options, Problem
 from .fusions import MAX_CONV_WIDTH
 from .journal import decay_width
 from .pool import check_matrices, is_stored_by_rows
-
-
-def expect_shape(name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
-    if tensor.shape != tuple(shape):
-        raise ValueError(f"{name} must have shape {list(shape)} ({meaning}), got {list(tensor.shape)}")
+from .shapes import expect_shape
 
 
 def conv_width(x: Operands) -> int:
@@ -35,7 +29,7 @@ def table_width(x: Operands, options: Options) -> int:
 def snapshot_count(x: Operands, options: Options) -> int:
     if x.snapshots is None:
         return 0
-    if options.phase == "prefill" or x.snapshots is x.target:
+    if options.phase == "prefill" or table_width(x, options):
         name, axes, sized = "checkpoints.slots", "N, M", x.snapshot_slots
     else:
         name, axes, sized = "snapshots.states", f"R, M, HV, {', '.join(options.layout.upper())}", x.snapshots
@@ -99,10 +93,7 @@ def check_journal_serves(records: Tensor, inputs: Tensor | None, problem: Proble
 
 def _check_snapshots(x: Operands, states: Tensor, problem: Problem) -> None:
     name = "checkpoints.pool" if problem.options.phase == "prefill" else "snapshots.states"
-    matrix = (
-        (problem.value_dim, problem.key_dim) if problem.options.layout == "vk" else (problem.key_dim, problem.value_dim)
-    )
-    expect_shape(name, states, [*states.shape[:-3], problem.value_heads, *matrix], "states like the call's own")
+    expect_shape(name, states, problem.state_shape(*states.shape[:-3]), "states like the call's own")
     check_matrices(name, states)
     if is_stored_by_rows(states) != (x.target is None or is_stored_by_rows(x.target)):
         raise ValueError(f"{name} must order each matrix in memory as the state does")

@@ -1,1 +1,1 @@
-"""Drop-ins for other libraries. Each translates their calls to `prefill` and `decode`, and is opt-in."""
+"""Drop-ins for other libraries. Each translates their calls to flashdelta's own, and is opt-in."""

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ..api import prefill
 from ..pool import StatePool
-from ..validate_serving import expect_shape
-from .checks import check_axes
+from ..shapes import check_axes, expect_shape
 
 __all__ = ["chunk_gated_delta_rule_opt_vk"]
 
@@ -81,6 +80,8 @@ def chunk_gated_delta_rule_opt_vk(
         write_slots = None if output_final_state else torch.full_like(initial_state_indices, -1)
     elif initial_state is not None and inplace_final_state and output_final_state:
         state = StatePool(initial_state)
+    # Our kernels still read v after the first outputs are written. A traced call has no addresses to compare.
+    overwrites_v = o is v or (o is not None and not torch.compiler.is_compiling() and o.data_ptr() == v.data_ptr())
     out, final = prefill(
         *(q, k, v, g, beta),
         state=state,
@@ -89,10 +90,10 @@ def chunk_gated_delta_rule_opt_vk(
         cu_seqlens=offsets,
         scale=scale,
         l2norm=use_qk_l2norm_in_kernel,
-        out=None if o is v else o,  # our kernels still read v after the first outputs are written
+        out=None if overwrites_v else o,
     )
-    if o is v:
-        out = v.copy_(out)
+    if o is not None and overwrites_v:
+        out = o.copy_(out)
     if not output_final_state:
         return out, None
     return out, final if isinstance(state, StatePool) else final.to(state_dtype or torch.float32)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..api import Result, decode, prefill
 from ..gates import Gates
-from .checks import check_axes
+from ..shapes import check_axes
 
 __all__ = [
     "chunk_gated_delta_rule",

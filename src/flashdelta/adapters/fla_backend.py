@@ -22,7 +22,7 @@ from ..gates import Gates
 from ..gather import gather
 from ..plans import describe
 from ..pool import Layout, StatePool
-from ..validate import check_no_gradients
+from ..validate import check_no_gradients, check_out_is_apart
 from . import fla as drop_ins
 
 __all__ = ["register"]
@@ -107,6 +107,8 @@ class _Route:
             settings = _gates(given), _state(given), _layout(given), given["scale"], given["use_qk_l2norm_in_kernel"]
             x, options = gather(self._hook.phase, tensors, indices, *settings)
             problem = describe(x, options)
+            if x.out is not None:
+                check_out_is_apart(x)
             if torch.is_grad_enabled():
                 check_no_gradients(x)
         except (TypeError, ValueError, RuntimeError) as refusal:

@@ -5,10 +5,9 @@ from torch import Tensor
 
 from ..api import decode, verify
 from ..call import MAX_DRAFTS
-from ..pool import StatePool, check_matrices
+from ..pool import StatePool, check_matrices, is_stored_by_rows
+from ..shapes import check_axes, expect_shape
 from ..snapshots import Snapshots
-from ..validate_serving import expect_shape
-from .checks import check_axes
 
 __all__ = ["gated_delta_net"]
 
@@ -79,3 +78,5 @@ def _check_fp32_states(name: str, states: Tensor, axes: tuple[str, ...], shape: 
     if states.dtype != torch.float32:
         raise TypeError(f"{name} must have dtype torch.float32, got {states.dtype}")
     check_matrices(name, states)
+    if not is_stored_by_rows(states):
+        raise ValueError(f"{name} must be dense along its last axis, got strides {list(states.stride())}")

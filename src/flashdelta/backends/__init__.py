@@ -1,1 +1,1 @@
-"""One package per back end. Each has `build(operands, problem, device)`, which returns a runner."""
+"""The back ends. torch has `build`, which returns a runner. triton and sm90 have `program`, which `gpu` runs."""

@@ -17,6 +17,7 @@ from .contenders import Call, Contender, Unsupported
 from .inputs import Inputs
 from .results import Row
 from .timer import MIN_PAIRED_ROUNDS, MIN_ROUNDS, Sweep, interleave, median, wins_and_losses
+from .worker import Worker, WorkerError
 
 _PREFILLS_PER_SWEEP = {"cuda": 5, "cpu": 1}
 
@@ -31,7 +32,7 @@ class Settings:
     stages: bool = False
 
 
-def blank_rows(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+def _blank_rows(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
     floor_us = settings.copy_rate and case.floor_bytes / settings.copy_rate
     return [Row(case.kind, case.rule, case.name, contender.name, contender.ours, floor_us) for contender in contenders]
 
@@ -39,7 +40,7 @@ def blank_rows(case: Case, contenders: Sequence[Contender], settings: Settings) 
 @torch.inference_mode()
 def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
     """One row per contender."""
-    rows, is_timed = blank_rows(case, contenders, settings), settings.seconds > 0 and case.kind != "accuracy"
+    rows, is_timed = _blank_rows(case, contenders, settings), settings.seconds > 0 and case.kind != "accuracy"
     with _recording_failure(*rows):
         x = Inputs.draw(case, settings.device, rotate=is_timed)
         check = StepCheck(x) if case.is_step else PrefillCheck(x)
@@ -56,6 +57,22 @@ def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> 
                     passed.append((row, contender, sweep))
         _time(passed, settings)
     return rows
+
+
+def measure_in(worker: Worker, case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+    """As `measure`, but a contender that spoils the device does not take the others with it."""
+    try:
+        rows = worker.call(measure, case, contenders, settings)
+    except WorkerError as error:
+        rows = _blank_rows(case, contenders, settings)
+        for row in rows:
+            row.status, row.note = "failed", str(error)
+        return rows
+    first = next((index for index, row in enumerate(rows) if row.status == "failed"), None)
+    if worker.is_running or first is None or len(rows) == 1:
+        return rows
+    others = measure_in(worker, case, [*contenders[:first], *contenders[first + 1 :]], settings)
+    return [*others[:first], rows[first], *others[first:]]
 
 
 def sweep_calls(x: Inputs, call: Call) -> Sequence[Call]:

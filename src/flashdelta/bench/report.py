@@ -2,21 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from .cases import RULES, TIMED_KINDS, Kind
 from .results import Results, Row, best_rival, first_of_ours
+from .table import Table
 
 _MAX_KERNEL_NAME = 60
-
-
-class Table(NamedTuple):
-    """The first `labels` columns hold text, and the rest figures."""
-
-    title: str
-    header: list[str]
-    lines: list[list[str]]
-    labels: int = 1
 
 
 def tables(results: Results) -> list[Table]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
 
 from ..call import Rule
+from ..files import write_atomically
 from .cases import Kind
 
 FORMAT = "flashdelta-bench"
@@ -85,11 +86,8 @@ class Results:
         return cases
 
     def save(self, path: Path) -> None:
-        """Replace the file in one step, so that a run killed at any moment leaves a whole one."""
         document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
-        partial.replace(path)
+        write_atomically(path, f"{json.dumps(document, indent=1, allow_nan=False)}\n".encode())
 
     @classmethod
     def load(cls, paths: Sequence[Path]) -> Self:

@@ -1,21 +1,18 @@
-"""Measures in a process that can be replaced: after one illegal access, every later CUDA call of a process fails."""
+"""Processes that can be replaced: after one illegal access, every later CUDA call of a process fails."""
 
 import contextlib
 import multiprocessing
+import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import TypeVar
 
 import torch
 
-from .cases import Case
-from .contenders import Contender
-from .measure import Settings, blank_rows, measure
-from .results import Row
-
 _T = TypeVar("_T")
+_MOST_JOBS = 16  # each holds a copy of torch
 
 
 class WorkerError(Exception):
@@ -45,20 +42,9 @@ class Worker:
             if not is_usable:
                 self.close()
 
-    def measure(self, case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
-        """As `measure`, but a contender that spoils the device does not take the others with it."""
-        try:
-            rows = self.call(measure, case, contenders, settings)
-        except WorkerError as error:
-            rows = blank_rows(case, contenders, settings)
-            for row in rows:
-                row.status, row.note = "failed", str(error)
-            return rows
-        first = next((index for index, row in enumerate(rows) if row.status == "failed"), None)
-        if self._child is not None or first is None or len(rows) == 1:
-            return rows
-        others = self.measure(case, [*contenders[:first], *contenders[first + 1 :]], settings)
-        return [*others[:first], rows[first], *others[first:]]
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
 
     def interrupt(self) -> None:
         """From another thread: make the call in progress fail now."""
@@ -72,6 +58,11 @@ class Worker:
             connection.close()
             process.kill()
             process.join()
+
+
+def default_jobs() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_JOBS)
 
 
 def _start(device: torch.device) -> tuple[BaseProcess, Connection]:

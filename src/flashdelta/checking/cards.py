@@ -10,13 +10,13 @@ from unittest import mock
 
 import torch
 
-from .. import plans
-from ..call import Phase
+from ..call import RULES, Phase
 from ..device import Device
-from ..tiling.rule import chain_setting, chunk_length
+from ..plans import planning_afresh
+from ..tiling.rule import EVERY_EXTRAS, chain_setting, chunk_length, ruled_setting
 from ..tiling.setting import KERNELS, Setting, Use, allowed_settings
 from ..tiling.table import forcing, setting_in_force
-from .cases import LAYER, RULES, Case, slot_table
+from .cases import LAYER, Case, slot_table
 from .check import Check, NotApplicable
 from .kernel import Backend, Kernel
 from .suite import check_repeats, long_case, usual_case
@@ -36,8 +36,11 @@ def card_checks(archs: Iterable[str], device: str) -> Iterator[Check]:
     for uses, arch in itertools.product(_calls(), archs):
         card, first = Device.named(arch), uses[0]
         rest = (chunk_length(first, card), chain_setting(first.key_dim, card), card.is_amd) if first.is_prefill else ()
-        by_work = (tuple((use, setting_in_force(use, work, card)) for use in uses) for work in _WORKS)
-        for settings in dict.fromkeys(by_work):
+        in_force = (tuple((use, setting_in_force(use, work, card)) for use in uses) for work in _WORKS)
+        # What a tree, a journal or the lack of a convolution would be given, on the usual call.
+        loads = itertools.product(_WORKS, EVERY_EXTRAS)
+        ruled = (tuple((use, ruled_setting(use, work, card, extras)) for use in uses) for work, extras in loads)
+        for settings in dict.fromkeys((*in_force, *ruled)):
             sharing.setdefault((settings, *rest), []).append(arch)
     for (settings, *_), cards in sharing.items():
         use = settings[0][0]
@@ -76,7 +79,7 @@ def _standing_in(card: Device, settings: _Settings) -> Iterator[None]:
     """Calls plan for that card, and take these settings however small they are."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Device, "of", return_value=card))
-        stack.enter_context(mock.patch.dict(plans._plans, clear=True))
+        stack.enter_context(planning_afresh())
         for use, setting in settings:
             stack.enter_context(forcing(use, setting))
         yield

@@ -20,7 +20,6 @@ from ..snapshots import Checkpoints, Snapshots
 Case = dict[str, Any]
 Table = list[list[int]]
 
-RULES: tuple[Rule, ...] = ("gdn", "kda", "gdn2")
 TOKEN_INPUTS = ("q", "k", "v", "g", "beta", "w")
 # Everything that a call can fuse. Checks share this one choice where they can, as each other costs a compile.
 LAYER: dict[str, Any] = {"conv": 4, "norm": "silu", "gates": "softplus"}

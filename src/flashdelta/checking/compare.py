@@ -8,7 +8,6 @@ from torch import Tensor
 # Relative L2 errors against float64, before the rounding of the dtype that stores the result.
 DECODE_TOLERANCE = 1e-5
 FP32_TOLERANCE = 1e-4
-TF32_TOLERANCE = 3e-3
 HALF_TOLERANCE = 6e-3
 REPEATED_KEY_TOLERANCE = {"gdn": 1.5e-2, "kda": 4e-2, "gdn2": 4e-2}
 

@@ -7,12 +7,11 @@ from typing import Any, Self
 
 import torch
 
-from ..call import Phase
+from ..call import RULES, Phase
 from ..fusions import Fusions
 from ..pool import FLOAT_DTYPES
 from .cases import (
     GATE_FORMS,
-    RULES,
     Case,
     make_case,
     map_tokens,

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..call import Phase, Rule
-from .cases import LAYER, RULES, Case, fork, make_case, slot_table, with_checkpoints, with_side_buffer
+from ..call import RULES, Phase, Rule
+from .cases import LAYER, Case, fork, make_case, slot_table, with_checkpoints, with_side_buffer
 from .check import Check
 from .compare import REPEATED_KEY_TOLERANCE, require, same_bits, same_storage
 from .hostile import check_hostile

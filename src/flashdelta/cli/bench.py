@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ..bench import machine, report
 from ..bench.cases import DTYPES, FLAVOURS, FUSIONS, RULES, Case, Kind
 from ..bench.contenders import Contender, flashdelta, fusion_arms
-from ..bench.measure import Settings, measure
+from ..bench.measure import Settings, measure, measure_in
 from ..bench.presets import DEFAULT_PRESETS, PRESETS
 from ..bench.results import Results
 from ..bench.rivals import RIVALS, installed_rivals
@@ -197,7 +197,8 @@ def _measure_all(
         settings = Settings(device, args.seconds, rate, args.stages)
         results = Results(machine.device_name(device), rate and rate / 1e3, machine.versions())
         for case in _with_progress(cases):
-            results.rows += (worker.measure if on_gpu else measure)(case, contenders, settings)
+            task = case, contenders, settings
+            results.rows += measure_in(worker, *task) if on_gpu else measure(*task)
             if args.json:
                 results.save(args.json)
     return results

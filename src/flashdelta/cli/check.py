@@ -11,7 +11,8 @@ import textwrap
 import torch
 
 from ..bench.machine import versions
-from ..bench.report import Table
+from ..bench.table import Table
+from ..bench.worker import default_jobs
 from ..checking.cards import card_checks
 from ..checking.check import Check, Outcome
 from ..checking.kernel import Backend
@@ -19,10 +20,10 @@ from ..checking.runner import run_checks
 from ..checking.suite import own_checks
 from ..device import CARDS, Device
 from ..dispatch import BACKENDS, requested_backend
+from ..tiling.table import user_entries
 from .common import CommandError, add_device_argument, choose_backend, open_device, positive_int, print_table
-from .info import describe_device
+from .info import describe_device, tile_sources
 
-_MOST_JOBS = 16
 _BYTES_A_JOB = 2 << 30  # of the card's memory, its context included
 
 
@@ -45,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     device = open_device(args.device)
     checks = _chosen_checks(args, device)
+    if (card := Device.of(device)).is_gpu and card.triton:
+        user_entries(card)  # a bad table is one error here, not one in each check
     jobs, outcomes = args.jobs or _default_jobs(device), {}
     print(f"running {len(checks)} checks; those that compile take longer", file=sys.stderr)
     try:
@@ -83,9 +86,9 @@ def _default_backends(device: torch.device) -> list[str]:
 
 
 def _default_jobs(device: torch.device) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    room = torch.cuda.mem_get_info(device)[0] // _BYTES_A_JOB if device.type == "cuda" else cores
-    return max(1, min(cores, room, _MOST_JOBS))
+    if device.type != "cuda":
+        return default_jobs()
+    return max(1, min(default_jobs(), torch.cuda.mem_get_info(device)[0] // _BYTES_A_JOB))
 
 
 def _title(check: Check) -> str:
@@ -95,6 +98,8 @@ def _title(check: Check) -> str:
 def _print_report(device: torch.device, results: list[tuple[Check, Outcome]], total: int) -> None:
     variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(("FLASHDELTA_", "TRITON_"))]
     print(f"Device: {describe_device(device)}")
+    if (card := Device.of(device)).is_gpu and card.triton:
+        print(f"Triton tiles: {tile_sources(card)}")
     print(f"System: {platform.platform()}")
     print(f"Versions: {', '.join(f'{name} {version}' for name, version in versions().items())}")
     print(f"Environment: {' '.join(sorted(variables)) or 'no FLASHDELTA_ or TRITON_ variables'}")

@@ -10,7 +10,7 @@ import rich.table
 import torch
 from rich.console import Console
 
-from ..bench.report import Table
+from ..bench.table import Table
 from ..call import Phase
 from ..dispatch import Choice, select_backend
 

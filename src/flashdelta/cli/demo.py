@@ -11,7 +11,7 @@ from ..bench.cases import DTYPES, RULES, Case
 from ..bench.check import relative_error
 from ..bench.inputs import Inputs
 from ..bench.machine import device_name
-from ..bench.report import Table
+from ..bench.table import Table
 from ..bench.timer import time_alone
 from ..call import Rule
 from ..pool import StatePool

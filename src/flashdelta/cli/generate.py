@@ -9,7 +9,7 @@ import torch
 from ..adapters.transformers import patch, unpatch
 from ..bench.cases import DTYPES
 from ..bench.machine import device_name
-from ..bench.report import Table
+from ..bench.table import Table
 from .common import (
     CommandError,
     add_device_argument,

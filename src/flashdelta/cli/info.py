@@ -6,12 +6,12 @@ import torch
 
 from ..bench.cases import DTYPES
 from ..bench.machine import device_name, versions
-from ..bench.report import Table
+from ..bench.table import Table
 from ..call import Phase
 from ..device import Device
 from ..dispatch import BACKENDS, BackendError
 from ..tiling.setting import family
-from ..tiling.table import TableError, shipped_entries, user_entries, user_path
+from ..tiling.table import TableError, load, shipped_entries, user_entries, user_path
 from .common import add_device_argument, choose_backend, open_device, print_table, size_pair
 
 
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     device = open_device(args.device)
     print(f"Device: {describe_device(device)}")
     if (card := Device.of(device)).is_gpu and card.triton:
-        print(f"Triton tiles: {_tile_sources(card)}")
+        print(f"Triton tiles: {tile_sources(card)}")
     print_table(Table("Versions", ["package", "version"], [list(entry) for entry in versions().items()], 2))
     phases: tuple[Phase, ...] = ("prefill", "decode", "verify")
     lines = [line for phase in phases for line in _verdicts(phase, device, DTYPES[args.dtype], args.head_size)]
@@ -42,10 +42,12 @@ def describe_device(device: torch.device) -> str:
     return f"{device_name(device)} ({card.arch}, {card.multiprocessors} multiprocessors, {memory:.0f} GiB, {runtime})"
 
 
-def _tile_sources(card: Device) -> str:
+def tile_sources(card: Device) -> str:
     """In the order in which they are consulted. A bad table is what a bug report should show, so it is no error."""
     try:
-        tables = {str(user_path(card)): user_entries(card), "the shipped table": shipped_entries(card)}
+        path, own = user_path(card), user_entries(card)
+        title = f"{path} (tuned on {load(path, card).card})" if own else ""
+        tables = {title: own, "the shipped table": shipped_entries(card)}
     except TableError as error:
         return str(error)
     sources = [f"{len(entries)} entries of {name}" for name, entries in tables.items() if entries]

@@ -10,14 +10,14 @@ from collections import Counter
 from typing import Any
 
 from ..bench.cases import RULES
-from ..bench.report import Table
-from ..bench.worker import WorkerError
+from ..bench.table import Table
+from ..bench.worker import WorkerError, default_jobs
 from ..call import Rule
 from ..device import CARDS, Device
 from ..dispatch import select_backend
 from ..inspection.calls import CALLS, HEAD_SIZE, blank_call, launches, received
 from ..inspection.usage import Usage
-from ..inspection.workers import default_jobs, in_parallel
+from ..inspection.workers import in_parallel
 from ..pool import Layout
 from ..tiling.table import user_entries
 from .common import CommandError, positive_int, print_table, require_extra

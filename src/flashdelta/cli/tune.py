@@ -11,12 +11,12 @@ import torch
 
 from ..bench.cases import DTYPES, RULES
 from ..bench.machine import device_name
-from ..bench.report import Table
-from ..bench.worker import Worker, WorkerError
+from ..bench.table import Table
+from ..bench.worker import Worker, WorkerError, default_jobs
 from ..device import Device
-from ..inspection.workers import default_jobs, in_parallel
+from ..inspection.workers import in_parallel
 from ..tiling.setting import KERNELS, Setting, Use
-from ..tiling.table import save, user_entries, user_path
+from ..tiling.table import load, save, user_entries, user_path
 from ..tuning.candidates import candidates, compile_candidate
 from ..tuning.samples import sample_cases
 from ..tuning.sweep import Finding, sweep
@@ -54,6 +54,9 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("tuning needs a GPU, without TRITON_INTERPRET; `flashdelta inspect` needs none")
     choose_backend("prefill", device, DTYPES[args.dtype], args.head_size, backend="triton")
     path, entries = user_path(card), dict(user_entries(card))
+    if entries and not args.dry_run and (other := load(path, card).card) != device_name(device):
+        _tell(f"{path} was tuned on {other}, so none of its entries will be kept")
+        entries = {}
     if not args.dry_run:  # fail now, and not after the sweep
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()

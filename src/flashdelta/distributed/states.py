@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..pool import Layout, StatePool, check_layout
+from ..pool import Layout, StatePool, check_layout, matrix_shape
 from .tokens import Tokens
 
 
@@ -32,8 +32,7 @@ class States:
         self._slots = _listed("slots", slots, list(range(sequences)), (torch.int32, torch.int64))
         self._resumes = _listed("has_state", has_state, [True] * sequences, (torch.bool,))
         heads, values, keys = tokens.state_shape
-        matrix = (values, keys) if self._layout == "vk" else (keys, values)
-        self._shape = (sequences if pool is None else len(pool), heads, *matrix)
+        self._shape = (sequences if pool is None else len(pool), heads, *matrix_shape(self._layout, keys, values))
         self._check()
 
     def read(self, sequences: list[int]) -> tuple[Tensor, Tensor]:

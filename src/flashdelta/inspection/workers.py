@@ -13,7 +13,6 @@ from ..bench.worker import Worker, WorkerError
 
 _T = TypeVar("_T")
 _TIMEOUT = 900  # seconds for one task
-_MOST_JOBS = 16  # each holds a copy of torch
 
 
 class Compiler(Worker):
@@ -23,11 +22,6 @@ class Compiler(Worker):
     def call(self, function: Callable[..., _T], *arguments: object) -> _T:
         """The function's module must not import Triton as it loads."""
         return super().call(_isolated, function, arguments)
-
-
-def default_jobs() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_JOBS)
 
 
 def in_parallel(function: Callable[..., _T], tasks: Sequence[Sequence[Any]], jobs: int) -> Iterator[_T | WorkerError]:

@@ -4,6 +4,7 @@ Hopper's were measured on an H100. The others come from the compiler's reports a
 at head size 128 they do not spill on Ampere or CDNA.
 """
 
+import itertools
 from typing import NamedTuple
 
 from ..device import Device
@@ -19,6 +20,7 @@ class Extras(NamedTuple):
 
 
 _USUAL = Extras()
+EVERY_EXTRAS = tuple(map(Extras._make, itertools.product((False, True), repeat=len(Extras._fields))))
 
 
 class _Prefill(NamedTuple):

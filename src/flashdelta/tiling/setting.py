@@ -6,7 +6,7 @@ from ..call import Rule
 from ..device import Device
 from ..pool import Layout
 
-# A step is a "decode" if its rows have one token each. In a "layer" step one program takes a whole head.
+# A step is a "decode" if its rows have one token each and no journal. A "layer" step's programs take whole heads.
 Kernel = Literal["prepare", "scan", "decode", "verify", "layer-decode", "layer-verify"]
 KERNELS: tuple[Kernel, ...] = get_args(Kernel)
 Family = Literal["hopper", "ampere", "blackwell", "cdna", "rdna"]

@@ -8,14 +8,14 @@ import contextlib
 import functools
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from ..call import MAX_HEAD_DIM, Rule
+from ..call import MAX_HEAD_DIM, RULES
 from ..device import Device
+from ..files import write_atomically
 from ..pool import FLOAT_DTYPES, Layout
 from .rule import ruled_setting
 from .setting import KERNELS, Setting, Use, allowed_settings
@@ -25,7 +25,7 @@ SHIPPED = Path(__file__).with_name("tables")
 WORK_CLASSES = (1, 128, 512)  # the least work in each
 _FORMAT, _VERSION = "flashdelta tiles", 1
 _CHOICES: dict[str, Any] = {
-    "rule": get_args(Rule),
+    "rule": RULES,
     "kernel": KERNELS,
     "key_dim": range(1, MAX_HEAD_DIM + 1),
     "value_dim": range(1, MAX_HEAD_DIM + 1),
@@ -89,15 +89,11 @@ def shipped_entries(device: Device) -> Entries:
 
 
 def save(path: Path, device: Device, card: str, entries: Entries) -> None:
-    """Replace the file in one step, so that a process which starts meanwhile finds a whole table."""
     header = {"format": _FORMAT, "version": _VERSION, "arch": device.arch, "card": card, "triton": _triton_release()}
     lines = ",\n".join(f"    {json.dumps(_record(use, entries[use]))}" for use in sorted(entries))
     fields = "".join(f"  {json.dumps(name)}: {json.dumps(value)},\n" for name, value in header.items())
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(f'{{\n{fields}  "entries": [\n{lines}\n  ]\n}}\n')
-        draft.replace(path)
+    write_atomically(path, f'{{\n{fields}  "entries": [\n{lines}\n  ]\n}}\n'.encode())
     _entries.cache_clear()
 
 
@@ -106,7 +102,7 @@ def load(path: Path, device: Device) -> Table:
         return _parse(json.loads(path.read_bytes()), device)
     except OSError as error:
         cause = f"it cannot be read ({error.strerror})"
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+    except (ValueError, RecursionError) as error:
         cause = f"it is damaged: not JSON ({error})"
     except TableError as error:
         cause = str(error)
@@ -115,6 +111,8 @@ def load(path: Path, device: Device) -> Table:
 
 @functools.cache  # a process keeps the tiles that it has warmed up
 def _entries(path: Path, device: Device, *, any_triton: bool) -> Entries:
+    if path.parent.is_file():
+        raise TableError(f"{path.parent} must be a folder of tile tables, and is a file; see {TABLES_VARIABLE}")
     if not os.path.lexists(path):
         return {}
     table = load(path, device)

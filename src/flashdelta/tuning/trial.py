@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import plans
 from ..bench.cases import Case
 from ..bench.check import PrefillCheck, StepCheck
 from ..bench.contenders import Call
 from ..bench.measure import sweep_calls
 from ..bench.timer import Sweep
+from ..plans import planning_afresh
 from ..pool import Layout
 from ..tiling.setting import Setting, Use
 from ..tiling.table import WORK_CLASSES, forcing
@@ -100,10 +100,5 @@ _sample = functools.lru_cache(len(WORK_CLASSES))(_Sample)
 
 @contextlib.contextmanager
 def _running(use: Use, setting: Setting) -> Iterator[None]:
-    """A plan keeps the tiles that it was built with, so none may cross either end."""
-    plans._plans.clear()
-    try:
-        with forcing(use, setting):
-            yield
-    finally:
-        plans._plans.clear()
+    with planning_afresh(), forcing(use, setting):
+        yield

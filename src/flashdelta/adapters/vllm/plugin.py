@@ -2,8 +2,9 @@
 
 import functools
 import importlib
-import os
 from typing import Any
+
+from ...environment import is_switched_on
 
 SWITCH = "FLASHDELTA_VLLM"
 LOGGER = "vllm.flashdelta"  # vLLM prints only its own loggers' information
@@ -19,10 +20,7 @@ _REPLACEMENTS = {
 
 def register() -> None:
     """Take over the layers that are built from now on. Calling it again changes nothing."""
-    switch = os.environ.get(SWITCH) or "0"
-    if switch not in ("0", "1"):
-        raise ValueError(f"{SWITCH} must be 0 or 1, got {switch!r}")
-    if switch == "0":
+    if not is_switched_on(SWITCH, default=False):
         return
 
     import vllm

@@ -5,12 +5,13 @@ import functools
 import hashlib
 import logging
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
+
+from ...files import write_atomically
 
 SOURCES = Path(__file__).with_name("csrc")
 CACHE_VARIABLE = "FLASHDELTA_CACHE_DIR"
@@ -64,7 +65,8 @@ def cached_binary(source: str, macros: Macros) -> bytes:
     _log.info("compiling %s into %s", source, entry)
     binary = compile_source(source, macros).binary
     try:
-        _write_atomically(entry, _header(binary) + binary)
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(entry, _header(binary) + binary)
     except OSError as error:
         warnings.warn(f"flashdelta cannot cache its kernels ({error}); set {CACHE_VARIABLE}", stacklevel=1)
     return binary
@@ -78,15 +80,6 @@ def cache_directory() -> Path:
 
 def _header(binary: bytes) -> bytes:
     return _FORMAT + hashlib.sha256(binary).digest()
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    """Processes that race here each write a whole file of their own, and any of them may win."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
 
 
 @functools.cache

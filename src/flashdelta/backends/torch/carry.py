@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ...call import Operands, Problem
-from ...validate import state_shape
 from .rounding import dither
 from .rows import Rows
 from .stores import store, swap_layout
@@ -22,7 +21,7 @@ class Carry(NamedTuple):
     def load(cls, x: Operands, problem: Problem, rows: Rows, *, on_host: bool) -> Self:
         """New tensors. The states keep the caller's layout in memory."""
         if x.source is None:
-            states = x.v.new_zeros(state_shape(problem, len(rows.loads)), dtype=torch.float32)
+            states = x.v.new_zeros(problem.state_shape(len(rows.loads)), dtype=torch.float32)
         else:
             states = x.source[rows.read_slot].float().contiguous()
             if not (on_host and rows.loads.all()):

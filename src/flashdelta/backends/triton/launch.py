@@ -123,13 +123,14 @@ def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
         gdc_launch_dependents()
 
 
-def settle_cache_keys(*kernels: Any) -> list[str]:
+def settle_cache_keys(*kernels: Any) -> None:
     """Hash kernels in a fixed order.
 
     Triton's hash of a kernel depends on which of its helpers were hashed before. Left to the order of a program's
     calls, it would miss the disk cache in another process.
     """
-    return [] if INTERPRETED else [kernel.cache_key for kernel in kernels]
+    for kernel in () if INTERPRETED else kernels:
+        _ = kernel.cache_key
 
 
 class _Declared(NamedTuple):

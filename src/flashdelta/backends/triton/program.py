@@ -1,4 +1,4 @@
-"""The launches of one call, and the scratch memory that they share."""
+"""What a GPU back end makes of a call, and how that is loaded and run."""
 
 import contextlib
 import math

@@ -1,6 +1,6 @@
 """Turns offsets and slots into tables of work, on the device, and zeroes the output of every token that has none.
 
-The prefill kernels trust these tables, so only this kernel has to distrust the caller.
+The prefill kernels trust these tables.
 """
 
 from dataclasses import dataclass

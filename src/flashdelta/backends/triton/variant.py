@@ -1,4 +1,4 @@
-"""Everything that a kernel is specialised on, apart from dtypes and alignment."""
+"""The rule and the options that kernels are specialised on."""
 
 from dataclasses import dataclass
 from typing import Self

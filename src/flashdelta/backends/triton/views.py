@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...call import Operands, Problem
-from ...pool import is_stored_by_rows
+from ...pool import memory_layout
 from .launch import Pointer, Strides
 
 _VECTOR_BYTES = 16
@@ -76,7 +76,7 @@ def describe(x: Operands, problem: Problem) -> Views:
         strides[name] = _ABSENT if tensor is None else _strides(name, tensor, problem)
         alignment = 0 if tensor is None else strides[name].multiple * tensor.itemsize
         pointer[name] = None if tensor is None else Pointer(index, tensor.dtype, alignment)
-    key_major = is_stored_by_rows(x.target) == (problem.options.layout == "kv")
+    key_major = memory_layout(x.target, problem.options.layout) == "kv"
     snapshot_range = int(problem.options.snapshot_null_zero), 0 if x.snapshots is None else len(x.snapshots)
     return Views(problem, pointer, strides, len(x.target), snapshot_range, key_major)
 

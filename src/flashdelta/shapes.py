@@ -1,6 +1,13 @@
-"""Checks that name a drop-in's own arguments."""
+"""Checks of one tensor's shape."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
+
+
+def expect_shape(name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)} ({meaning}), got {list(tensor.shape)}")
 
 
 def check_axes(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
