@@ -24,8 +24,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
 from flashdelta import select_backend
 from flashdelta.adapters.transformers import patch, unpatch
-from flashdelta.bench.machine import device_name, versions
 from flashdelta.cli.generate import time_generation
+from flashdelta.tools.machine import device_name, versions
 
 GEOMETRY = {
     "vocab_size": 248320,

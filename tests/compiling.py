@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 import flashdelta as fd
-from flashdelta.inspection.calls import launches, received
-from flashdelta.inspection.workers import Compiler
 from flashdelta.tiling.table import TABLES_VARIABLE
+from flashdelta.tools.inspection.calls import launches, received
+from flashdelta.tools.inspection.parallel import Compiler
 
 SPLIT = 4096  # tokens enough to cut a row of two heads across any card
 
@@ -33,7 +33,7 @@ def operands_of(make, options):
 
 def views_of(phase, case, **options):
     """A case's operands, with its results allocated, and the kernels' view of them. Nothing runs."""
-    from flashdelta.backends.triton.views import describe
+    from flashdelta.backends.gpu.views import describe
 
     x, problem = received(functools.partial(getattr(fd, phase), **case | options))
     return x, describe(x, problem)
@@ -47,7 +47,7 @@ def compile_case(arch, make, options, backend="triton", kernels=None):
 def compile_every_size(arch, make, options, kernels=None):
     """All that warm-up would compile for the case."""
     from flashdelta.backends import triton
-    from flashdelta.backends.triton.sizes import load_every_size
+    from flashdelta.backends.gpu.sizes import load_every_size
 
     device, steps = fd.Device.named(arch), []
 
@@ -60,6 +60,6 @@ def compile_every_size(arch, make, options, kernels=None):
 
 
 def _compile(steps, device, kernels):
-    from flashdelta.inspection.compiler import compile_steps, kernel_name
+    from flashdelta.tools.inspection.compiler import compile_steps, kernel_name
 
     return compile_steps([step for step in steps if kernels is None or kernel_name(step) in kernels], device)

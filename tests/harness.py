@@ -8,7 +8,7 @@ from cases import make_case
 
 import flashdelta as fd
 from flashdelta.call import MAX_DRAFTS
-from flashdelta.checking.compare import (  # noqa: F401
+from flashdelta.tools.checking.compare import (  # noqa: F401
     DECODE_TOLERANCE,
     FP32_TOLERANCE,
     HALF_TOLERANCE,
@@ -17,9 +17,9 @@ from flashdelta.checking.compare import (  # noqa: F401
     same_bits,
     same_storage,
 )
-from flashdelta.checking.kernel import Backend  # noqa: F401
-from flashdelta.checking.kernel import Kernel as CheckedKernel
-from flashdelta.checking.oracle import buffers
+from flashdelta.tools.checking.kernel import Backend  # noqa: F401
+from flashdelta.tools.checking.kernel import Kernel as CheckedKernel
+from flashdelta.tools.checking.oracle import buffers
 
 TF32_TOLERANCE = 3e-3
 

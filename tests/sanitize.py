@@ -31,9 +31,9 @@ from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, UNFUSED, prefi
 
 import flashdelta as fd
 from flashdelta.backends.triton import prefill as triton_prefill
-from flashdelta.checking.cases import with_wide_indices
-from flashdelta.checking.hostile import check_hostile
-from flashdelta.checking.kernel import Backend, HostedKernel
+from flashdelta.tools.checking.cases import with_wide_indices
+from flashdelta.tools.checking.hostile import check_hostile
+from flashdelta.tools.checking.kernel import Backend, HostedKernel
 
 ODD = {"dims": (60, 100), "heads": (2, 4)}  # every tile has masked lanes
 

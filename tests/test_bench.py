@@ -10,16 +10,16 @@ import pytest
 import torch
 
 import flashdelta as fd
-from flashdelta.bench import check, contenders, inputs, report
-from flashdelta.bench.cases import RULES, Case
-from flashdelta.bench.contenders import Contender, flashdelta, fusion_arms
-from flashdelta.bench.inputs import Inputs
-from flashdelta.bench.measure import Settings, measure, measure_in, sweep_calls
-from flashdelta.bench.presets import PRESETS
-from flashdelta.bench.results import VERSION, Results, ResultsError, Row
-from flashdelta.bench.rivals import installed_rivals
-from flashdelta.bench.timer import MIN_PAIRED_ROUNDS, Timing, interleave, median, wins_and_losses
-from flashdelta.bench.worker import Worker, WorkerError
+from flashdelta.tools.bench import check, contenders, inputs, report
+from flashdelta.tools.bench.cases import RULES, Case
+from flashdelta.tools.bench.contenders import Contender, flashdelta, fusion_arms
+from flashdelta.tools.bench.inputs import Inputs
+from flashdelta.tools.bench.measure import Settings, measure, measure_in, sweep_calls
+from flashdelta.tools.bench.presets import PRESETS
+from flashdelta.tools.bench.results import VERSION, Results, ResultsError, Row
+from flashdelta.tools.bench.rivals import installed_rivals
+from flashdelta.tools.bench.timer import MIN_PAIRED_ROUNDS, Timing, interleave, median, wins_and_losses
+from flashdelta.tools.worker import Worker, WorkerError
 
 CPU = torch.device("cpu")
 OURS = flashdelta()

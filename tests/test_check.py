@@ -11,15 +11,15 @@ from cases import LAYER, pool_of, slot_table
 
 import flashdelta as fd
 from flashdelta import api
-from flashdelta.checking import cards, suite
-from flashdelta.checking.cases import with_wide_indices
-from flashdelta.checking.check import Check
-from flashdelta.checking.compare import require
-from flashdelta.checking.hostile import check_hostile
-from flashdelta.checking.kernel import Backend, HostedKernel
 from flashdelta.cli import check as command
 from flashdelta.cli import main
 from flashdelta.device import CARDS
+from flashdelta.tools.checking import cards, suite
+from flashdelta.tools.checking.cases import with_wide_indices
+from flashdelta.tools.checking.check import Check
+from flashdelta.tools.checking.compare import require
+from flashdelta.tools.checking.hostile import check_hostile
+from flashdelta.tools.checking.kernel import Backend, HostedKernel
 
 TORCH = Backend("torch", "cpu")
 CHECKS = {check.name: check for check in suite.own_checks(TORCH)}
@@ -177,7 +177,7 @@ def test_every_other_card_has_its_settings_checked():
 
 @pytest.mark.sweep
 def test_a_card_s_check_launches_that_card_s_setting(monkeypatch):
-    program = pytest.importorskip("flashdelta.backends.triton.program").Program
+    program = pytest.importorskip("flashdelta.backends.gpu.program").Program
     launches, load = [], program.load
     monkeypatch.setattr(program, "load", lambda self, device: launches.extend(self.steps) or load(self, device))
     monkeypatch.setattr(cards, "_REPEATS", 1)

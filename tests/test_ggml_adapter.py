@@ -122,6 +122,7 @@ def test_no_tokens_give_no_snapshots():
         ("g", lambda t: t.repeat(1, 1, 1, 2), ValueError),
         ("beta", lambda t: t.repeat(1, 1, 1, 16), ValueError),
         ("state", lambda t: t[:1], ValueError),
+        ("state", lambda t: t.mT.contiguous().mT, ValueError),
         ("state", lambda t: t.bfloat16(), TypeError),
         ("state", lambda _: None, TypeError),
         ("n_snap", lambda _: 0, ValueError),

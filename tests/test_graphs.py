@@ -12,7 +12,7 @@ from harness import Backend, Kernel, assert_same_bits, same_bits
 
 import flashdelta as fd
 from flashdelta import plans
-from flashdelta.checking.oracle import buffers
+from flashdelta.tools.checking.oracle import buffers
 
 pytestmark = pytest.mark.gpu
 

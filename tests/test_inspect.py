@@ -6,13 +6,13 @@ import os
 
 import pytest
 
-from flashdelta.bench.cases import RULES
-from flashdelta.bench.worker import WorkerError
 from flashdelta.cli import main
 from flashdelta.device import CARDS
-from flashdelta.inspection.calls import CALLS, blank_call, received
-from flashdelta.inspection.usage import read_amd, read_nvidia
-from flashdelta.inspection.workers import in_parallel
+from flashdelta.tools.bench.cases import RULES
+from flashdelta.tools.inspection.calls import CALLS, blank_call, received
+from flashdelta.tools.inspection.parallel import in_parallel
+from flashdelta.tools.inspection.usage import read_amd, read_nvidia
+from flashdelta.tools.worker import WorkerError
 
 
 def test_json_for_an_amd_card(capfd, monkeypatch):

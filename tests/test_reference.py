@@ -8,7 +8,7 @@ from cases import LAYER, make_case
 from harness import same_bits
 
 import flashdelta as fd
-from flashdelta.checking.oracle import Expectation
+from flashdelta.tools.checking.oracle import Expectation
 
 LOG_HALF = math.log(0.5)
 PLAIN = {"l2norm": False, "scale": 1.0, "layout": "kv"}

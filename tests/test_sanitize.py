@@ -7,13 +7,13 @@ import pytest
 
 import flashdelta as fd
 from flashdelta import plans
-from flashdelta.checking.cases import index_tensors
+from flashdelta.tools.checking.cases import index_tensors
 
 pytest.importorskip("triton")
 
 import sanitize
 
-from flashdelta.backends.triton.program import Program
+from flashdelta.backends.gpu.program import Program
 
 BACKENDS = Path(fd.__file__).parent / "backends"
 

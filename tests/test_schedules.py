@@ -13,8 +13,8 @@ from cases import indices, map_tokens, take_tokens
 from harness import DECODE_TOLERANCE, Backend, Kernel, assert_close
 
 import flashdelta as fd
-from flashdelta.checking.kernel import HostedKernel
-from flashdelta.checking.schedules import CARD_MODELS, check_schedule
+from flashdelta.tools.checking.kernel import HostedKernel
+from flashdelta.tools.checking.schedules import CARD_MODELS, check_schedule
 
 
 @pytest.mark.emulated

@@ -12,10 +12,10 @@ from harness import Backend, Kernel
 
 import flashdelta as fd
 from flashdelta import plans
-from flashdelta.checking.suite import check_repeats
 from flashdelta.tiling.rule import EVERY_EXTRAS, ruled_setting
 from flashdelta.tiling.setting import KERNELS, Use
 from flashdelta.tiling.table import forcing, shipped_entries
+from flashdelta.tools.checking.suite import check_repeats
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sweep]
 

@@ -11,8 +11,8 @@ from compiling import operands_of
 from variants import FP16, prefill, step
 
 import flashdelta as fd
+from flashdelta.backends.gpu.views import describe
 from flashdelta.backends.triton.tiles import prefill_tiles, step_tiles
-from flashdelta.backends.triton.views import describe
 from flashdelta.cli import main
 from flashdelta.device import CARDS
 from flashdelta.tiling import table

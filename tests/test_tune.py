@@ -13,17 +13,17 @@ import torch
 from cases import RULES
 
 import flashdelta as fd
-from flashdelta.bench.measure import sweep_calls
-from flashdelta.bench.worker import Worker, WorkerError
 from flashdelta.cli import info, main, tune
 from flashdelta.device import CARDS
-from flashdelta.inspection.calls import launches, received
 from flashdelta.tiling import table
 from flashdelta.tiling.setting import KERNELS, Setting, Use, allowed_settings
-from flashdelta.tuning.candidates import candidates, compile_candidate, small_inputs
-from flashdelta.tuning.samples import TRITON, draw, sample_cases
-from flashdelta.tuning.sweep import Finding, sweep
-from flashdelta.tuning.trial import Rig, try_setting
+from flashdelta.tools.bench.measure import sweep_calls
+from flashdelta.tools.inspection.calls import launches, received
+from flashdelta.tools.tuning.candidates import candidates, compile_candidate, small_inputs
+from flashdelta.tools.tuning.samples import TRITON, draw, sample_cases
+from flashdelta.tools.tuning.sweep import Finding, sweep
+from flashdelta.tools.tuning.trial import Rig, try_setting
+from flashdelta.tools.worker import Worker, WorkerError
 
 CPU, H100 = torch.device("cpu"), fd.Device.named("sm_90")
 DECODE = Use("gdn", "decode", 16, 32)
@@ -65,7 +65,7 @@ def run_sweep(timer, worker=IN_PROCESS, rows=(1,)):
 
 def plant(monkeypatch, fault):
     """Have `fault(x, run)` stand in for each launch of the narrowest tile."""
-    from flashdelta.backends.triton.program import Program
+    from flashdelta.backends.gpu.program import Program
 
     interpret = Program._interpret
 

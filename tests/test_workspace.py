@@ -9,9 +9,9 @@ from harness import assert_same_bits, assert_same_buffers
 
 import flashdelta as fd
 from flashdelta import plans
+from flashdelta.backends.gpu.program import Program
 from flashdelta.backends.triton import prefill as triton_prefill
 from flashdelta.backends.triton import split
-from flashdelta.backends.triton.program import Program
 
 GUARD = 256
 

@@ -20,8 +20,8 @@ from .gather import gather_commit
 from .journal import Journal, journal_over
 from .plans import describe, plan
 from .pool import Layout, StatePool
-from .validate import PUBLIC_NAMES, check_no_gradients, check_tensors
-from .validate_serving import check_journal_serves
+from .validation.core import PUBLIC_NAMES, check_no_gradients, check_tensors
+from .validation.serving import check_journal_serves
 
 _MUTATED = (
     "out",

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from .audit import audit
 from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
 from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
 from .environment import is_switched_on
 from .pool import memory_layout
-from .validate import check_no_gradients, check_out_is_apart, check_tensors, validate
+from .validation.audit import audit
+from .validation.core import check_no_gradients, check_out_is_apart, check_tensors, validate
 
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
 _MAX_PLANS = 4096
@@ -157,7 +157,7 @@ def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
     name, device = choose(x, problem, backend)
     if name == "torch":
         return load_backend(name).build(x, problem, device)
-    from .backends.triton.runner import build_runner
+    from .backends.gpu.runner import build_runner
 
     return build_runner(load_backend(name).program, x, problem, device)
 

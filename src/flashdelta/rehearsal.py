@@ -12,7 +12,7 @@ from .device import Device
 from .plans import choose, load_backend, rehearsing
 
 if TYPE_CHECKING:
-    from .backends.triton.runner import MakeProgram
+    from .backends.gpu.runner import MakeProgram
 
 
 def warmup(calls: Callable[[], object]) -> None:
@@ -24,7 +24,7 @@ def warmup(calls: Callable[[], object]) -> None:
     """
 
     def load(make_program: "MakeProgram", x: Operands, problem: Problem, device: Device) -> None:
-        from .backends.triton.sizes import load_every_size
+        from .backends.gpu.sizes import load_every_size
 
         load_every_size(make_program, x, problem, device)
 
@@ -47,7 +47,7 @@ def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: in
     sizes = [0]
 
     def measure(make_program: "MakeProgram", x: Operands, problem: Problem, device: Device) -> None:
-        from .backends.triton.sizes import most_workspace
+        from .backends.gpu.sizes import most_workspace
 
         sizes.append(most_workspace(make_program, x, problem, device, max_tokens=max_tokens, max_rows=max_rows))
 

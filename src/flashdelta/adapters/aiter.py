@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..api import prefill
 from ..pool import StatePool
-from ..shapes import check_axes, expect_shape
+from ..validation.shapes import check_axes, expect_shape
 
 __all__ = ["chunk_gated_delta_rule_opt_vk"]
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..api import Result, decode, prefill
 from ..gates import Gates
-from ..shapes import check_axes
+from ..validation.shapes import check_axes
 
 __all__ = [
     "chunk_gated_delta_rule",

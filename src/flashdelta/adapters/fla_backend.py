@@ -22,7 +22,7 @@ from ..gates import Gates
 from ..gather import gather
 from ..plans import describe
 from ..pool import Layout, StatePool
-from ..validate import check_no_gradients, check_out_is_apart
+from ..validation.core import check_no_gradients, check_out_is_apart
 from . import fla as drop_ins
 
 __all__ = ["register"]

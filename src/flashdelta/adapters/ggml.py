@@ -6,8 +6,8 @@ from torch import Tensor
 from ..api import decode, verify
 from ..call import MAX_DRAFTS
 from ..pool import StatePool, check_matrices, is_stored_by_rows
-from ..shapes import check_axes, expect_shape
 from ..snapshots import Snapshots
+from ..validation.shapes import check_axes, expect_shape
 
 __all__ = ["gated_delta_net"]
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..bench.results import ResultsError
-from ..bench.worker import WorkerError
 from ..dispatch import BackendError
 from ..tiling.table import TableError
+from ..tools.bench.results import ResultsError
+from ..tools.worker import WorkerError
 from . import bench, check, demo, generate, info, inspect, tune
 from .common import CommandError
 

@@ -12,15 +12,17 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ..bench import machine, report
-from ..bench.cases import DTYPES, FLAVOURS, FUSIONS, RULES, Case, Kind
-from ..bench.contenders import Contender, flashdelta, fusion_arms
-from ..bench.measure import Settings, measure, measure_in
-from ..bench.presets import DEFAULT_PRESETS, PRESETS
-from ..bench.results import Results
-from ..bench.rivals import RIVALS, installed_rivals
-from ..bench.worker import Worker
 from ..dispatch import BACKENDS
+from ..tools import machine
+from ..tools.bench import report
+from ..tools.bench.cases import DTYPES, FLAVOURS, FUSIONS, RULES, Case, Kind
+from ..tools.bench.contenders import Contender, flashdelta, fusion_arms
+from ..tools.bench.measure import Settings, measure, measure_in
+from ..tools.bench.presets import DEFAULT_PRESETS, PRESETS
+from ..tools.bench.results import Results
+from ..tools.bench.rivals import RIVALS, installed_rivals
+from ..tools.bench.timer import copy_rate
+from ..tools.worker import Worker
 from .common import CommandError, add_device_argument, open_device, positive_int, print_table, require_extra, size_pair
 
 _SHAPE_FLAGS = ("rule", "heads", "head_size", "bounded", "flavour")
@@ -193,7 +195,7 @@ def _measure_all(
         # Only a GPU can be left unusable by a failed case.
         on_gpu, rate = device.type == "cuda", None
         if args.seconds:
-            rate = worker.call(machine.copy_rate, device) if on_gpu else machine.copy_rate(device)
+            rate = worker.call(copy_rate, device) if on_gpu else copy_rate(device)
         settings = Settings(device, args.seconds, rate, args.stages)
         results = Results(machine.device_name(device), rate and rate / 1e3, machine.versions())
         for case in _with_progress(cases):
@@ -227,6 +229,6 @@ def _present(results: Results, args: argparse.Namespace) -> None:
     if args.markdown:
         args.markdown.write_text(report.markdown(results), encoding="utf-8")
     if args.chart:
-        from ..bench.chart import save_chart  # matplotlib is an extra
+        from ..tools.bench.chart import save_chart  # matplotlib is an extra
 
         save_chart(results, args.chart)

@@ -10,17 +10,17 @@ import textwrap
 
 import torch
 
-from ..bench.machine import versions
-from ..bench.table import Table
-from ..bench.worker import default_jobs
-from ..checking.cards import card_checks
-from ..checking.check import Check, Outcome
-from ..checking.kernel import Backend
-from ..checking.runner import run_checks
-from ..checking.suite import own_checks
 from ..device import CARDS, Device
 from ..dispatch import BACKENDS, requested_backend
 from ..tiling.table import user_entries
+from ..tools.checking.cards import card_checks
+from ..tools.checking.check import Check, Outcome
+from ..tools.checking.kernel import Backend
+from ..tools.checking.runner import run_checks
+from ..tools.checking.suite import own_checks
+from ..tools.machine import versions
+from ..tools.table import Table
+from ..tools.worker import default_jobs
 from .common import CommandError, add_device_argument, choose_backend, open_device, positive_int, print_table
 from .info import describe_device, tile_sources
 

@@ -10,9 +10,9 @@ import rich.table
 import torch
 from rich.console import Console
 
-from ..bench.table import Table
 from ..call import Phase
 from ..dispatch import Choice, select_backend
+from ..tools.table import Table
 
 _UNWRAPPED_WIDTH = 240
 

@@ -7,15 +7,15 @@ import torch
 from rich.console import Console
 
 from ..api import decode, prefill
-from ..bench.cases import DTYPES, RULES, Case
-from ..bench.check import relative_error
-from ..bench.inputs import Inputs
-from ..bench.machine import device_name
-from ..bench.table import Table
-from ..bench.timer import time_alone
 from ..call import Rule
 from ..pool import StatePool
 from ..reference import reference
+from ..tools.bench.cases import DTYPES, RULES, Case
+from ..tools.bench.check import relative_error
+from ..tools.bench.inputs import Inputs
+from ..tools.bench.timer import time_alone
+from ..tools.machine import device_name
+from ..tools.table import Table
 from .common import CommandError, add_device_argument, choose_backend, open_device, positive_int, print_table
 
 _SEQUENCES, _HEADS, _STEPS = 2, 4, 8

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..adapters.transformers import patch, unpatch
-from ..bench.cases import DTYPES
-from ..bench.machine import device_name
-from ..bench.table import Table
+from ..tools.bench.cases import DTYPES
+from ..tools.machine import device_name
+from ..tools.table import Table
 from .common import (
     CommandError,
     add_device_argument,

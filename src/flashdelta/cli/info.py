@@ -4,14 +4,14 @@ import argparse
 
 import torch
 
-from ..bench.cases import DTYPES
-from ..bench.machine import device_name, versions
-from ..bench.table import Table
 from ..call import Phase
 from ..device import Device
 from ..dispatch import BACKENDS, BackendError
 from ..tiling.setting import family
 from ..tiling.table import TableError, load, shipped_entries, user_entries, user_path
+from ..tools.bench.cases import DTYPES
+from ..tools.machine import device_name, versions
+from ..tools.table import Table
 from .common import add_device_argument, choose_backend, open_device, print_table, size_pair
 
 

@@ -9,17 +9,17 @@ import sys
 from collections import Counter
 from typing import Any
 
-from ..bench.cases import RULES
-from ..bench.table import Table
-from ..bench.worker import WorkerError, default_jobs
 from ..call import Rule
 from ..device import CARDS, Device
 from ..dispatch import select_backend
-from ..inspection.calls import CALLS, HEAD_SIZE, blank_call, launches, received
-from ..inspection.usage import Usage
-from ..inspection.workers import in_parallel
 from ..pool import Layout
 from ..tiling.table import user_entries
+from ..tools.bench.cases import RULES
+from ..tools.inspection.calls import CALLS, HEAD_SIZE, blank_call, launches, received
+from ..tools.inspection.parallel import in_parallel
+from ..tools.inspection.usage import Usage
+from ..tools.table import Table
+from ..tools.worker import WorkerError, default_jobs
 from .common import CommandError, positive_int, print_table, require_extra
 
 _COLUMNS = ("rule", "call", "backend", "kernel", "warps", "stages", "registers", "shared_bytes", "spills")
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _compile(rule: Rule, call: str, layout: Layout, card: Device) -> tuple[list[Usage], list[str]]:
     """The kernels of every GPU back end that can serve the call."""
-    from ..inspection.compiler import compile_steps
+    from ..tools.inspection.compiler import compile_steps
 
     x, problem = received(blank_call(CALLS[call], rule, layout))
     refusals = select_backend(CALLS[call].phase, device=card, layout=layout, backend="torch").refusals

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 
 import torch
 
-from ..bench.cases import DTYPES, RULES
-from ..bench.machine import device_name
-from ..bench.table import Table
-from ..bench.worker import Worker, WorkerError, default_jobs
 from ..device import Device
-from ..inspection.workers import in_parallel
 from ..tiling.setting import KERNELS, Setting, Use
 from ..tiling.table import load, save, user_entries, user_path
-from ..tuning.candidates import candidates, compile_candidate
-from ..tuning.samples import sample_cases
-from ..tuning.sweep import Finding, sweep
-from ..tuning.trial import Rig
+from ..tools.bench.cases import DTYPES, RULES
+from ..tools.inspection.parallel import in_parallel
+from ..tools.machine import device_name
+from ..tools.table import Table
+from ..tools.tuning.candidates import candidates, compile_candidate
+from ..tools.tuning.samples import sample_cases
+from ..tools.tuning.sweep import Finding, sweep
+from ..tools.tuning.trial import Rig
+from ..tools.worker import Worker, WorkerError, default_jobs
 from .common import (
     CommandError,
     add_device_argument,

@@ -12,7 +12,7 @@ from ...api import decode, verify
 from ...fusions import GatedNorm
 from ...gates import Gates
 from ...pool import StatePool
-from ...shapes import check_axes
+from ...validation.shapes import check_axes
 from .packed import split_qkv
 
 _STATES = ("slots", "HV", "V", "K")

@@ -1,9 +1,9 @@
 """CUDA kernels for Hopper: a fused prefill and a fused step."""
 
 from ...device import Device
-from ..triton.program import Program
+from ..gpu.program import Program
+from ..gpu.views import Views
 from ..triton.unfused import surround
-from ..triton.views import Views
 from .prefill import add_prefill
 from .step import add_step
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver as cuda
 
-from ..triton.launch import Launcher, Pointer
+from ..gpu.launch import Launcher, Pointer
 from . import nvrtc
 
 _MAP_BYTES = 128

@@ -5,12 +5,12 @@ import struct
 
 from ...call import Problem
 from ...device import Device
+from ..gpu.launch import Pointer
+from ..gpu.program import Program
+from ..gpu.views import Views
 from ..triton.jobs import Jobs
-from ..triton.launch import Pointer
-from ..triton.program import Program
 from ..triton.schedule import add_schedule
 from ..triton.split import add_passes, usable_lanes
-from ..triton.views import Views
 from . import variant
 from .driver import Launch, TensorShape
 

@@ -5,7 +5,7 @@ import struct
 import torch
 
 from ...call import Problem
-from ..triton.views import Views
+from ..gpu.views import Views
 from .nvrtc import Macros
 
 _C_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.int32: "i32", torch.int64: "i64"}

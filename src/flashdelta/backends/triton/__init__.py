@@ -1,13 +1,14 @@
 """The portable GPU back end."""
 
 from ...device import Device
+from ..gpu.launch import settle_cache_keys
+from ..gpu.program import Program
+from ..gpu.views import Views
 from .chain import chain_kernel
 from .conv import conv_kernel
-from .launch import settle_cache_keys
 from .norm import norm_kernel
 from .prefill import add_prefill
 from .prepare import prepare_kernel
-from .program import Program
 from .recurrence import recurrence_kernel, recurrence_launch
 from .rounding import reseed_kernel
 from .scan import scan_kernel
@@ -15,7 +16,6 @@ from .scatter import scatter_kernel
 from .schedule import schedule_kernel
 from .split import split_kernel
 from .unfused import surround, with_unnormed
-from .views import Views
 from .window import window_kernel
 
 settle_cache_keys(

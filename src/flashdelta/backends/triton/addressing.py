@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from ..gpu.views import Views
 from .arithmetic import store
-from .views import Views
 
 ROW_BLOCK = tl.constexpr(256)
 

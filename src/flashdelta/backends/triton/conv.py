@@ -7,13 +7,13 @@ import triton.language as tl
 
 from ...device import Device
 from ...tiling.setting import padded
+from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.views import Views
 from .addressing import at
 from .arithmetic import store
-from .launch import Launch, follow_previous_kernel
 from .locate import Form, Row, Sizes, locate, parent_of, snapshot_place
 from .rule import sigmoid
 from .variant import Variant
-from .views import Views
 
 _TOKENS = 16
 _PROGRAMS_PER_MULTIPROCESSOR = 64

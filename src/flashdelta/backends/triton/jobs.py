@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from ...call import Problem
-from .launch import Pointer
-from .program import Program
+from ..gpu.launch import Pointer
+from ..gpu.program import Program
 
 # A job's kind says where its state comes from and goes.
 EMPTY = tl.constexpr(0)

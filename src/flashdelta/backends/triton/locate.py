@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from ...call import MAX_DRAFTS
+from ..gpu.views import Views
 from .addressing import at, row_tokens
-from .views import Views
 
 _MAX_DRAFTS = tl.constexpr(MAX_DRAFTS)
 

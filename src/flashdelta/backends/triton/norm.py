@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 
 from ...tiling.setting import padded
+from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.views import Views
 from .addressing import at, within
 from .arithmetic import store
-from .launch import Launch, follow_previous_kernel
 from .locate import Sizes
 from .rule import sigmoid
-from .views import Views
 
 NORM_TOKENS = tl.constexpr(16)
 

@@ -8,16 +8,16 @@ import torch
 import triton
 
 from ...device import Device
+from ..gpu.launch import Launch, Pointer
+from ..gpu.program import Program
+from ..gpu.views import Views
 from .jobs import Jobs, carry_shape
-from .launch import Launch, Pointer
 from .prepare import prepare_kernel
-from .program import Program
 from .scan import scan_kernel
 from .schedule import Schedule, add_schedule
 from .split import add_passes, usable_lanes
 from .tiles import PrefillTiles, prefill_tiles
 from .variant import Variant
-from .views import Views
 from .window import add_window
 
 PREPARED_LIMIT = 2**30  # bytes

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from ...call import MAX_DRAFTS
-from .launch import Launch, follow_previous_kernel
-from .views import Views
+from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.views import Views
 
 OWN_STATE = tl.constexpr(MAX_DRAFTS)  # numbers the store of a row's own state, after those of its snapshots
 

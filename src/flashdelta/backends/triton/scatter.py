@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.views import Views
 from .addressing import at
-from .launch import Launch, follow_previous_kernel
 from .locate import Form, Sizes, locate, snapshot_place
-from .views import Views
 
 _BLOCK = tl.constexpr(4096)
 

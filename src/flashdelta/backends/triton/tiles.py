@@ -6,7 +6,7 @@ from ...device import Device
 from ...tiling.rule import Extras, chunk_length, needs_spill_guard, resident_scans, ruled_setting
 from ...tiling.setting import Kernel, Use
 from ...tiling.table import setting_in_force, tuned_setting
-from .views import Views
+from ..gpu.views import Views
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 
 from ...device import Device
+from ..gpu.launch import Step, Strides
+from ..gpu.program import Program
+from ..gpu.views import Views
 from .conv import conv_launch
-from .launch import Step, Strides
 from .norm import norm_launch
-from .program import Program
 from .rounding import reseed_launch
 from .scatter import scatter_launch
-from .views import Views
 
 AddCore = Callable[[Program, Views, Device], None]
 _CONV_TENSORS = ("conv_weight", "conv_bias", "history", "snapshot_history", "journal_inputs")

@@ -7,7 +7,7 @@ import torch
 
 from ...device import Device
 from ...tiling.setting import padded
-from .views import Views
+from ..gpu.views import Views
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,11 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
+from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.program import Program
+from ..gpu.views import Views
 from .jobs import EMPTY, RELAY, load_job, new_jobs, store_job
-from .launch import Launch, follow_previous_kernel
-from .program import Program
 from .schedule import Schedule
-from .views import Views
 
 _BLOCK = tl.constexpr(128)
 

@@ -1,0 +1,1 @@
+"""What the command line does. The library never imports it."""

@@ -1,0 +1,127 @@
+"""What a benchmark case is: its shape, its name and the bytes that it must move."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ...call import MAX_DRAFTS, MAX_HEAD_DIM, Rule
+
+Kind = Literal["prefill", "decode", "verify", "accuracy"]
+TIMED_KINDS: tuple[Kind, ...] = ("prefill", "decode", "verify")
+RULES: dict[Rule, str] = {"gdn": "GDN", "kda": "KDA", "gdn2": "GDN-2"}
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+FLAVOURS = ("normal", "repeated", "strong", "nodecay")
+LOWER_BOUND = -5.0
+CONV_WIDTH = 4
+FUSIONS = ("conv", "norm", "snapshots")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call. An accuracy case is a prefill that is compared with float64 and not timed.
+
+    Decode and verify cases are *steps*, which update a pool. A verify accepts every draft of the one before it.
+
+    Attributes:
+        lengths: The tokens of each sequence; all ones for decode.
+        bounded: The decay gate is the bounded sigmoid, not the softplus.
+        flavour: `strong` has fast decay only, `nodecay` almost none, and `repeated` adds near-equal keys to that.
+        packed: Sequences are passed with `cu_seqlens`, not as a `[B, T]` batch.
+        state_dtype: The dtype of a step's pool. Prefill reads and writes fp32 states.
+        conv: The step begins with the short convolution.
+        norm: The step ends with the gated norm.
+        journal: The capacity of our journal, or 0 for none. Rivals have none, and write every state.
+        model: The model that has this geometry, if the case stands for one.
+    """
+
+    kind: Kind
+    rule: Rule
+    lengths: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_dim: int = 128
+    value_dim: int = 128
+    bounded: bool = False
+    neg_eigval: bool = False
+    flavour: str = "normal"
+    packed: bool = True
+    dtype: str = "bfloat16"
+    state_dtype: str = "float32"
+    conv: bool = False
+    norm: bool = False
+    journal: int = 0
+    model: str = ""
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"{self.value_heads} value heads are not a multiple of {self.key_heads} key heads")
+        if max(self.key_dim, self.value_dim) > MAX_HEAD_DIM:
+            raise ValueError(f"a head size can be at most {MAX_HEAD_DIM}")
+        if self.journal > MAX_DRAFTS:
+            raise ValueError(f"a journal holds at most {MAX_DRAFTS} tokens")
+        if self.kind == "verify" and (self.ragged or self.width > (self.journal or MAX_DRAFTS)):
+            raise ValueError(f"a verify case has rows of one length, at most {self.journal or MAX_DRAFTS} tokens")
+
+    @property
+    def is_step(self) -> bool:
+        return self.kind in ("decode", "verify")
+
+    @property
+    def width(self) -> int:
+        """The tokens of each row of a step."""
+        return self.lengths[0]
+
+    @property
+    def snapshots(self) -> bool:
+        return self.kind == "verify" and not self.journal
+
+    @property
+    def period(self) -> int:
+        """The steps from one write of a slot's state to the next."""
+        return self.journal if self.kind == "decode" and self.journal else 1
+
+    @property
+    def rows(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def ragged(self) -> bool:
+        return len(set(self.lengths)) > 1
+
+    @property
+    def name(self) -> str:
+        heads = f"h{self.key_heads}:{self.value_heads}"
+        size = f"d{self.key_dim}" if self.key_dim == self.value_dim else f"d{self.key_dim}:{self.value_dim}"
+        gate = "-bounded" if self.bounded else "" if self.rule == "gdn" or self.is_step else "-softplus"
+        if self.is_step:
+            parts = {"conv": self.conv, "norm": self.norm, f"journal{self.journal}": self.journal}
+            shape = [f"b{self.rows}", f"w{self.width}", heads, "" if size == "d128" else size, self.state_dtype]
+            shape.append("+".join(part for part, present in parts.items() if present))
+        else:
+            shape = [f"mixed{self.tokens}" if self.ragged else f"{self.rows}x{self.lengths[0]}", heads, size]
+        flavour = "" if self.flavour == "normal" else self.flavour
+        dtype = "" if self.dtype == "bfloat16" else f"{self.dtype}-in"
+        return "/".join(filter(None, [self.rule + gate, *shape, flavour, dtype, self.model]))
+
+    @property
+    def state_bytes(self) -> int:
+        return self.rows * self.value_heads * self.key_dim * self.value_dim * DTYPES[self.state_dtype].itemsize
+
+    @property
+    def floor_bytes(self) -> int:
+        """Each input read once and each output written once. A step counts only its states."""
+        if self.is_step:
+            return self.state_bytes + self.state_bytes * (self.width if self.snapshots else 1) // self.period
+        gates = {"gdn": 2, "kda": self.key_dim + 1, "gdn2": 2 * self.key_dim + self.value_dim}[self.rule]
+        per_token = 2 * self.key_heads * self.key_dim + self.value_heads * (2 * self.value_dim + gates)
+        return self.tokens * per_token * DTYPES[self.dtype].itemsize + 2 * self.state_bytes
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error above which a result is wrong. Near-equal keys amplify every kernel's rounding."""
+        return 1e-1 if self.flavour == "repeated" else 1e-2

@@ -1,0 +1,93 @@
+"""What the benchmark asks of a contender, and flashdelta as one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ...api import decode, prefill, verify
+from ...fusions import Fusions
+from .inputs import Inputs
+
+# A prefill takes no argument and returns the output and the final states.
+# A step takes its slots and returns the output and the pool.
+Call = Callable[..., tuple[Tensor, Tensor]]
+
+
+class Unsupported(Exception):
+    """A contender does not offer this case. That is not a failure."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One column of the results. `prefill`, `decode` and `verify` do all set-up that is not timed, and return the call.
+
+    Attributes:
+        backend: Our back end, or `None` for a rival.
+        omits_norm: It is timed without a case's gated norm.
+        unfused: The fusion that this arm of an A/B test switches off, and `baseline` the name of the other arm.
+    """
+
+    name: str
+    prefill: Callable[[Inputs], Call] | None = None
+    decode: Callable[[Inputs], Call] | None = None
+    verify: Callable[[Inputs], Call] | None = None
+    backend: str | None = None
+    omits_norm: bool = False
+    unfused: str = ""
+    baseline: str = ""
+
+    @property
+    def ours(self) -> bool:
+        return self.backend is not None
+
+    def prepare(self, x: Inputs) -> Call:
+        phase = x.case.kind if x.case.is_step else "prefill"
+        prepare: Callable[[Inputs], Call] | None = getattr(self, phase)
+        if prepare is None:
+            raise Unsupported(f"it has no {phase} call")
+        if self.unfused and not getattr(x.case, self.unfused):
+            raise Unsupported(f"the case has no {self.unfused}")
+        return prepare(x)
+
+
+def flashdelta(backend: str = "auto", *, batch_invariant: bool = False) -> Contender:
+    """The native API on one back end."""
+    name = "flashdelta" if backend == "auto" else f"flashdelta:{backend}"
+    prompt, step = partial(_prefill, backend, batch_invariant), partial(_step, backend, None)
+    if batch_invariant:
+        return Contender(f"{name}+invariant", prompt, backend=backend)
+    return Contender(name, prompt, step, step, backend)
+
+
+def fusion_arms(backend: str, parts: Sequence[str]) -> list[Contender]:
+    """A baseline with all these fusions on, whatever the environment says, and an arm with each one off."""
+    baseline, fused = flashdelta(backend), dict.fromkeys(parts, True)
+
+    def switched(contender: Contender, switches: dict[str, bool]) -> Contender:
+        step = partial(_step, backend, Fusions(**switches))
+        return replace(contender, decode=step, verify=step)
+
+    arms = [Contender(f"{baseline.name}-{p}", backend=backend, unfused=p, baseline=baseline.name) for p in fused]
+    return [switched(baseline, fused), *(switched(arm, fused | {arm.unfused: False}) for arm in arms)]
+
+
+def _prefill(backend: str, batch_invariant: bool, x: Inputs) -> Call:
+    offsets = x.offsets() if x.case.packed else None
+    call = partial(prefill, *x.batched, gates=x.gates, state=x.state, cu_seqlens=offsets, backend=backend)
+    return partial(call, batch_invariant=batch_invariant)
+
+
+def _step(backend: str, fusions: Fusions | None, x: Inputs) -> Call:
+    """As an engine makes it: on views of one packed projection, and with drafts packed by offsets."""
+    separate, out = x.activations[:3], x.v.new_empty(x.v.shape)
+    packed = x.mixed_qkv().split([t[0].numel() for t in separate], dim=1)
+    inputs = [*(view.view(t.shape) for view, t in zip(packed, separate, strict=True)), *x.activations[3:]]
+    options: dict[str, Any] = {"gates": x.gates, "state": x.journal or x.pool, "conv": x.conv, "norm": x.norm}
+    options.update(out=out, fusions=fusions, backend=backend)
+    if x.case.kind == "decode":
+        return lambda slots: decode(*inputs, slots=slots, **options)
+    options.update(cu_seqlens=x.offsets(), accepted=x.accepted())
+    return lambda table: (verify(*inputs, slots=table if x.journal is None else table[:, -1], **options), x.state)

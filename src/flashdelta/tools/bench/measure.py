@@ -1,0 +1,130 @@
+"""Runs one case: every contender is checked, and those that pass are timed together."""
+
+import contextlib
+import functools
+import math
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ...dispatch import BackendError
+from ..worker import Worker, WorkerError
+from .cases import Case
+from .check import PrefillCheck, StepCheck
+from .contenders import Call, Contender, Unsupported
+from .inputs import Inputs
+from .results import Row
+from .timer import MIN_PAIRED_ROUNDS, MIN_ROUNDS, Sweep, interleave, median, wins_and_losses
+
+_PREFILLS_PER_SWEEP = {"cuda": 5, "cpu": 1}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a run measures. `copy_rate` is in bytes per microsecond; with no `seconds`, nothing is timed."""
+
+    device: torch.device
+    seconds: float
+    copy_rate: float | None = None
+    stages: bool = False
+
+
+def _blank_rows(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+    floor_us = settings.copy_rate and case.floor_bytes / settings.copy_rate
+    return [Row(case.kind, case.rule, case.name, contender.name, contender.ours, floor_us) for contender in contenders]
+
+
+@torch.inference_mode()
+def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+    """One row per contender."""
+    rows, is_timed = _blank_rows(case, contenders, settings), settings.seconds > 0 and case.kind != "accuracy"
+    with _recording_failure(*rows):
+        x = Inputs.draw(case, settings.device, rotate=is_timed)
+        check = StepCheck(x) if case.is_step else PrefillCheck(x)
+        passed: list[tuple[Row, Contender, Sweep]] = []
+        for row, contender in zip(rows, contenders, strict=True):
+            with _recording_failure(row):
+                call = _checked_call(contender, x, check, row)
+                if case.kind == "verify":
+                    row.states_per_row = _states_per_row(x, contender)
+                if row.status == "ok" and is_timed:
+                    sweep = Sweep(sweep_calls(x, call), settings.device)
+                    if allocation := sweep.allocation():
+                        row.peak_mb, row.scratch_mb = (size / 1e6 for size in allocation)
+                    passed.append((row, contender, sweep))
+        _time(passed, settings)
+    return rows
+
+
+def measure_in(worker: Worker, case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+    """As `measure`, but a contender that spoils the device does not take the others with it."""
+    try:
+        rows = worker.call(measure, case, contenders, settings)
+    except WorkerError as error:
+        rows = _blank_rows(case, contenders, settings)
+        for row in rows:
+            row.status, row.note = "failed", str(error)
+        return rows
+    first = next((index for index, row in enumerate(rows) if row.status == "failed"), None)
+    if worker.is_running or first is None or len(rows) == 1:
+        return rows
+    others = measure_in(worker, case, [*contenders[:first], *contenders[first + 1 :]], settings)
+    return [*others[:first], rows[first], *others[first:]]
+
+
+def sweep_calls(x: Inputs, call: Call) -> Sequence[Call]:
+    """A sweep of steps visits each slot for one whole period, so it pays for its flushes wherever it starts."""
+    if not x.case.is_step:
+        return [call] * _PREFILLS_PER_SWEEP[x.q.device.type]
+    return [functools.partial(call, slots) for slots in x.rotation] * x.case.period
+
+
+def _time(passed: Sequence[tuple[Row, Contender, Sweep]], settings: Settings) -> None:
+    rounds = MIN_PAIRED_ROUNDS if any(contender.baseline for _, contender, _ in passed) else MIN_ROUNDS
+    sampled = interleave([sweep for _, _, sweep in passed], settings.seconds, rounds)
+    samples = {row.contender: timings for (row, _, _), timings in zip(passed, sampled, strict=True)}
+    for row, contender, sweep in passed:
+        row.eager_us, row.host_us, row.graph_us = median(samples[row.contender])
+        if contender.baseline in samples:
+            row.baseline, row.unfused = contender.baseline, contender.unfused
+            row.fused_wins, row.fused_losses = wins_and_losses(samples[row.baseline], samples[row.contender])
+        if settings.stages:
+            try:
+                row.stages = sweep.stages()
+            except RuntimeError as error:  # some machines forbid profiling, which leaves the times good
+                warnings.warn(f"cannot time the stages of {row.case}: {error}", stacklevel=1)
+
+
+def _states_per_row(x: Inputs, contender: Contender) -> float:
+    """The memory that a request holds to verify its drafts, in states."""
+    if x.journal is not None and contender.ours:
+        return 1 + x.journal.nbytes / x.state.nbytes
+    return x.case.width
+
+
+def _checked_call(contender: Contender, x: Inputs, check: PrefillCheck | StepCheck, row: Row) -> Call:
+    start = time.perf_counter()
+    call = contender.prepare(x)
+    errors = check.errors(contender, call)
+    row.first_call_s = time.perf_counter() - start
+    row.out_error, row.state_error = (error if math.isfinite(error) else None for error in errors)
+    if not all(error <= x.case.tolerance for error in errors):
+        row.status = "wrong"
+        row.note = f"output error {errors[0]:.1e} and state error {errors[1]:.1e}; the limit is {x.case.tolerance:.0e}"
+    return call
+
+
+@contextlib.contextmanager
+def _recording_failure(*rows: Row) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # another library can raise anything, and the run must outlive it
+        refused = isinstance(error, Unsupported | BackendError)
+        for row in rows:
+            if row.status == "ok":
+                row.status = "unsupported" if refused else "failed"
+                row.note = str(error) if refused else f"{type(error).__name__}: {error}"[:1000]
+                row.eager_us = row.host_us = row.graph_us = None

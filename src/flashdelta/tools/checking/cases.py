@@ -1,0 +1,282 @@
+"""Seeded inputs. A case is a dict of the keyword arguments of a call."""
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ...call import Rule
+from ...fusions import GatedNorm, ShortConv
+from ...gates import Gates
+from ...journal import Journal
+from ...pool import Layout, StatePool
+from ...snapshots import Checkpoints, Snapshots
+
+Case = dict[str, Any]
+Table = list[list[int]]
+
+TOKEN_INPUTS = ("q", "k", "v", "g", "beta", "w")
+# Everything that a call can fuse. Checks share this one choice where they can, as each other costs a compile.
+LAYER: dict[str, Any] = {"conv": 4, "norm": "silu", "gates": "softplus"}
+
+# The `Gates` arguments of each form. True stands for a random parameter tensor.
+GATE_FORMS: dict[str, dict[str, Any] | None] = {
+    "activated": None,
+    "softplus": {"A_log": True, "dt_bias": True},
+    "softplus_no_bias": {"A_log": True, "raw_beta": False},
+    "bounded": {"A_log": True, "dt_bias": True, "lower_bound": -5.0},
+    "bounded_no_bias": {"A_log": True, "lower_bound": -5.0, "allow_neg_eigval": True},
+    "bounded_no_rate": {"dt_bias": True, "lower_bound": -20.0},
+    "negative_eigenvalues": {"allow_neg_eigval": True},
+}
+
+
+class ModelledJournal(Journal):
+    """A journal, and what it stands for: each slot's deferred tokens, or each of its drafts' paths, as plain lists."""
+
+    def __init__(self, pool: StatePool, **options: Any) -> None:
+        super().__init__(pool, **options)
+        self.deferred: dict[int, list[Case]] = {}
+        self.drafts: dict[int, list[list[Case]]] = {}
+
+    def forget(self, slot: int) -> None:
+        self.deferred.pop(slot, None)
+        self.drafts.pop(slot, None)
+
+    def poison_spare_records(self) -> None:
+        for slot in range(len(self.pool)):
+            pending = len(self.deferred.get(slot) or self.drafts.get(slot, ()))
+            self.records[slot, :, pending:] = math.nan
+            if self.inputs is not None:
+                self.inputs[slot, pending:] = math.nan
+
+    def accepted_tokens(self, slot: int, accepted: int) -> list[Case] | None:
+        """None if the count is out of range."""
+        if not self.drafts.get(slot):
+            return self.deferred.get(slot, [])
+        return [[], *self.drafts[slot]][accepted] if 0 <= accepted <= len(self.drafts[slot]) else None
+
+
+def pool_of(state: object) -> Any:
+    """The pool behind a call's `state`, or None."""
+    return state.pool if isinstance(state, Journal) else state if isinstance(state, StatePool) else None
+
+
+def make_case(
+    rule: Rule = "gdn",
+    *,
+    shape: tuple[int, ...] = (),
+    lengths: Sequence[int] | None = None,
+    cu_seqlens: list[int] | None = None,
+    heads: tuple[int, int] = (1, 2),
+    dims: tuple[int, int] = (32, 64),
+    dtype: torch.dtype = torch.bfloat16,
+    gates: str = "activated",
+    gate_dtype: torch.dtype = torch.float32,
+    state: Literal["pool", "tensor"] | None = "pool",
+    state_dtype: torch.dtype = torch.float32,
+    layout: Layout = "vk",
+    pool_slots: int | None = None,
+    null_zero: bool = False,
+    conv: int = 0,
+    bias: bool = True,
+    entries: int | None = None,
+    history_dtype: torch.dtype | None = None,
+    channels_last: bool = True,
+    rolling: bool = False,
+    norm: Literal["silu", "sigmoid"] | None = None,
+    journal: int = 0,
+    device: str = "cpu",
+    seed: int = 0,
+    **arguments: Any,
+) -> Case:
+    """Random inputs whose state remembers about forty tokens.
+
+    Give `shape` (q's token axes) for a batch, `lengths` for packed rows, or `shape` and `cu_seqlens` for any offsets.
+    `state` is "pool", "tensor" or None. A pool has NaN between its slots, and rows take them in reverse order.
+    `conv` is a convolution's width: q, k and v then come from one buffer, and a pool gets a history of `entries`.
+    `norm` is a gated norm's activation, and `journal` the capacity of a journal around the pool.
+    Other `arguments` go to the call, with lists as tensors.
+    """
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator, device=device)
+
+    def uniform(*size: int) -> Tensor:
+        return torch.rand(size, generator=generator, device=device)
+
+    if lengths is not None:
+        shape, cu_seqlens = shape or (sum(lengths),), offsets(lengths)
+    rows = shape[0] if cu_seqlens is None else len(cu_seqlens) - 1
+    (key_heads, value_heads), (key_dim, value_dim) = heads, dims
+    q, k = (normal(*shape, key_heads, key_dim) for _ in "qk")
+    if not arguments.get("l2norm", True):
+        q, k = (0.9 * torch.nn.functional.normalize(t, dim=-1) for t in (q, k))
+    case: Case = {"q": q.to(dtype), "k": k.to(dtype), "v": normal(*shape, value_heads, value_dim).to(dtype)}
+
+    form = dict(GATE_FORMS[gates] or {"raw_beta": False})
+    decays = (value_heads,) if rule == "gdn" else (value_heads, key_dim)
+    raw_g = "A_log" in form or "lower_bound" in form
+    strength = normal if form.get("raw_beta", True) else uniform
+    case["g"] = (2 * normal(*shape, *decays) - 5 if raw_g else -0.05 * uniform(*shape, *decays)).to(gate_dtype)
+    case["beta"] = strength(*shape, *(decays if rule == "gdn2" else decays[:1])).to(gate_dtype)
+    if rule == "gdn2":
+        case["w"] = strength(*shape, value_heads, value_dim).to(gate_dtype)
+    if "A_log" in form:
+        form["A_log"] = 0.3 * normal(value_heads)
+    if "dt_bias" in form:
+        form["dt_bias"] = normal(*decays).to(gate_dtype)
+    if gates != "activated":
+        case["gates"] = Gates(**form)
+
+    channels = 2 * key_heads * key_dim + value_heads * value_dim
+    matrix = (value_dim, key_dim) if layout == "vk" else (key_dim, value_dim)
+    if state == "pool":
+        slots = pool_slots or rows + 2
+        tensor = padded_slots((0.25 * normal(slots, value_heads, *matrix)).to(state_dtype))
+        history = None
+        if conv:
+            inputs = normal(slots, channels, entries or conv - 1).to(history_dtype or dtype)
+            history = padded_slots(inputs.mT).mT if channels_last else padded_slots(inputs)
+        pool = StatePool(tensor, layout=layout, null_zero=null_zero, history=history, rolling=rolling)
+        case["state"] = ModelledJournal(pool, rule=rule, capacity=journal) if journal else pool
+        arguments.setdefault("slots", list(range(rows, 0, -1)))
+    else:
+        case["state"] = (0.25 * normal(rows, value_heads, *matrix)).to(state_dtype) if state else None
+        case["layout"] = layout
+    if conv:
+        case["q"], case["k"], case["v"] = side_by_side([case[name] for name in "qkv"], token_axes=len(shape))
+        weight = 0.5 * normal(channels, conv)
+        case["conv"] = ShortConv(weight.to(dtype), (0.2 * normal(channels)).to(dtype) if bias else None)
+    if norm:
+        weight, gate = 1 + 0.2 * normal(value_dim), normal(*case["v"].shape)
+        case["norm"] = GatedNorm(weight.to(dtype), gate.to(dtype), eps=1e-5, activation=norm)
+    for name, value in {"cu_seqlens": cu_seqlens, **arguments}.items():
+        if isinstance(value, list):
+            value = torch.tensor(value, dtype=torch.bool if name == "has_state" else torch.int32, device=device)
+        if value is not None:
+            case[name] = value
+    return case
+
+
+def offsets(lengths: Iterable[int]) -> list[int]:
+    return list(itertools.accumulate(lengths, initial=0))
+
+
+def token_inputs(case: Case) -> dict[str, Tensor]:
+    return {name: case[name] for name in TOKEN_INPUTS if name in case}
+
+
+def take_tokens(case: Case, *index: Any) -> Case:
+    """The case with its per-token inputs indexed. It shares the original's state."""
+    return map_tokens(case, lambda tensor: tensor[index])
+
+
+def map_tokens(case: Case, function: Callable[[Tensor], Tensor]) -> Case:
+    case = case | {name: function(tensor) for name, tensor in token_inputs(case).items()}
+    if "norm" in case:
+        case["norm"] = dataclasses.replace(case["norm"], gate=function(case["norm"].gate))
+    return case
+
+
+def fork(case: Case) -> Case:
+    """The case with its own copy of all that a call may write, strides and padding included."""
+    return case | copy.deepcopy({name: case[name] for name in ("state", "snapshots", "checkpoints") if name in case})
+
+
+def indices(case: Case, values: Sequence[Any] | None) -> Any:
+    return None if values is None else torch.tensor(values, dtype=torch.int32, device=case["q"].device)
+
+
+def index_tensors(case: Case) -> dict[str, Tensor]:
+    """A case's offsets, slots, counts and parents, by the names of their arguments."""
+    found = {name: case.get(name) for name in ("cu_seqlens", "slots", "write_slots", "accepted", "parents")}
+    for owner, field in (("snapshots", "rows"), ("checkpoints", "slots"), ("checkpoints", "positions")):
+        found[f"{owner}.{field}"] = getattr(case.get(owner), field, None)
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def with_wide_indices(case: Case) -> Case:
+    """The case with its indices in int64, each a strided slice as of an engine's block table."""
+    case = dict(case)
+    for name, tensor in index_tensors(case).items():
+        wide = torch.stack([tensor, torch.full_like(tensor, -7)], dim=-1).long()[..., 0]
+        owner, _, field = name.partition(".")
+        case[owner] = dataclasses.replace(case[owner], **{field: wide}) if field else wide
+    return case
+
+
+def slot_table(rows: int, width: int, first: int = 1) -> Table:
+    """Distinct slots from `first` on, in descending order."""
+    return torch.arange(first, first + rows * width).flip(0).view(rows, width).tolist()
+
+
+def blank_like(case: Case, *leading: int, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor | None]:
+    """States like the case's, and a history if it has a convolution, with other leading axes. Both hold junk."""
+    q, v, pool = case["q"], case["v"], pool_of(case["state"])
+    sizes = {"k": q.size(-1), "v": v.size(-1)}
+    matrix = [sizes[axis] for axis in (case["layout"] if pool is None else pool.layout)]
+    dtype = dtype or (torch.float32 if pool is None else pool.tensor.dtype)
+    states = padded_slots(q.new_full((*leading, v.size(-2), *matrix), 7.0, dtype=dtype))
+    if "conv" not in case:
+        return states, None
+    channels, width = case["conv"].weight.shape
+    return states, padded_slots(q.new_full((*leading, width - 1, channels), 7.0)).mT
+
+
+def with_side_buffer(
+    case: Case,
+    size: int,
+    columns: int,
+    *,
+    rows: list[int] | None = None,
+    dtype: torch.dtype | None = None,
+    newest_first: bool = False,
+) -> Case:
+    states, history = blank_like(case, size, columns, dtype=dtype)
+    return case | {"snapshots": Snapshots(states, history=history, rows=indices(case, rows), newest_first=newest_first)}
+
+
+def with_checkpoints(
+    case: Case,
+    slots: Table,
+    *,
+    every: int = 16,
+    positions: Table | None = None,
+    pool_slots: int = 0,
+    dtype: torch.dtype | None = None,
+    null_zero: bool = False,
+) -> Case:
+    """`pool_slots` gives them a pool of their own."""
+    pool = None
+    if pool_slots:
+        states, history = blank_like(case, pool_slots, dtype=dtype)
+        layout = case.get("layout") or pool_of(case["state"]).layout
+        pool = StatePool(states, layout=layout, null_zero=null_zero, history=history)
+    checkpoints = Checkpoints(indices(case, slots), every=every, positions=indices(case, positions), pool=pool)
+    return case | {"checkpoints": checkpoints}
+
+
+def side_by_side(tensors: Sequence[Tensor], token_axes: int = 1) -> list[Tensor]:
+    """Copies of per-token tensors as column ranges of one buffer, as a fused projection gives them."""
+    columns = [t.flatten(token_axes) for t in tensors]
+    slices = torch.cat(columns, dim=-1).split([t.size(-1) for t in columns], dim=-1)
+    return [piece.view(t.shape) for piece, t in zip(slices, tensors, strict=True)]
+
+
+def padded_slots(states: Tensor, padding: int = 64) -> Tensor:
+    """A copy of `states` with `padding` NaNs before each slot."""
+    pages = states.new_full((len(states), padding + math.prod(states.shape[1:])), math.nan)
+    return pages[:, padding:].view(states.shape).copy_(states)
+
+
+def surrounded(tensor: Tensor, margin: int) -> Tensor:
+    """A copy of `tensor` with `margin` NaNs on both sides of its last axis, and NaNs around its first."""
+    buffer = tensor.new_full((len(tensor) + 2, *tensor.shape[1:-1], tensor.shape[-1] + 2 * margin), math.nan)
+    return buffer[1:-1, ..., margin:-margin].copy_(tensor)

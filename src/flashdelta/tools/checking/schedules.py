@@ -1,0 +1,273 @@
+"""An engine that acts at random, from a seed. Each call is compared with the reference, and so is the whole pool."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from ...call import RULES, Phase
+from ...fusions import Fusions
+from ...pool import FLOAT_DTYPES
+from .cases import (
+    GATE_FORMS,
+    Case,
+    make_case,
+    map_tokens,
+    offsets,
+    pool_of,
+    surrounded,
+    with_checkpoints,
+    with_side_buffer,
+    with_wide_indices,
+)
+from .compare import DECODE_TOLERANCE
+from .kernel import Backend, Kernel, replay_slack
+
+# Where a verify keeps its drafts, and whether they are trees. Their number shares no factor with that of the rules.
+FORMS = (
+    ("journal", False),
+    ("table", False),
+    ("rolling", False),
+    ("side_buffer", False),
+    ("newest_first", False),
+    ("journal", True),
+    ("table", True),
+    ("side_buffer", True),
+)
+# On a card, schedules whose seeds differ by a multiple of this share a model, and so their kernels.
+CARD_MODELS = 2 * len(FORMS)
+_CACHE_SLOTS = 6
+_RUN = 32  # tokens
+
+
+@dataclass(frozen=True)
+class Model:
+    """Every choice that can cost a compile. A schedule adds only lengths, slots, counts and values."""
+
+    form: str
+    tree: bool
+    rows: int
+    drafts: int
+    packed: bool
+    margin: int  # NaNs on both sides of each input's last axis
+    wide_indices: bool
+    every: int
+    fusions: Fusions
+    options: dict[str, Any]  # for `make_case`
+
+    @classmethod
+    def draw(cls, seed: int, backend: Backend) -> Self:
+        on_card = backend.device != "cpu"
+        seed = seed % CARD_MODELS if on_card else seed
+        draw, (form, tree) = random.Random(f"model {seed}"), FORMS[seed % len(FORMS)]
+        rows, drafts = draw.randint(1, 4), draw.randint(1, 7)
+        heads = draw.choice([(1, 1), (1, 2), (1, 3), (2, 2), (2, 4)])
+        dims = draw.choice([8, 16, 24, 33, 64]), draw.choice([4, 16, 20, 31, 64])
+        dtype, layout = draw.choice(FLOAT_DTYPES), draw.choice(["vk", "vk", "kv"])
+        if backend.interpreted:
+            rows, drafts, heads = 2, 3, (1, 1)
+        if on_card:
+            rows, drafts, dims = 3, 4, (dims[0], draw.choice([31, 64, 100, 192]))
+        if backend.name != "torch" and dtype != torch.float32:
+            # Short keys are near-equal by chance, and bf16 products have a limit of their own for those.
+            dims = draw.choice([60, 64, 96, 100]), dims[1]
+        if backend.name == "sm90" or (on_card and seed < len(FORMS)):
+            dims = 128, 128
+        if backend.name == "sm90":  # it serves every call then, but for the verify of a tree
+            dtype, layout = draw.choice([torch.bfloat16, torch.float16]), "vk"
+        conv = draw.choice([2, 3, 4] if form == "rolling" else [0, 0, 2, 3, 4])
+        options = {
+            "rule": RULES[seed % len(RULES)],
+            "heads": heads,
+            "dims": dims,
+            "dtype": dtype,
+            "gates": draw.choice(list(GATE_FORMS)),
+            "gate_dtype": draw.choice(FLOAT_DTYPES),
+            "state_dtype": draw.choice([*FLOAT_DTYPES, torch.float32]),
+            "layout": layout,
+            "null_zero": draw.random() < 0.5,
+            "conv": conv,
+            "bias": draw.random() < 0.5,
+            "history_dtype": draw.choice([dtype, torch.float32]),
+            "channels_last": draw.random() < 0.5,
+            "norm": draw.choice([None, "silu", "sigmoid"]),
+        }
+        if form == "rolling":
+            options |= {"rolling": True, "entries": conv - 2 + drafts}
+        if form == "journal":
+            options["journal"] = drafts
+        packed, margin, wide_indices = draw.random() < 0.75, draw.choice([0, 0, 3, 8]), draw.random() < 0.3
+        fusions = Fusions(**{part: draw.random() < 0.8 for part in ("conv", "norm", "snapshots")})
+        return cls(form, tree, rows, drafts, packed, margin, wide_indices, draw.choice([16, 32, 48]), fusions, options)
+
+
+@dataclass
+class _Request:
+    slots: list[int]  # its row of a slot table
+    states: int = 0  # how many of those it may resume from
+
+
+def check_schedule(kernel: Kernel, seed: int) -> None:
+    """An error carries the model, and the calls up to the one that failed, as a note."""
+    schedule = _Schedule(kernel, seed)
+    try:
+        schedule.run()
+    except Exception as error:
+        error.add_note("\n".join([f"schedule {seed}: {schedule.model}", *schedule.log]))
+        raise
+
+
+class _Schedule:
+    def __init__(self, kernel: Kernel, seed: int) -> None:
+        self.kernel, self.backend, self.draw = kernel, kernel.backend, random.Random(seed)
+        self.model = model = Model.draw(seed, kernel.backend)
+        self.log: list[str] = []
+        self.has_table = model.form in ("table", "rolling")
+        width, count = model.drafts if self.has_table else 1, model.rows + 1
+        size = 1 + count * width + _CACHE_SLOTS
+        slots = self.draw.sample(range(1, size), size - 1)
+        self.requests = [_Request(slots[n * width : (n + 1) * width]) for n in range(count)]
+        self.cache = slots[-_CACHE_SLOTS:]  # checkpoints go here, and new requests may start from them
+        self.null_slots = [-1, size, 2**31 - 1, *([0] if model.options["null_zero"] else [])]
+        # Weights stay, because a journal's records and a history outlive the call that made them.
+        first = make_case(lengths=[0], pool_slots=size, seed=seed, **model.options)
+        self.kept: Case = {name: first[name] for name in ("state", "conv", "gates") if name in first}
+        self.pool = pool_of(first["state"])
+        self.journal: Any = first["state"] if model.form == "journal" else None
+
+    def run(self) -> None:
+        actions = [self.prefill, self.decode, self.verify, self.reuse, *([self.commit] if self.journal else [])]
+        if not self.backend.interpreted:
+            actions += self.draw.choices([*actions, self.decode, self.verify, self.verify], k=6)
+        self.draw.shuffle(actions)
+        for action in (self.prefill, *actions, self.decode):
+            action()
+        if self.journal:
+            self.commit()
+
+    def prefill(self) -> None:
+        """The next piece of some prompts. A new request starts from nothing or from a checkpoint."""
+        draw, every, batch = self.draw, self.model.every, self.batch(self.requests)
+        lengths = self.lengths(18 if self.backend.interpreted else draw.choice([5, 5, 40, 40, 70, 140]))
+        if self.backend.name != "torch" and self.model.options["dtype"] != torch.float32:
+            # The limit for bf16 products is for a run of tokens. One token's output may cancel to little more than the
+            # rounding errors of its terms, so at least one live row is made a run.
+            live = max(batch, key=self.is_live)
+            lengths = [n + _RUN * (r is live or not self.model.packed) for r, n in zip(batch, lengths, strict=True)]
+        shared, *spare = draw.sample(self.cache, _CACHE_SLOTS)
+        reads, writes, has_state = [], [], []
+        for request in batch:
+            forks = not request.states and draw.random() < 0.5
+            # A rolling history belongs to the first slot alone.
+            column = self.accepted(request) - 1 if self.model.form == "table" else 0
+            reads.append(shared if forks and self.is_live(request) else request.slots[column])
+            writes.append(request.slots[0])
+            has_state.append(forks or request.states > 0)
+        case = self.case("prefill", lengths, slots=reads, write_slots=writes, has_state=has_state)
+        if draw.random() < 0.5:
+            saved = draw.sample(spare + [-1] * 2 * len(batch), 2 * len(batch))
+            slots = [saved[row :: len(batch)] for row in range(len(batch))]
+            positions = [[draw.choice([0, 7, every, every, 2 * every, 3 * every]) for _ in row] for row in slots]
+            self.log.append(f"  checkpoints {slots} at {positions}")
+            case = with_checkpoints(case, slots, every=every, positions=positions)
+        self.check("prefill", case)
+        for request in batch:
+            request.states = 1
+
+    def decode(self) -> None:
+        batch, longest = self.batch(self.requests), self.draw.choice([1, 1, 2 if self.backend.interpreted else 5])
+        self.check("decode", self.case("decode", self.lengths(longest), **self.routing(batch)))
+        for request in batch:
+            request.states = 1
+
+    def verify(self) -> None:
+        draw, model = self.draw, self.model
+        # Only a journal gives a new request a state whatever is accepted.
+        batch = self.batch([request for request in self.requests if request.states or self.journal])
+        lengths = self.lengths(model.drafts + (model.packed and draw.random() < 0.2))  # at times one too many
+        routing = self.routing(batch)
+        if model.tree:
+            routing["parents"] = [[draw.randint(-1, token - 1) for token in range(model.drafts)] for _ in batch]
+        case, newest_first = self.case("verify", lengths, **routing), model.form == "newest_first"
+        if not self.has_table and not self.journal:
+            rows = draw.sample(range(len(batch) + 1), len(batch))
+            case = with_side_buffer(case, len(batch) + 1, model.drafts, rows=rows, newest_first=newest_first)
+        self.check("verify", case)
+        for row, (request, length) in enumerate(zip(batch, lengths, strict=True)):
+            if not self.is_live(request) or not 0 < length <= model.drafts:
+                continue
+            request.states = length if self.has_table else 1
+            if "snapshots" in case:
+                snapshots, index = case["snapshots"], (rows[row], draw.randrange(length))
+                self.pool.tensor[request.slots[0]] = snapshots.states[index]
+                if snapshots.history is not None:
+                    self.pool.history[request.slots[0]] = snapshots.history[index]
+
+    def commit(self) -> None:
+        if self.draw.random() < 0.7:  # or else there would seldom be drafts to commit
+            self.verify()
+        batch = self.batch([request for request in self.requests if request.states])
+        lists = {name: values for name, values in self.routing(batch).items() if name != "has_state"}
+        self.log.append(f"commit {lists}")
+        self.kernel.check_commit(self.journal, tolerance=DECODE_TOLERANCE + replay_slack(self.kept), **lists)
+
+    def reuse(self) -> None:
+        """A request ends, with whatever it had pending. What it leaves must never reach the next one."""
+        request = self.draw.choice(self.requests)
+        self.log.append(f"reuse {request.slots}")
+        request.states = 0
+        self.draw.shuffle(request.slots)
+        for tensor in (self.pool.tensor, self.pool.history):
+            if tensor is not None:
+                tensor[request.slots] = math.nan
+
+    def batch(self, ready: list[_Request]) -> list[_Request]:
+        """Some of these requests, padded with null rows, in any order."""
+        draw, rows = self.draw, self.model.rows
+        batch = draw.sample(ready, min(len(ready), rows - (draw.random() < 0.25)))
+        width = len(self.requests[0].slots)
+        batch += [_Request([draw.choice(self.null_slots)] * width) for _ in range(rows - len(batch))]
+        return draw.sample(batch, rows)
+
+    def is_live(self, request: _Request) -> bool:
+        return request.slots[0] not in self.null_slots
+
+    def lengths(self, longest: int) -> list[int]:
+        draw, rows = self.draw, self.model.rows
+        if not self.model.packed:
+            return [draw.randint(1, longest)] * rows
+        return [draw.choice([longest, draw.randint(1, longest), draw.randint(0, longest)]) for _ in range(rows)]
+
+    def accepted(self, request: _Request) -> int:
+        if self.journal:
+            return self.draw.randint(0, len(self.journal.drafts.get(request.slots[0], ())))
+        return self.draw.randint(1, max(1, request.states))
+
+    def routing(self, batch: list[_Request]) -> dict[str, Any]:
+        routing: dict[str, Any] = {
+            "slots": [list(request.slots) if self.has_table else request.slots[0] for request in batch],
+            "has_state": [request.states > 0 for request in batch],
+        }
+        if self.has_table or self.journal:
+            routing["accepted"] = [self.accepted(request) for request in batch]
+        return routing
+
+    def case(self, phase: Phase, lengths: list[int], **routing: Any) -> Case:
+        draw, model = self.draw, self.model
+        tokens: dict[str, Any] = {"shape": (len(lengths), lengths[0])}
+        if model.packed:  # with tokens at both ends that belong to no row
+            starts = offsets([draw.choice([0, 0, 2]), *lengths])[1:]
+            tokens = {"shape": (starts[-1] + draw.choice([0, 0, 3]),), "cu_seqlens": starts}
+        self.log.append(f"{phase} {tokens | routing}")
+        case = make_case(**model.options | tokens | routing, seed=draw.getrandbits(32), pool_slots=1) | self.kept
+        return map_tokens(case, lambda tensor: surrounded(tensor, model.margin)) if model.margin else case
+
+    def check(self, phase: Phase, case: Case) -> None:
+        kernel, (name, device) = self.kernel.switch(phase), self.backend
+        if name == "sm90" and "parents" in case:  # Triton takes it, as it does under dispatch
+            kernel = type(kernel)(Backend("triton", device), phase, kernel.errors)
+        case = with_wide_indices(case) if self.model.wide_indices else case
+        options = {} if phase == "prefill" else {"fusions": self.model.fusions}
+        kernel.check(case, tolerance=kernel.tolerance(case) + replay_slack(case), **options)

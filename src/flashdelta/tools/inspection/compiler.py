@@ -1,0 +1,65 @@
+"""Compiles a program's launches for a card. It runs in a process of `workers`."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ...backends.gpu.launch import Launch, Step
+from ...device import Device
+from .usage import Usage, read_amd, read_nvidia, static_shared_bytes
+
+
+def compile_steps(steps: Iterable[Step], device: Device) -> tuple[list[Usage], list[str]]:
+    """The distinct kernels that compile, and what keeps any from running on the card."""
+    distinct: dict[Any, Any] = {step.binary_key if isinstance(step, Launch) else step.macros: step for step in steps}  # type: ignore[attr-defined]
+    usages, faults = [], []
+    for launch in distinct.values():
+        name = kernel_name(launch)
+        try:
+            usage = _measure_triton(name, launch, device) if isinstance(launch, Launch) else _measure_cuda(name, launch)
+        except Exception as error:  # each of Triton's stages raises a type of its own
+            faults.append(f"{name} does not compile: {type(error).__name__}: {error}")
+            continue
+        usages.append(usage)
+        if (needed := usage.shared_bytes) > device.shared_memory:
+            faults.append(f"{name} needs {needed} bytes of shared memory, and the card has {device.shared_memory}")
+    return usages, faults
+
+
+def kernel_name(launch: Any) -> str:
+    if isinstance(launch, Launch):
+        return launch.kernel.__name__.removesuffix("_kernel")
+    return f"fused_{Path(launch.source).stem}"
+
+
+def _measure_triton(name: str, launch: Launch, device: Device) -> Usage:
+    if device.is_amd:
+        kernel = launch.compile(GPUTarget("hip", device.arch, device.wave_size))
+        code = read_amd(kernel.asm["amdgcn"])
+    else:
+        kernel = launch.compile(GPUTarget("cuda", int(device.arch.removeprefix("sm_")), device.wave_size))
+        code = read_nvidia(kernel.asm["ptx"], _run_tool("cuobjdump", "-res-usage", kernel.asm["cubin"]))
+    return Usage("triton", name, launch.warps, launch.stages, kernel.metadata.shared, code)
+
+
+def _measure_cuda(name: str, launch: Any) -> Usage:
+    from ...backends.sm90.nvrtc import cached_binary  # it needs cuda-bindings, which the other targets do not
+
+    cubin = cached_binary(launch.source, launch.macros)
+    resources = _run_tool("cuobjdump", "-res-usage", cubin)
+    code = read_nvidia(_run_tool("nvdisasm", "--print-code", cubin), resources)
+    return Usage("sm90", name, launch.threads // 32, None, launch.shared_bytes + static_shared_bytes(resources), code)
+
+
+def _run_tool(tool: str, flag: str, cubin: bytes) -> str:
+    """One of NVIDIA's, from those that come with Triton."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [getattr(triton.knobs.nvidia, tool).path, flag, path]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,1 @@
+"""Checks of a call. Only `audit` reads a tensor's values."""

@@ -1,0 +1,132 @@
+"""Checks of what a call may add to the recurrence: convolution, norm, drafts, snapshots and journal."""
+
+from torch import Tensor
+
+from ..call import MAX_DRAFTS, Operands, Options, Problem
+from ..fusions import MAX_CONV_WIDTH
+from ..journal import decay_width
+from ..pool import check_matrices, is_stored_by_rows
+from .shapes import expect_shape
+
+
+def conv_width(x: Operands) -> int:
+    weight = x.conv_weight
+    if weight is None:
+        return 0
+    if weight.ndim < 2 or weight.shape[1:-1] not in ((), (1,)) or not 2 <= weight.size(-1) <= MAX_CONV_WIDTH:
+        raise ValueError(f"conv.weight must have shape [C, W], W from 2 to {MAX_CONV_WIDTH}, got {list(weight.shape)}")
+    return weight.size(-1)
+
+
+def table_width(x: Operands, options: Options) -> int:
+    if x.slots is None or x.slots.ndim != 2 or options.phase == "prefill":
+        return 0
+    if not 1 <= x.slots.size(1) <= MAX_DRAFTS:
+        raise ValueError(f"slots has {x.slots.size(1)} columns; a slot table has from 1 to {MAX_DRAFTS}")
+    return x.slots.size(1)
+
+
+def snapshot_count(x: Operands, options: Options) -> int:
+    if x.snapshots is None:
+        return 0
+    if options.phase == "prefill" or table_width(x, options):
+        name, axes, sized = "checkpoints.slots", "N, M", x.snapshot_slots
+    else:
+        name, axes, sized = "snapshots.states", f"R, M, HV, {', '.join(options.layout.upper())}", x.snapshots
+    assert sized is not None
+    if sized.ndim != axes.count(",") + 1 or sized.size(1) == 0:
+        raise ValueError(f"{name} must have shape [{axes}] with M at least 1, got {list(sized.shape)}")
+    return sized.size(1)
+
+
+def longest_row(x: Operands, options: Options, tokens: int, row_tokens: int | None) -> int:
+    """The most tokens that one row may have. A batch that is known to exceed it is refused."""
+    if options.phase != "verify":
+        return tokens
+    limits = {"a verify takes": MAX_DRAFTS}
+    if x.snapshots is not None and not options.newest_first:
+        limits["the snapshots have room for"] = snapshot_count(x, options)
+    if x.records is not None:
+        limits["the journal has room for"] = x.records.size(2)
+    if x.parents is not None:
+        if x.parents.ndim != 2 or not 1 <= x.parents.size(1) <= MAX_DRAFTS:
+            raise ValueError(f"parents must have shape [N, M], M from 1 to {MAX_DRAFTS}, got {list(x.parents.shape)}")
+        limits["parents covers"] = x.parents.size(1)
+    for reason, limit in limits.items():
+        if row_tokens is not None and row_tokens > limit:
+            raise ValueError(f"q has {row_tokens} tokens a row, but {reason} at most {limit}")
+    return min(limits.values())
+
+
+def check_serving(x: Operands, problem: Problem) -> None:
+    if x.norm_weight is not None and x.norm_gate is not None:
+        expect_shape("norm.weight", x.norm_weight, [problem.value_dim], "one per value channel")
+        expect_shape("norm.gate", x.norm_gate, x.v.shape, "the shape of v")
+    _check_drafts(x, problem)
+    if x.records is not None:
+        check_journal_serves(x.records, x.journal_inputs, problem)
+        if problem.table_width or x.write_slots is not None:
+            raise ValueError("slots must be one per sequence, with no write_slots, when state is a journal")
+    if x.snapshots is not None:
+        _check_snapshots(x, x.snapshots, problem)
+    if x.conv_weight is not None:
+        _check_conv(x, x.conv_weight, problem)
+
+
+def _check_drafts(x: Operands, problem: Problem) -> None:
+    if x.accepted is not None:
+        if not problem.table_width and x.records is None:
+            raise ValueError("accepted needs a slot table (slots of shape [N, M]) or a Journal as state")
+        expect_shape("accepted", x.accepted, [problem.rows], "one per sequence")
+    if x.parents is not None:
+        expect_shape("parents", x.parents, [problem.rows, x.parents.size(1)], "one row per sequence")
+        if problem.options.rolling or problem.options.newest_first:
+            raise ValueError("parents cannot be combined with a rolling history or newest_first, which hold one chain")
+
+
+def check_journal_serves(records: Tensor, inputs: Tensor | None, problem: Problem) -> None:
+    if records.size(3) != problem.key_dim + problem.value_dim + decay_width(problem.rule, problem.key_dim):
+        raise ValueError(f"state is a journal for another rule than this call's, {problem.rule}")
+    if (inputs is None) != (problem.conv_width == 0):
+        raise ValueError("conv must be given exactly when the journal's pool has a history")
+
+
+def _check_snapshots(x: Operands, states: Tensor, problem: Problem) -> None:
+    name = "checkpoints.pool" if problem.options.phase == "prefill" else "snapshots.states"
+    expect_shape(name, states, problem.state_shape(*states.shape[:-3]), "states like the call's own")
+    check_matrices(name, states)
+    if is_stored_by_rows(states) != (x.target is None or is_stored_by_rows(x.target)):
+        raise ValueError(f"{name} must order each matrix in memory as the state does")
+    if problem.options.phase == "prefill":
+        for name, table in (("checkpoints.slots", x.snapshot_slots), ("checkpoints.positions", x.snapshot_positions)):
+            if table is not None:
+                expect_shape(name, table, [problem.rows, problem.snapshots], "one row per sequence")
+    elif not problem.table_width:
+        if x.snapshot_slots is not None:
+            expect_shape("snapshots.rows", x.snapshot_slots, [problem.rows], "one per sequence")
+        elif len(states) < problem.rows:
+            raise ValueError(f"snapshots.states has {len(states)} rows for {problem.rows} sequences")
+
+
+def _check_conv(x: Operands, weight: Tensor, problem: Problem) -> None:
+    options, channels, window = problem.options, problem.channels, problem.conv_width - 1
+    expect_shape("conv.weight", weight, [channels, *weight.shape[1:]], "one row per channel of q, k and v")
+    if x.conv_bias is not None:
+        expect_shape("conv.bias", x.conv_bias, [channels], "one per channel of q, k and v")
+    if x.source is not None:
+        is_rolled = options.rolling and problem.table_width > 0
+        entries = window - 1 + problem.table_width if is_rolled else window
+        _check_history("state.history", x.history, [len(x.source), channels], entries)
+        if x.records is not None and x.history is not None:
+            expect_shape("state.history", x.history, [len(x.source), channels, window], "exact, for a journal")
+    if x.snapshots is not None and not problem.table_width:
+        name = "checkpoints.pool.history" if options.phase == "prefill" else "snapshots.history"
+        _check_history(name, x.snapshot_history, [*x.snapshots.shape[:-3], channels], window)
+
+
+def _check_history(name: str, history: Tensor | None, leading: list[int], entries: int) -> None:
+    if history is None or list(history.shape[:-1]) != leading or history.size(-1) < entries:
+        found = None if history is None else list(history.shape)
+        raise ValueError(f"{name} must have shape {[*leading, entries]} for conv, or a longer last axis; got {found}")
+    if any(stride == 0 and size > 1 for stride, size in zip(history.stride(), history.shape, strict=True)):
+        raise ValueError(f"{name} must not be an expanded view: its elements would share memory")
