@@ -279,7 +279,6 @@ def test_bad_checkpoints_are_named(changes, error, message):
             (lambda shape=shape: fd.Journal(pool(history=shape), rule="gdn"), ValueError, "^pool.history must have")
             for shape in ((10, 8, 3), (10, C + 1, 3), (10, C + 2 * K, 3), (10, C, 4), (10, C, 0))
         ),
-        (lambda: fd.GatedNorm(zeros(V), zeros(V), eps=0), ValueError, "^eps must be"),
         (lambda: fd.Journal(pool(), rule="mamba"), ValueError, "^rule must be"),
         (lambda: fd.Journal(pool(), rule="gdn", capacity=0), ValueError, "^capacity must be from 1 to 64"),
         (lambda: fd.Journal(pool(), rule="gdn", capacity=65), ValueError, "^capacity must be from 1 to 64"),

@@ -11,10 +11,14 @@ from flashdelta.backends.sm90 import nvrtc
 KERNEL = 'extern "C" __global__ void fill(int* out) { *out = VALUE; }\n'
 MACROS = (("VALUE", "7"),)
 
-# The module is loaded by its path, which spares eight imports of torch.
+# Empty stand-ins for the module's packages spare eight imports of torch.
 RACER = f"""
-import runpy, sys
-cached_binary = runpy.run_path(sys.argv[1])["cached_binary"]
+import pathlib, sys, types
+names = "flashdelta.backends.sm90", "flashdelta.backends", "flashdelta"
+for name, folder in zip(names, pathlib.Path(sys.argv[1]).parents):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [str(folder)]
+from flashdelta.backends.sm90.nvrtc import cached_binary
 print("ready", flush=True)
 sys.stdin.read()
 print(cached_binary(sys.argv[2], {MACROS!r}).hex())

@@ -45,8 +45,8 @@ class GatedNorm:
     def __post_init__(self) -> None:
         if self.activation not in ("silu", "sigmoid"):
             raise ValueError(f"activation must be 'silu' or 'sigmoid', got {self.activation!r}")
-        if not 0 < self.eps < math.inf:
-            raise ValueError(f"eps must be finite and positive, got {self.eps}")
+        if not 0 <= self.eps < math.inf:
+            raise ValueError(f"eps must be finite and not negative, got {self.eps}")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

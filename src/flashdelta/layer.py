@@ -175,8 +175,8 @@ class GatedDeltaLayer(nn.Module):
         for name, (least, most) in limits.items():
             if not isinstance(size := getattr(self, name), int) or not least <= size <= most:
                 raise ValueError(f"{name} must be from {least} to {most}, got {size!r}")
-        if not 0 < self.norm_eps < math.inf:
-            raise ValueError(f"norm_eps must be finite and positive, got {self.norm_eps}")
+        if not 0 <= self.norm_eps < math.inf:
+            raise ValueError(f"norm_eps must be finite and not negative, got {self.norm_eps}")
         Gates(lower_bound=self.lower_bound)  # refuses a bad bound
 
 
