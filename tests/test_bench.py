@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import json
 import os
 import signal
@@ -18,7 +19,7 @@ from flashdelta.tools.bench.measure import Settings, measure, measure_in, sweep_
 from flashdelta.tools.bench.presets import PRESETS
 from flashdelta.tools.bench.results import VERSION, Results, ResultsError, Row
 from flashdelta.tools.bench.rivals import installed_rivals
-from flashdelta.tools.bench.timer import MIN_PAIRED_ROUNDS, Timing, interleave, median, wins_and_losses
+from flashdelta.tools.bench.timer import MIN_PAIRED_ROUNDS, Sweep, Timing, interleave, median, wins_and_losses
 from flashdelta.tools.worker import Worker, WorkerError
 
 CPU = torch.device("cpu")
@@ -251,6 +252,26 @@ def test_a_crash_a_spoiled_device_or_a_hang_does_not_end_the_run():
             child.call(signal.pause)
     finally:
         child.close()
+
+
+@pytest.mark.gpu
+def test_an_earlier_graph_that_is_garbage_does_not_spoil_a_capture():
+    device = torch.device("cuda")
+    count = torch.zeros((), device=device)
+    cycle = [Sweep([lambda: count.add_(1)], device)]
+    cycle.append(cycle)
+    held = [cycle]
+    del cycle
+
+    def call():
+        if torch.cuda.is_current_stream_capturing():
+            held.clear()
+            if gc.isenabled():  # then it may run at any allocation
+                gc.collect()
+        count.add_(1)
+
+    Sweep([call], device)
+    assert count.item() == 4
 
 
 def test_a_failing_or_absent_rival_does_not_stop_the_case():

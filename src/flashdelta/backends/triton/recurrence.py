@@ -39,8 +39,8 @@ def recurrence_launch(views: Views, device: Device) -> Launch:
     whole_group = views.pointer["history"] is not None
     whole_head = whole_group or any(views.pointers("norm_weight records"))
     tiles = step_tiles(views, device, whole_head=whole_head)
-    # One token has no loop, and a tree's inner loop would only hoist the addresses again.
-    unhoisted = tiles.avoid_spills and problem.row_tokens != 1 and views.pointer["parents"] is None
+    # For a convolution's addresses. One token has no loop, and a tree's inner loop would only hoist them again.
+    unhoisted = tiles.avoid_spills and whole_group and problem.row_tokens != 1 and views.pointer["parents"] is None
     share = _Share(tiles.values, triton.cdiv(problem.value_dim, tiles.values), whole_head, whole_group, unhoisted)
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
     per_row = problem.key_heads if whole_group else problem.value_heads * (1 if whole_head else share.tiles)

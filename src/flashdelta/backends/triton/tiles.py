@@ -54,7 +54,7 @@ def step_tiles(views: Views, device: Device, *, whole_head: bool) -> StepTiles:
     use, work = _use(views, kernel), views.problem.rows * views.problem.value_heads
     tuned = None if has_journal or has_tree else tuned_setting(use, work, device)
     setting = tuned or ruled_setting(use, work, device, Extras(has_conv, has_tree, has_journal and not is_one_token))
-    return StepTiles(setting.tile, setting.warps, has_conv and needs_spill_guard(device))
+    return StepTiles(setting.tile, setting.warps, whole_head and needs_spill_guard(device))
 
 
 def _use(views: Views, kernel: Kernel) -> Use:

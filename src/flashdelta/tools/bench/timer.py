@@ -5,7 +5,7 @@ import gc
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -75,15 +75,12 @@ class Sweep:
         """The most bytes that one call holds on a GPU, and the part of them that is not its result."""
         if self._graph is None:
             return None
-        gc.disable()  # freeing an earlier case's tensors would look like scratch
-        try:
+        with _keeping_garbage():  # freeing an earlier case's tensors would look like scratch
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             _result = self._calls[0]()
             peak = torch.cuda.max_memory_allocated()
             return peak - before, peak - torch.cuda.memory_allocated()
-        finally:
-            gc.enable()
 
     def _run(self) -> None:
         for call in self._calls:
@@ -125,11 +122,20 @@ def wins_and_losses(samples: Sequence[Timing], others: Sequence[Timing]) -> tupl
     return sum(lead > 0 for lead in rounds), sum(lead < 0 for lead in rounds)
 
 
+@contextlib.contextmanager
+def _keeping_garbage() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def _capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
     """Unlike `torch.cuda.graph`, this keeps the allocator's cache, and restores the stream after any failure."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(torch.cuda.Stream()), _keeping_garbage():  # freeing an earlier graph would spoil this one
         graph.capture_begin()
         try:
             run()

@@ -178,7 +178,7 @@ class _Schedule:
 
     def decode(self) -> None:
         batch, longest = self.batch(self.requests), self.draw.choice([1, 1, 2 if self.backend.interpreted else 5])
-        self.check("decode", self.case("decode", self.lengths(longest), **self.routing(batch)))
+        self.check("decode", self.case("decode", self.paired(batch, self.lengths(longest)), **self.routing(batch)))
         for request in batch:
             request.states = 1
 
@@ -187,6 +187,7 @@ class _Schedule:
         # Only a journal gives a new request a state whatever is accepted.
         batch = self.batch([request for request in self.requests if request.states or self.journal])
         lengths = self.lengths(model.drafts + (model.packed and draw.random() < 0.2))  # at times one too many
+        lengths = self.paired(batch, lengths) if model.drafts > 1 else lengths
         routing = self.routing(batch)
         if model.tree:
             routing["parents"] = [[draw.randint(-1, token - 1) for token in range(model.drafts)] for _ in batch]
@@ -239,6 +240,16 @@ class _Schedule:
         if not self.model.packed:
             return [draw.randint(1, longest)] * rows
         return [draw.choice([longest, draw.randint(1, longest), draw.randint(0, longest)]) for _ in range(rows)]
+
+    def paired(self, batch: list[_Request], lengths: list[int]) -> list[int]:
+        """Lengths for a step whose fp32 outputs would all be those of first tokens.
+
+        Such an output is one dot product. If that cancels, its rounding exceeds the limit in any fp32 arithmetic.
+        """
+        resumes = any(request.states and length for request, length in zip(batch, lengths, strict=True))
+        if resumes or self.model.options["dtype"] != torch.float32:
+            return lengths
+        return [2 if length == 1 else length for length in lengths]
 
     def accepted(self, request: _Request) -> int:
         if self.journal:
