@@ -34,6 +34,7 @@ REPRESENTATIVE = {
         (prefill, {"rule": "gdn2", "gates": "bounded", "tokens": SPLIT, "checkpoint_every": 64, "layout": "kv"}),
         (step, {"rule": "kda", "form": "side", "tree": True, "conv": 4, "norm": "sigmoid"}),
         (step, {"rule": "gdn", "form": "table", "layout": "kv", "norm": "silu"}),
+        (step, {"rule": "gdn2", "form": "deferred", "norm": "silu"}),
     ],
     "sm_86": [
         (prefill, {"rule": "gdn2", "dims": (256, 256), "state_dtype": BF16}),

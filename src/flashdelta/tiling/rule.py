@@ -135,4 +135,6 @@ def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
     if extras.conv:  # every lane holds the taps and the window of each of its warp's rows
         is_tight = needs_spill_guard(device) and (extras.replay or (extras.tree and use.rule != "gdn"))
         return Setting(max(8, rows // (4 if is_tight else 2)), 4)
-    return Setting(max(8, rows * lanes // 128), 1) if is_busy else Setting(rows, 4)
+    if is_busy:
+        return Setting(max(8, rows * lanes // 128), 1)
+    return Setting(rows // 2 if needs_spill_guard(device) and use.rule == "gdn2" else rows, 4)
