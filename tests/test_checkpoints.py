@@ -27,6 +27,14 @@ def test_a_state_every_few_tokens(prefill, rule, every):
     prefill.check(with_checkpoints(case, slot_table(len(lengths), columns, first=5), every=every))
 
 
+@pytest.mark.sweep
+@pytest.mark.heavy
+@pytest.mark.parametrize("rule", RULES)
+def test_the_largest_heads_save_checkpoints(prefill, rule):
+    case = prefill.case(rule, lengths=[135, 64], dims=(256, 256), pool_slots=7)
+    prefill.check(with_checkpoints(case, slot_table(2, 2, first=3), every=64))
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize("rule", RULES)
 def test_chosen_positions_in_any_order_with_their_windows(prefill, rule):

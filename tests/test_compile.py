@@ -47,6 +47,7 @@ REPRESENTATIVE = {
     "sm_90": [
         (prefill, {"rule": "gdn2", "gates": "softplus", "dims": (64, 64), "state": None, "dtype": FP16, "conv": 2}),
         (prefill, {"rule": "gdn", "dtype": FP32, "dims": (256, 256), "allow_tf32": True}),
+        (prefill, {"rule": "gdn2", "dims": (256, 256), "gate_dtype": FP32, "checkpoint_every": 64}),
         (step, {"rule": "gdn", "form": "replay", "tree": True, "conv": 3, "width": 64, "dims": (64, 64)}),
     ],
     "sm_100": [

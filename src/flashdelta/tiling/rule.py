@@ -95,6 +95,12 @@ def ruled_setting(use: Use, work: int, device: Device, extras: Extras = _USUAL) 
     return Setting(min(tile, use.tiles[-1]), warps, stages)
 
 
+def checkpointing_scan(use: Use, scan: Setting) -> Setting:
+    """A checkpoint leaves through shared memory, where the largest tile has no room beside per-channel buffers."""
+    is_too_large = use.rule != "gdn" and scan.tile * padded(use.key_dim) > 128 * 128
+    return scan._replace(stages=1) if is_too_large else scan
+
+
 def chain_setting(key_dim: int, device: Device) -> Setting:
     tile, warps, stages = _CHAIN[family(device)]
     return Setting(min(tile, padded(key_dim)), warps, stages if key_dim <= tile else 1)

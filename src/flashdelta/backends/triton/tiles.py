@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...device import Device
-from ...tiling.rule import Extras, chunk_length, needs_spill_guard, resident_scans, ruled_setting
+from ...tiling.rule import Extras, checkpointing_scan, chunk_length, needs_spill_guard, resident_scans, ruled_setting
 from ...tiling.setting import Kernel, Use
 from ...tiling.table import setting_in_force, tuned_setting
 from ..gpu.views import Views
@@ -39,6 +39,8 @@ def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
     # Checkpoints and batch invariance take a scan that is not tuned. The rule's prefill ignores the work.
     choose = ruled_setting if problem.any_state_is_stored else setting_in_force
     prepare, scan = (choose(use, problem.rows * problem.value_heads, device) for use in uses)
+    if problem.snapshots:
+        scan = checkpointing_scan(uses[1], scan)
     chunk = problem.longest_chunk(chunk_length(uses[1], device))
     return PrefillTiles(chunk, ChunkTiles(chunk, *prepare), ChunkTiles(chunk, *scan), resident_scans(scan, device))
 
