@@ -46,7 +46,7 @@ def channels_of(
 
 
 @triton.jit
-def earlier_inputs(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, part: Channels, FORM: tl.constexpr) -> tl.tuple:
+def earlier_inputs(x: tl.tuple, s: tl.tuple, row: Row, part: Channels, FORM: tl.constexpr) -> tl.tuple:
     """The inputs before a row's first token, newest first: those on the journal's path, then the pool's."""
     WINDOW: tl.constexpr = FORM.window
     inputs: tl.tuple = ()
@@ -109,7 +109,7 @@ def _store_window(
 @triton.jit
 def save_inputs(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, part: Channels, FORM: tl.constexpr) -> None:
     """Write what later calls need of these channels. No other program may still have to read them."""
-    earlier = earlier_inputs(x, s, n, row, part, FORM)
+    earlier = earlier_inputs(x, s, row, part, FORM)
     tl.debug_barrier()
     if row.target >= 0:
         entries = at(x.history, s.history, row.target, part.indices)
@@ -210,7 +210,7 @@ def conv_kernel(
     part = Channels(start + offsets, stride, first + offsets, offsets < tl.where(value_head < 0, K, V))
 
     # Only the first share's tokens use these, so that share alone may overwrite them.
-    earlier = earlier_inputs(x, s, n, row, part, FORM)
+    earlier = earlier_inputs(x, s, row, part, FORM)
     for block in range(tl.program_id(1) * TOKENS, row.length, tl.num_programs(1) * TOKENS):
         steps = block + tl.arange(0, TOKENS)[:, None]
         pointers = x.convolved + (row.start + steps) * s.convolved[0] + part.indices

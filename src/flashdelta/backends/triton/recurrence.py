@@ -150,7 +150,7 @@ def _run_tile(
     parts = _parts(x, s, n, row, head, values, VARIANT)
     earlier: tl.tuple = ()
     for part in tl.static_range(3):
-        earlier += (() if x.conv_weight is None else earlier_inputs(x, s, n, row, parts[part], FORM),)
+        earlier += (() if x.conv_weight is None else earlier_inputs(x, s, row, parts[part], FORM),)
     tile, is_key, is_value = (row, head, values, parts, earlier), parts[1].mask, parts[2].mask
     is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
     out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
