@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from cases import make_case, with_pool
-from compiling import operands_of
 from harness import same_bits
-from variants import prefill
 
 import flashdelta as fd
 from flashdelta import plans
@@ -186,26 +184,3 @@ def test_no_compute_path_imports_the_reference():
     tools = {"cli", "bench", "checking"}  # they measure errors against it
     modules = [path for path in PACKAGE.rglob("*.py") if tools.isdisjoint(path.relative_to(PACKAGE).parts)]
     assert [path for path in modules if imports_the_reference(path)] == [PACKAGE / "__init__.py"]
-
-
-@pytest.mark.parametrize(
-    ("change", "is_refused"),
-    [
-        ({}, True),
-        ({"rule": "gdn2", "dims": (129, 65)}, True),
-        ({"rule": "gdn"}, False),
-        ({"dims": (128, 256)}, False),
-        ({"dims": (256, 64)}, False),
-        ({"dtype": torch.float32}, False),
-        ({"checkpoint_every": 0}, False),
-    ],
-)
-def test_checkpoints_that_have_not_run_on_hopper_must_be_forced(change, is_refused, monkeypatch):
-    x, problem = operands_of(prefill, {"rule": "kda", "dims": (256, 256), "checkpoint_every": 64} | change)
-    monkeypatch.setattr(fd.Device, "of", lambda _: H100)
-    assert plans.choose(x, problem, "triton")[0] == "triton"
-    if is_refused:
-        with pytest.raises(fd.BackendError, match=r"checkpoints .* pass backend='triton'"):
-            plans.choose(x, problem, "auto")
-    else:
-        assert plans.choose(x, problem, "auto")[0] == "triton"

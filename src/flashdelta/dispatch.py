@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .call import MAX_HEAD_DIM, Phase, Problem
+from .call import MAX_HEAD_DIM, Phase
 from .device import Device
 from .pool import FLOAT_DTYPES, Layout, check_layout
 
@@ -16,7 +16,7 @@ LARGEST_CLUSTER = 8  # blocks that Hopper can make work together
 
 
 class BackendError(RuntimeError):
-    """A forced back end cannot serve the call, or none serves it unless forced."""
+    """A forced back end cannot serve the call."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,17 +81,6 @@ BACKENDS = tuple(_REFUSALS)
 def requested_backend(backend: str) -> str:
     """The argument if it names a back end, else the environment's choice, else `"auto"`."""
     return (os.environ.get(BACKEND_VARIABLE) or "auto") if backend == "auto" else backend
-
-
-def check_proved(problem: Problem, dtype: torch.dtype, device: Device) -> None:
-    """Keep `checkpointing_scan`'s single stage out of automatic dispatch: it compiles and fits, but has not run."""
-    has_large_heads = problem.key_dim > 128 and problem.value_dim > 64 and dtype != torch.float32
-    has_checkpoints = problem.options.phase == "prefill" and problem.snapshots > 0
-    if device.arch == "sm_90" and problem.rule != "gdn" and has_large_heads and has_checkpoints:
-        raise BackendError(
-            f"checkpoints of {problem.rule} with K > 128 and V > 64 are compiled for sm_90 but have not run there; "
-            f"pass backend='triton' or set {BACKEND_VARIABLE}=triton to use them"
-        )
 
 
 def select_backend(

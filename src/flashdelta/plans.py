@@ -14,7 +14,7 @@ import torch
 
 from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
-from .dispatch import BACKEND_VARIABLE, check_proved, requested_backend, select_backend
+from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
 from .environment import is_switched_on
 from .pool import memory_layout
 from .validation.audit import audit
@@ -181,10 +181,7 @@ def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
         tree=x.parents is not None,
         backend=backend,
     )
-    is_automatic = requested_backend(backend) == "auto"
-    if is_automatic and choice.backend == "triton":
-        check_proved(problem, x.q.dtype, device)
-    if is_automatic and choice.backend == "torch" and device.is_gpu:
+    if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":
         warnings.warn(
             f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=8
         )
