@@ -53,7 +53,7 @@ def compile_every_size(arch, make, options, kernels=None):
 
     def collect(views, device):
         steps.extend(triton.program(views, device).steps)
-        return SimpleNamespace(load=lambda _: None)
+        return SimpleNamespace(load=lambda *_, **__: None)
 
     load_every_size(collect, *operands_of(make, options), device)
     return _compile(steps, device, kernels)

@@ -11,8 +11,8 @@ from compiling import SPLIT, compile_case, compile_every_size, operands_of
 from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, every_triton_call, prefill, step, variants
 
 import flashdelta as fd
-from flashdelta.backends.gpu.launch import Launch
 from flashdelta.backends.sm90 import nvrtc
+from flashdelta.backends.triton.launch import Launch
 from flashdelta.device import CARDS
 from flashdelta.tools.inspection.calls import launches
 

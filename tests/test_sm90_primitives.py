@@ -31,7 +31,7 @@ def results():
     program = sm90.program(views, fd.Device(arch="sm_90"))
     program.steps = [dataclasses.replace(program.steps[1], source=str(Path(__file__).with_name("primitives.cu")))]
     with emulator.standing_in(device == "cpu"):
-        program.load(x.q.device)(x)
+        program.load(x.q.device, interpreted=not x.q.is_cuda)(x)
     names = ("loaded", "transposed", "by_rows", "by_columns", "products", "mixed")
     inputs = {name: case[name][0, 3:19, 0].double() for name in "qkg"}
     inputs["v"] = torch.nn.functional.pad(case["v"][0, 8:, 0].double(), (0, 0, 0, 4))

@@ -11,10 +11,10 @@ from harness import assert_same_buffers
 
 import flashdelta as fd
 from flashdelta import plans
-from flashdelta.backends.gpu.launch import Launch
 from flashdelta.backends.gpu.program import Program
 from flashdelta.backends.sm90 import nvrtc
 from flashdelta.backends.triton import prefill as triton_prefill
+from flashdelta.backends.triton.launch import Launch
 
 HEADS, DRAFTS = (4, 8), 3
 GPU_BACKENDS = pytest.mark.parametrize("name", ["sm90", "triton"])
@@ -60,7 +60,7 @@ def loaded(monkeypatch):
     """Takes the CPU for an H100 that runs nothing, and collects all that each kernel would be compiled for."""
     kernels = set()
 
-    def load(program, _):
+    def load(program, _, interpreted):
         kernels.update(step.binary_key if isinstance(step, Launch) else step.macros for step in program.steps)
         return lambda _: None
 

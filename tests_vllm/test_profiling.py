@@ -9,10 +9,10 @@ from vllm.forward_context import set_forward_context
 import flashdelta as fd
 from flashdelta import plans, rehearsal
 from flashdelta.backends import sm90, triton
-from flashdelta.backends.gpu.launch import Launch
 from flashdelta.backends.gpu.program import Program
 from flashdelta.backends.gpu.sizes import load_every_size
 from flashdelta.backends.gpu.views import describe
+from flashdelta.backends.triton.launch import Launch
 
 SMALL_CARD = fd.Device(arch="sm_90", multiprocessors=1)  # which a few rows fill
 CARD = fd.Device(arch="sm_90")

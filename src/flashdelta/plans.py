@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .backends.gpu.runner import build_runner
 from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
 from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
@@ -155,11 +156,16 @@ def _build(signature: tuple[Any, ...], x: Operands, problem: Problem, backend: s
 
 def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
     name, device = choose(x, problem, backend)
-    if name == "torch":
-        return load_backend(name).build(x, problem, device)
-    from .backends.gpu.runner import build_runner
+    module = load_backend(name)
+    run = module.build(x, problem, device) if name == "torch" else build_runner(module.program, x, problem, device)
 
-    return build_runner(load_backend(name).program, x, problem, device)
+    def run_and_reseed(x: Operands) -> None:
+        """A launch of its own, because no block of a step knows that the others have read the seed."""
+        run(x)
+        assert x.rounding_seed is not None
+        x.rounding_seed.add_(1)
+
+    return run if x.rounding_seed is None else run_and_reseed
 
 
 def load_backend(name: str) -> ModuleType:

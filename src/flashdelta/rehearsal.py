@@ -5,14 +5,12 @@ optional argument, and a warm-up that gets one wrong compiles the wrong kernel w
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from .backends.gpu.runner import MakeProgram
+from .backends.gpu.sizes import load_every_size, most_workspace
 from .call import Operands, Problem
 from .device import Device
 from .plans import choose, load_backend, rehearsing
-
-if TYPE_CHECKING:
-    from .backends.gpu.runner import MakeProgram
 
 
 def warmup(calls: Callable[[], object]) -> None:
@@ -22,13 +20,7 @@ def warmup(calls: Callable[[], object]) -> None:
     through a layer, a drop-in or a whole model. Here they are checked but not run, so they return zeros and change no
     state.
     """
-
-    def load(make_program: "MakeProgram", x: Operands, problem: Problem, device: Device) -> None:
-        from .backends.gpu.sizes import load_every_size
-
-        load_every_size(make_program, x, problem, device)
-
-    _rehearse(calls, load)
+    _rehearse(calls, load_every_size)
 
 
 def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: int) -> int:
@@ -46,16 +38,14 @@ def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: in
             raise ValueError(f"{name} must be a positive integer, got {limit!r}")
     sizes = [0]
 
-    def measure(make_program: "MakeProgram", x: Operands, problem: Problem, device: Device) -> None:
-        from .backends.gpu.sizes import most_workspace
-
+    def measure(make_program: MakeProgram, x: Operands, problem: Problem, device: Device) -> None:
         sizes.append(most_workspace(make_program, x, problem, device, max_tokens=max_tokens, max_rows=max_rows))
 
     _rehearse(calls, measure)
     return max(sizes)
 
 
-def _rehearse(calls: Callable[[], object], visit: Callable[["MakeProgram", Operands, Problem, Device], None]) -> None:
+def _rehearse(calls: Callable[[], object], visit: Callable[[MakeProgram, Operands, Problem, Device], None]) -> None:
     """Visit each kind of call that a GPU back end serves. The torch back end has no kernels and no workspace."""
     if not callable(calls):
         raise TypeError(f"calls must be a function that takes no arguments, got {type(calls).__name__}")

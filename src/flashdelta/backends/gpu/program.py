@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy
 import torch
-import triton
 
 from ...call import Operands, Runner
 from ...pool import with_own_storage
-from .launch import INTERPRETED, Pointer, Step
+from .launch import Pointer, Step
 
 _SCRATCH_ALIGNMENT = 256
 
@@ -51,14 +50,14 @@ class Program:
         yield
         self._in_use = in_use
 
-    def load(self, device: torch.device) -> Runner:
-        if INTERPRETED:
+    def load(self, device: torch.device, *, interpreted: bool = False) -> Runner:
+        if interpreted:
             return self._interpret
         with torch.cuda.device(device):
             launchers = [step.load() for step in self.steps]
         index, scratch_bytes = device.index, self.scratch_bytes
         offsets = [offset for offset, _, _ in self._buffers]
-        current_stream = triton.runtime.driver.active.get_current_stream
+        current_stream = torch._C._cuda_getCurrentRawStream  # the public call builds a Stream object each time
 
         def run(x: Operands) -> None:
             if torch.cuda.current_device() != index:

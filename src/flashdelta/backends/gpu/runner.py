@@ -27,7 +27,7 @@ def build_runner(make_program: MakeProgram, x: Operands, problem: Problem, devic
         offsets[name], needed = needed, needed + aligned(tensor.nbytes)
     if x.workspace is not None and len(x.workspace) < needed:
         raise ValueError(f"workspace has {len(x.workspace)} bytes, and this call needs {needed}; see workspace_size")
-    run = program.load(x.q.device)
+    run = program.load(x.q.device, interpreted=device.interpreted)
     if not staged:
         return run
     _log.info(

@@ -23,7 +23,8 @@ def load_every_size(make_program: MakeProgram, x: Operands, problem: Problem, de
     for rows in _ladder(1, 2, _MOST_ROW_HEADS // problem.value_heads):
         for length in _row_lengths(problem, rows):
             resized = _resized(problem, rows, rows * length, None if problem.row_tokens is None else length)
-            make_program(dataclasses.replace(views, problem=resized), device).load(x.q.device)
+            program = make_program(dataclasses.replace(views, problem=resized), device)
+            program.load(x.q.device, interpreted=device.interpreted)
 
 
 def most_workspace(

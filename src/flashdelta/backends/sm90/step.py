@@ -4,9 +4,9 @@ import struct
 
 from ...device import Device
 from ...dispatch import LARGEST_CLUSTER
+from ..gpu.form import Form, Sizes
 from ..gpu.program import Program
 from ..gpu.views import Views
-from ..triton.locate import Form, Sizes
 from . import variant
 from .driver import Launch
 

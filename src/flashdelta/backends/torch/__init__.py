@@ -26,8 +26,6 @@ def build(x: Operands, problem: Problem, device: Device) -> Runner:
         else:
             with torch.autocast(device_type, enabled=False) if has_autocast else contextlib.nullcontext():
                 schedule.run(x)
-        if x.rounding_seed is not None:
-            x.rounding_seed.add_(1)
 
     return run
 

@@ -1,16 +1,15 @@
 """The portable GPU back end."""
 
 from ...device import Device
-from ..gpu.launch import settle_cache_keys
 from ..gpu.program import Program
 from ..gpu.views import Views
 from .chain import chain_kernel
 from .conv import conv_kernel
+from .launch import settle_cache_keys
 from .norm import norm_kernel
 from .prefill import add_prefill
 from .prepare import prepare_kernel
 from .recurrence import recurrence_kernel, recurrence_launch
-from .rounding import reseed_kernel
 from .scan import scan_kernel
 from .scatter import scatter_kernel
 from .schedule import schedule_kernel
@@ -20,7 +19,7 @@ from .window import window_kernel
 
 settle_cache_keys(
     *(schedule_kernel, split_kernel, prepare_kernel, scan_kernel, chain_kernel),
-    *(recurrence_kernel, conv_kernel, norm_kernel, scatter_kernel, reseed_kernel, window_kernel),
+    *(recurrence_kernel, conv_kernel, norm_kernel, scatter_kernel, window_kernel),
 )
 
 

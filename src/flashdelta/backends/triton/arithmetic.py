@@ -6,7 +6,7 @@ The interpreter truncates when it converts to bf16, and multiplies bf16 values a
 import triton
 import triton.language as tl
 
-from ..gpu import launch
+from . import launch
 
 INTERPRETED = tl.constexpr(launch.INTERPRETED)
 

@@ -8,11 +8,12 @@ import triton.language as tl
 
 from ...device import Device
 from ...tiling.rule import chain_setting
-from ..gpu.launch import Launch, Pointer, follow_previous_kernel
+from ..gpu.launch import Pointer
 from ..gpu.views import Views
 from .addressing import within
 from .arithmetic import dot
 from .jobs import carry_rows
+from .launch import Launch, follow_previous_kernel
 from .variant import dot_precision
 
 

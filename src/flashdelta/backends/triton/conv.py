@@ -7,11 +7,12 @@ import triton.language as tl
 
 from ...device import Device
 from ...tiling.setting import padded
-from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.form import Form, Sizes
 from ..gpu.views import Views
 from .addressing import at
 from .arithmetic import store
-from .locate import Form, Row, Sizes, locate, parent_of, snapshot_place
+from .launch import Launch, follow_previous_kernel
+from .locate import Row, locate, parent_of, snapshot_place
 from .rule import sigmoid
 from .variant import Variant
 

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 from ...tiling.setting import padded
-from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.form import Sizes
 from ..gpu.views import Views
 from .addressing import at, within
 from .arithmetic import store
-from .locate import Sizes
+from .launch import Launch, follow_previous_kernel
 from .rule import sigmoid
 
 NORM_TOKENS = tl.constexpr(16)

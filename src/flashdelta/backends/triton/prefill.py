@@ -8,10 +8,11 @@ import torch
 import triton
 
 from ...device import Device
-from ..gpu.launch import Launch, Pointer
+from ..gpu.launch import Pointer
 from ..gpu.program import Program
 from ..gpu.views import Views
 from .jobs import Jobs, carry_shape
+from .launch import Launch
 from .prepare import prepare_kernel
 from .scan import scan_kernel
 from .schedule import Schedule, add_schedule

@@ -12,9 +12,9 @@ Every exponent is a direct sum of gates, never a difference of two sums, so a hu
 import triton
 import triton.language as tl
 
-from ..gpu.launch import follow_previous_kernel
 from .addressing import at, within
 from .arithmetic import dot, operand, remainder, scaled, store, unbiased
+from .launch import follow_previous_kernel
 from .rule import at_least, erase_gate, inverse_norm, log2_decay, sum_of_squares
 
 # Pairs inside a block of 8 tokens share an anchor in its middle, so one factor of each pair is above 1. Flooring

@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 
 from ...device import Device
-from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.form import Form, Sizes
 from ..gpu.views import Views
 from .addressing import at, load_state, store_state, within
 from .arithmetic import store
 from .conv import Channels, channels_of, convolved, earlier_inputs, input_at, save_inputs
-from .locate import Form, Row, Sizes, lineage, locate, parent_of, snapshot_place
+from .launch import Launch, follow_previous_kernel
+from .locate import Row, lineage, locate, parent_of, snapshot_place
 from .norm import NORM_TOKENS, Norm, normalise
 from .rounding import OWN_STATE, dither
 from .rule import decayed, erase_gate, inverse_norm, log2_decay, sum_of_squares, write_gate

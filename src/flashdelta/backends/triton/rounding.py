@@ -1,11 +1,9 @@
-"""Stochastic rounding of 16-bit states, and the kernel that moves its seed on after a step."""
+"""Stochastic rounding of 16-bit states."""
 
 import triton
 import triton.language as tl
 
 from ...call import MAX_DRAFTS
-from ..gpu.launch import Launch, follow_previous_kernel
-from ..gpu.views import Views
 
 OWN_STATE = tl.constexpr(MAX_DRAFTS)  # numbers the store of a row's own state, after those of its snapshots
 
@@ -40,15 +38,3 @@ def dither(
         bits = ((state * SCALE).to(tl.uint32, bitcast=True) + noise) >> DROPPED << DROPPED
         state = tl.where(state == state, bits.to(tl.float32, bitcast=True) * (1 / SCALE), state)
     return state
-
-
-def reseed_launch(views: Views) -> Launch:
-    """A kernel of its own, because no program of a step knows that the others have read the seed."""
-    pointers, _ = views.bundle("rounding_seed")
-    return Launch(reseed_kernel, grid=(1, 1), pointers=pointers, arguments=(), warps=1)
-
-
-@triton.jit
-def reseed_kernel(x: tl.tuple, OVERLAP: tl.constexpr) -> None:
-    follow_previous_kernel(OVERLAP)
-    tl.atomic_add(x.rounding_seed, 1, sem="relaxed")

@@ -7,10 +7,10 @@ and the state never leaves registers.
 import triton
 import triton.language as tl
 
-from ..gpu.launch import follow_previous_kernel
 from .addressing import at, load_state, store_state, within
 from .arithmetic import dot, operand, remainder, store
 from .jobs import EMPTY, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
+from .launch import follow_previous_kernel
 from .prepare import record_addresses
 from .rule import write_gate
 

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from ..gpu.launch import Launch, follow_previous_kernel
+from ..gpu.form import Form, Sizes
 from ..gpu.views import Views
 from .addressing import at
-from .locate import Form, Sizes, locate, snapshot_place
+from .launch import Launch, follow_previous_kernel
+from .locate import locate, snapshot_place
 
 _BLOCK = tl.constexpr(4096)
 

@@ -11,11 +11,12 @@ import triton.language as tl
 
 from ...device import Device
 from ...tiling.setting import padded
-from ..gpu.launch import Launch, Pointer, follow_previous_kernel
+from ..gpu.launch import Pointer
 from ..gpu.program import Program
 from ..gpu.views import Views
 from .addressing import ROW_BLOCK, at, row_bounds, row_offsets, row_slots, row_tokens
 from .jobs import EMPTY, JOB_FIELDS, WHOLE, Jobs, new_jobs, store_job
+from .launch import Launch, follow_previous_kernel
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,12 +23,13 @@ import triton.language as tl
 from ...call import Problem
 from ...device import Device
 from ...tiling.rule import needs_spill_guard
-from ..gpu.launch import Launch, Pointer, Step, follow_previous_kernel
+from ..gpu.launch import Pointer, Step
 from ..gpu.program import Program
 from ..gpu.views import Views
 from .addressing import at, within
 from .chain import chain_launch
 from .jobs import FIRST, LOCAL, NO_OUTPUT, RESUMED, TRANSITION, Jobs, carry_shape, load_job, store_job
+from .launch import Launch, follow_previous_kernel
 from .rule import LOG2_DECAY_FLOOR, erase_gate, inverse_norm, log2_decay, sum_of_squares
 from .schedule import Schedule
 from .variant import Variant

@@ -10,7 +10,6 @@ from ..gpu.program import Program
 from ..gpu.views import Views
 from .conv import conv_launch
 from .norm import norm_launch
-from .rounding import reseed_launch
 from .scatter import scatter_launch
 
 AddCore = Callable[[Program, Views, Device], None]
@@ -36,8 +35,6 @@ def surround(add_core: AddCore, views: Views, device: Device) -> Program:
         staged = pointer, Strides.dense((problem.snapshots * column, matrix, column), matrix)
         after.append(scatter_launch(views.replaced(staged=staged)))
         views = views.replaced(snapshots=staged)
-    if views.pointer["rounding_seed"] is not None:
-        after.append(reseed_launch(views))
 
     add_core(program, views, device)
     program.steps += after

@@ -8,10 +8,10 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from ..gpu.launch import Launch, follow_previous_kernel
 from ..gpu.program import Program
 from ..gpu.views import Views
 from .jobs import EMPTY, RELAY, load_job, new_jobs, store_job
+from .launch import Launch, follow_previous_kernel
 from .schedule import Schedule
 
 _BLOCK = tl.constexpr(128)

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import api
+from ...backends.gpu.launch import Step
+from ...backends.gpu.runner import staged_views
 from ...call import Operands, Phase, Problem, Rule
 from ...device import Device
 from ...fusions import Fusions, GatedNorm, ShortConv
@@ -15,9 +17,6 @@ from ...gates import Gates
 from ...plans import load_backend, rehearsing
 from ...pool import Layout, StatePool
 from ..bench.cases import CONV_WIDTH, LOWER_BOUND
-
-if TYPE_CHECKING:
-    from ...backends.gpu.launch import Step
 
 HEAD_SIZE = 128
 _VALUE_HEADS = 32
@@ -80,10 +79,8 @@ def received(call: Callable[[], object]) -> tuple[Operands, Problem]:
     return seen[0]
 
 
-def launches(x: Operands, problem: Problem, backend: str, device: Device) -> list["Step"]:
+def launches(x: Operands, problem: Problem, backend: str, device: Device) -> list[Step]:
     """What a GPU back end would launch on a card. This imports Triton."""
-    from ...backends.gpu.runner import staged_views
-
     return load_backend(backend).program(staged_views(x, problem)[0], device).steps
 
 

@@ -6,11 +6,10 @@ new lengths and batch sizes. Here a kernel is specialised only on what its argum
 
 import functools
 import logging
-import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -19,8 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..gpu.launch import Launcher, Pointer, Strides
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
-_WIDEST_VECTOR = 8  # elements
 _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -31,34 +31,7 @@ _TYPE_NAMES = {
 }
 _log = logging.getLogger("flashdelta.compile")
 
-# Takes the addresses of a call's operands, then those of its scratch buffers and a 0, and a stream.
-Launcher = Callable[[Sequence[Any], int], None]
 _Settings = tuple[int, int, bool, bool]
-
-
-class Pointer(NamedTuple):
-    """A buffer whose address comes with each call. `index` counts the operands, then the scratch buffers."""
-
-    index: int  # type: ignore[assignment]
-    dtype: torch.dtype
-    alignment: int  # in bytes
-
-
-class Strides(NamedTuple):
-    """Strides in elements, each a multiple of `multiple`. They reach the kernel as a tuple of int64."""
-
-    values: tuple[int, ...]
-    multiple: int = 1
-
-    @classmethod
-    def dense(cls, values: tuple[int, ...], *sizes: int) -> Self:
-        """For scratch memory whose rows are made of runs of these sizes."""
-        return cls(values, math.gcd(_WIDEST_VECTOR, *sizes))
-
-
-class Step(Protocol):
-    def load(self) -> Launcher:
-        """Compile for the current device, or find the binary in a cache."""
 
 
 @dataclass(frozen=True, slots=True)
