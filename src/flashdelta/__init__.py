@@ -3,6 +3,7 @@
 from .api import Result, commit, decode, prefill, verify
 from .device import Device
 from .dispatch import BackendError, Choice, select_backend
+from .faults import Fault, raise_faults
 from .fusions import Fusions, GatedNorm, ShortConv
 from .gates import Gates
 from .journal import Journal
@@ -19,6 +20,7 @@ __all__ = [
     "Checkpoints",
     "Choice",
     "Device",
+    "Fault",
     "Fusions",
     "GatedDeltaLayer",
     "GatedNorm",
@@ -31,6 +33,7 @@ __all__ = [
     "commit",
     "decode",
     "prefill",
+    "raise_faults",
     "reference",
     "select_backend",
     "verify",

@@ -1,0 +1,37 @@
+"""What a kernel launch is made of, whichever compiler built the kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+
+_WIDEST_VECTOR = 8  # elements
+
+# Takes the addresses of a call's operands, then those of its scratch buffers and a 0, and a stream.
+Launcher = Callable[[Sequence[Any], int], None]
+
+
+class Pointer(NamedTuple):
+    """A buffer whose address comes with each call. `index` counts the operands, then the scratch buffers."""
+
+    index: int  # type: ignore[assignment]
+    dtype: torch.dtype
+    alignment: int  # in bytes
+
+
+class Strides(NamedTuple):
+    """Strides in elements, each a multiple of `multiple`. They reach the kernel as a tuple of int64."""
+
+    values: tuple[int, ...]
+    multiple: int = 1
+
+    @classmethod
+    def dense(cls, values: tuple[int, ...], *sizes: int) -> Self:
+        """For scratch memory whose rows are made of runs of these sizes."""
+        return cls(values, math.gcd(_WIDEST_VECTOR, *sizes))
+
+
+class Step(Protocol):
+    def load(self) -> Launcher:
+        """Compile for the current device, or find the binary in a cache."""
