@@ -104,6 +104,14 @@ def clean_environment(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_fault_is_left_unseen():
+    yield
+    if HAS_CARD and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    fd.raise_faults()
+
+
+@pytest.fixture(autouse=True)
 def spare_the_card():
     """Other test processes share its memory."""
     yield

@@ -102,7 +102,7 @@ def _skipping_refusals():
 
 def assert_same_bits(first, second):
     assert same_bits(first.out, second.out), "the outputs differ"
-    assert same_bits(first.state, second.state), "the states differ"
+    assert first.state is second.state is None or same_bits(first.state, second.state), "the states differ"
 
 
 def assert_same_buffers(first, second):

@@ -120,17 +120,17 @@ BAD_VALUES = {
 
 
 @pytest.mark.parametrize(("changes", "message"), BAD_VALUES.values(), ids=BAD_VALUES)
-def test_check_mode_names_a_bad_value(phase, changes, message):
-    assert_refused(phase, make_case(**GEOMETRY), ValueError, message, check=True, **changes)
+def test_a_cpu_names_a_bad_value(phase, changes, message):
+    assert_refused(phase, make_case(**GEOMETRY), ValueError, message, **changes)
 
 
-def test_the_environment_turns_check_mode_on(phase, monkeypatch):
-    case = make_case(slots=[0, 4], **GEOMETRY)
-    getattr(fd, phase)(**case)
+def test_check_mode_names_it_on_every_back_end(kernel, monkeypatch):
+    case, name = kernel.case(lengths=[4, 2], slots=[0, 4]), kernel.backend.name
+    assert_refused(kernel.phase, case, ValueError, r"^slots\[1\] is 4", backend=name, check=True)
     monkeypatch.setenv("FLASHDELTA_CHECK", "1")
-    assert_refused(phase, case, ValueError, r"^slots\[1\] is 4")
+    assert_refused(kernel.phase, case, ValueError, r"^slots\[1\] is 4", backend=name)
     monkeypatch.setenv("FLASHDELTA_CHECK", "true")
-    assert_refused(phase, case, ValueError, "^FLASHDELTA_CHECK must be 0 or 1")
+    assert_refused(kernel.phase, case, ValueError, "^FLASHDELTA_CHECK must be 0 or 1", backend=name)
 
 
 def test_check_mode_accepts_null_rows_shared_reads_and_padding(kernel):

@@ -195,7 +195,8 @@ def test_a_verify_that_skips_a_snapshot_is_wrong():
 @pytest.mark.parametrize("name", ["deferred", "replay"])
 def test_a_rival_without_a_journal_runs_the_same_case(name):
     def prepare(x):
-        return OURS.prepare(dataclasses.replace(x, journal=None))
+        step = OURS.prepare(dataclasses.replace(x, journal=None))
+        return lambda slots: x.journal.reset() or step(slots)  # unlike a real rival, this one would see our drafts
 
     ours, rival = rows_of(CASES[name], OURS, Contender("rival", decode=prepare, verify=prepare))
     assert (ours.status, rival.status) == ("ok", "ok")

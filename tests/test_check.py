@@ -179,11 +179,13 @@ def test_every_other_card_has_its_settings_checked():
 def test_a_card_s_check_launches_that_card_s_setting(monkeypatch):
     program = pytest.importorskip("flashdelta.backends.gpu.program").Program
     launches, load = [], program.load
-    monkeypatch.setattr(program, "load", lambda self, device: launches.extend(self.steps) or load(self, device))
+    monkeypatch.setattr(
+        program, "load", lambda self, *where, **how: launches.extend(self.steps) or load(self, *where, **how)
+    )
     monkeypatch.setattr(cards, "_REPEATS", 1)
     checks = cards.card_checks(["gfx950"], "cuda" if torch.cuda.is_available() else "cpu")
     *_, check = (check for check in checks if check.name.startswith("gdn/decode/d128/bfloat16/kv"))
     outcome = check.run()
     assert outcome.status == "ok", outcome.detail
     (launch,) = launches
-    assert f" {launch.arguments[-1].values}/{launch.warps}/" in check.name
+    assert f" {launch.arguments[-2].values}/{launch.warps}/" in check.name

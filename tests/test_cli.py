@@ -121,7 +121,7 @@ def test_generate_runs_our_kernels_and_compares_them(cli, model_folder, monkeypa
 
 def test_generate_shows_where_the_stock_kernels_differ(cli, model_folder, monkeypatch):
     monkeypatch.setattr(plans, "_plans", {})
-    monkeypatch.setattr(plans, "_runner", lambda *_: lambda x: (x.out.copy_(-x.v), x.target.zero_()))
+    monkeypatch.setattr(plans, "_runner", lambda *_: (lambda x: (x.out.copy_(-x.v), x.target.zero_()), True))
     assert "then differ" in cli("generate model --device cpu --max-new-tokens 6 --compare --prompt", "w3 w14 w15")
 
 

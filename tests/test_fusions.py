@@ -32,7 +32,7 @@ def drafts_for(verify, destination, rule="gdn", **options):
 def check_unfused_snapshots(verify, case):
     fused, unfused = fork(case), fork(case)
     result = verify.check(unfused, fusions=fd.Fusions(snapshots=False))
-    assert_same_bits(result, verify.run(fused, fusions=fd.Fusions(snapshots=True)))
+    assert_same_bits(result, verify.check(fused, fusions=fd.Fusions(snapshots=True)))
     assert_same_buffers(unfused, fused)
 
 

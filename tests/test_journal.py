@@ -1,5 +1,6 @@
 """Drafts without snapshots, and deferred writes. Every check also fills the spare records with NaN."""
 
+import dataclasses
 import math
 import random
 
@@ -19,7 +20,7 @@ from cases import (
     token_inputs,
     with_checkpoints,
 )
-from harness import DECODE_TOLERANCE, Backend, Kernel, assert_close, same_bits
+from harness import DECODE_TOLERANCE, Backend, Kernel, assert_close, assert_same_bits, same_bits
 
 import flashdelta as fd
 
@@ -75,13 +76,24 @@ def test_the_next_verify_folds_them_in_as_it_loads(backend, rule):
     assert requests.pending() == [0, 0, 0, -1, 0]
 
 
-def test_no_draft_is_accepted_by_default(backend):
+@pytest.mark.emulated
+def test_a_commit_without_counts_leaves_drafts_pending(backend):
     requests = Requests(backend, **LAYER)
-    before = requests.states()
-    requests.check("verify", [2, 1])
-    requests.check("verify", [1, 2])
+    requests.check("verify", [4, 0])
+    requests.check("decode", [0, 2], slots=[-1, 1])
     requests.commit()
-    assert same_bits(requests.states(), before)
+    assert requests.pending() == [0, 0, 0, -4, 0]
+    requests.check("verify", [2, 1], accepted=[3, 0])
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
+def test_resuming_over_drafts_without_a_count_is_reported_and_loses_none(backend, phase):
+    requests = Requests(backend, slots=[3, 1, 0], **LAYER)
+    requests.check("verify", [2, 0, 1])
+    assert not requests.check(phase, [1, 2, 0])[0].any()
+    assert (requests.pending()[3], requests.pending()[0]) == (-2, -1)
+    requests.commit(slots=[3, 0], accepted=[2, 1])
 
 
 def test_a_second_commit_does_nothing(backend):
@@ -163,7 +175,7 @@ def test_rejected_drafts_have_no_effect(verify, poison):
             tensor[2:] = poison
         first = verify.run(trial).out[:2]
         second = verify.run(case | {"state": trial["state"], "accepted": indices(case, [2])})
-        results.append([first, *second, trial["state"].pool.history])
+        results.append([first, second.out, trial["state"].pool.tensor, trial["state"].pool.history])
     assert all(map(same_bits, *results))
 
 
@@ -264,12 +276,62 @@ def test_reset_drops_what_is_pending(backend, slots):
     requests.check("decode", [1, 1])
 
 
-def test_a_prefill_flushes_deferred_tokens_and_drops_drafts(backend):
+@pytest.mark.emulated
+def test_a_prefill_folds_in_deferred_tokens_and_accepted_drafts(backend):
     requests = Requests(backend, **LAYER)
     requests.check("decode", [2, 1], slots=[3, 4])
-    requests.check("verify", [2, 1], slots=[1, 0])
-    requests.check("prefill", [18, 3])
+    requests.check("verify", [4, 1], slots=[1, 0])
+    requests.check("prefill", [18, 3], accepted=[77, 3])
     assert requests.pending() == [-1, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(("accepted", "left"), [([2, 2], 0), ([2, 1], 0), ([3, 3], -2)], ids=["same", "apart", "bad"])
+def test_forks_of_one_slot_must_accept_alike(backend, accepted, left):
+    requests = Requests(backend, **LAYER)
+    requests.check("verify", [2, 1])
+    out = requests.check("prefill", [2, 3], slots=[3, 3], write_slots=[0, 2], accepted=accepted)
+    assert (requests.pending()[3], bool(out[2:].any())) == (left, accepted == [2, 2])
+
+
+def wrapped(requests):
+    """The journal's pool, as a caller who never saw the journal would wrap it."""
+    return dataclasses.replace(requests.journal.pool)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("pending", ["decode", "verify"])
+def test_a_checkpoint_from_another_state_starts_with_an_empty_journal(prefill, pending):
+    requests = Requests(prefill.backend, **LAYER)
+    requests.check(pending, [2, 1], slots=[2, 4])
+    # The earlier column to name a position is not written, and so keeps its records.
+    case = prefill.case(lengths=[16], **LAYER)
+    saved = fd.Checkpoints(indices(case, [[4, 2]]), positions=indices(case, [[16, 16]]), pool=wrapped(requests))
+    prefill.check(case | {"checkpoints": saved})
+    assert (requests.pending()[2], abs(requests.pending()[4])) == (0, 1)
+    requests.journal.forget(2)
+    requests.check("decode", [1, 1], slots=[2, 4], accepted=[0, 1])
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
+def test_a_call_on_the_pool_itself_keeps_its_journal_true(backend, phase):
+    requests, kernel = Requests(backend, **LAYER), Kernel(backend, phase)
+    requests.check("decode", [2, 1])
+    routing = {"slots": [[3, 1]]} if phase == "verify" else {"slots": [3], "write_slots": [1]}
+    case = requests.case(phase, [2], **routing)
+    flushed = fork(case)["state"]
+    fd.commit(flushed, backend=backend.name)
+    expected = kernel.check(case | {"state": dataclasses.replace(flushed.pool, tensor=flushed.pool.tensor.clone())})
+    assert_same_bits(kernel.run(case | {"state": wrapped(requests)}), expected)
+    assert requests.pending() == [0] * 5
+
+
+def test_a_call_on_the_pool_itself_reports_pending_drafts():
+    case = make_case(lengths=[2], journal=4)
+    fd.verify(**case)
+    with pytest.raises(ValueError, match=r"^accepted must be given: row 0"):
+        fd.decode(**case | {"state": case["state"].pool})
+    pool = case.pop("state").pool
+    fd.decode(**case, state=pool)  # the journal is gone
 
 
 @pytest.mark.sweep

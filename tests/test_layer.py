@@ -141,3 +141,13 @@ def test_a_bad_call_is_named_and_writes_nothing():
         layer(hidden.requires_grad_(), cache)
     assert not cache.tensor.any()
     assert not cache.history.any()
+
+
+@pytest.mark.parametrize("cast", [lambda layer: layer.to(torch.bfloat16), torch.nn.Module.half], ids=["to", "half"])
+def test_a_cast_leaves_the_decay_s_parameters_in_fp32(cast):
+    layer = fd.GatedDeltaLayer(8, key_heads=2, key_dim=4, value_dim=4)
+    before = {name: getattr(layer, name).clone() for name in ("A_log", "dt_bias")}
+    model = cast(torch.nn.Sequential(layer))
+    assert layer.conv_weight.itemsize == 2
+    assert all(torch.equal(getattr(layer, name), kept) and kept.itemsize == 4 for name, kept in before.items())
+    assert model.to("meta", torch.float16)[0].A_log.is_meta and layer.dt_bias.dtype == torch.float32

@@ -80,7 +80,7 @@ def test_a_state_that_dodges_every_decay_is_not_forgotten(prefill, rule):
     states = case["state"].tensor
     states.zero_()[..., :2] = torch.arange(states.size(2), device=states.device)[:, None] % 7 - 3
     before = states.clone()
-    prefill.check(case, tolerance=prefill.tolerance(case, half=REPEATED_KEY_TOLERANCE[rule]))
+    prefill.check(case, tolerance=prefill.tolerance(case, half=REPEATED_KEY_TOLERANCE))
     assert states[1].norm() > 0.9 * before[1].norm()
 
 

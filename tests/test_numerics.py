@@ -33,7 +33,7 @@ def check_moving_average(kernel, rule, beta, tokens):
     for token in range(1, tokens):
         averages[token] += (1 - beta) * averages[token - 1]
     out, state = kernel.run(case)
-    tolerance = kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE[rule])
+    tolerance = kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE)
     assert_close(out.cpu(), averages, tolerance, "out")
     assert_close(state[0, :, :, 0].cpu(), averages[-1], tolerance, "state")
 
@@ -60,7 +60,7 @@ def test_nearly_equal_keys(prefill, rule, beta):
         case[name] = case["k"][:1] + 0.01 * case[name]
     case["g"].zero_()
     set_strength(case, beta)
-    prefill.check(case, tolerance=prefill.tolerance(case, half=REPEATED_KEY_TOLERANCE[rule]))
+    prefill.check(case, tolerance=prefill.tolerance(case, half=REPEATED_KEY_TOLERANCE))
 
 
 @pytest.mark.also_verify
@@ -110,6 +110,18 @@ def test_saturated_raw_gates(kernel, gates, rule):
     case = kernel.case(rule, lengths=[40], gates=gates, gate_dtype=torch.bfloat16, l2norm=rule == "gdn", **storage)
     for token, logit in {3: 1e4, 9: -1e4, 14: 95, 20: -95, 25: 19, 26: 21, 30: math.inf, 35: -math.inf}.items():
         case["g"][token], case["beta"][token + 1] = logit, logit
+    kernel.check(case)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("gates", ["softplus", "bounded"])
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+def test_rates_beyond_fp32(kernel, rule, gates):
+    case = kernel.case(rule, lengths=[kernel.length(20)], heads=(1, 4), gates=gates)
+    case["gates"].A_log.copy_(torch.tensor([95, 95, 95, -120]))
+    case["gates"].dt_bias.zero_()
+    for head, gate in enumerate((-250, -98, 0, 1)):  # with softplus: no decay, 5% a token, all of it, and none
+        case["g"][:, head] = gate
     kernel.check(case)
 
 

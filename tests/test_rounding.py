@@ -1,15 +1,15 @@
-"""Stochastic rounding of 16-bit states."""
+"""Rounding of 16-bit states: by default, and with a seed."""
 
 import dataclasses
 import math
 
 import pytest
 import torch
-from cases import fork, make_case, pool_of, slot_table, take_tokens, with_side_buffer
-from harness import DECODE_TOLERANCE, assert_same_buffers, same_bits
+from cases import fork, make_case, pool_of, slot_table, take_tokens, with_checkpoints, with_side_buffer
+from harness import DECODE_TOLERANCE, Kernel, assert_same_buffers, same_bits
 
 import flashdelta as fd
-from flashdelta.backends.torch.rounding import dither
+from flashdelta.backends.torch.rounding import dither_all, dither_unmoved
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 SEED = -(2**40) - 12345  # both words matter
@@ -29,7 +29,7 @@ def only_decaying(case, log_decay):
 
 def drawn(exact, dtype, seed, token=None):
     """What the documented noise makes of `[HV, V, K]` states."""
-    return dither(exact.float().cpu().mT[None], dtype, torch.tensor(seed), token)[0].mT.to(dtype)
+    return dither_all(exact.float().cpu().mT[None], dtype, torch.tensor(seed), token)[0].mT.to(dtype)
 
 
 def assert_nearly_all_equal(actual, expected):
@@ -41,7 +41,7 @@ def assert_nearly_all_equal(actual, expected):
 @pytest.mark.parametrize("value", [1.0003, -0.99993, 3.1e-6, -2e-8, 41234.5])
 def test_an_entry_goes_to_a_neighbour_and_is_right_on_average(dtype, value):
     exact = torch.full((1, 2, 8, 8), value)
-    draws = torch.stack([dither(exact, dtype, torch.tensor(seed), None) for seed in range(400)])
+    draws = torch.stack([dither_all(exact, dtype, torch.tensor(seed), None) for seed in range(400)])
     low, high = draws.unique().to(dtype)
     assert same_bits(draws.to(dtype).float(), draws)
     assert torch.nextafter(low, high) == high and low < exact.min() < high
@@ -54,7 +54,9 @@ def test_entries_heads_tokens_and_steps_draw_apart():
     halfway = torch.full((1, 2, 64, 64), 1 + 2**-8)
 
     def ups(token):
-        return torch.stack([dither(halfway, torch.bfloat16, torch.tensor(seed), token)[0] > 1 for seed in range(200)])
+        return torch.stack(
+            [dither_all(halfway, torch.bfloat16, torch.tensor(seed), token)[0] > 1 for seed in range(200)]
+        )
 
     own = ups(None)
     pairs = [(own[1:], own[:-1]), (own[:, 0], own[:, 1]), (own, ups(0)), (ups(0), ups(1))]
@@ -64,11 +66,55 @@ def test_entries_heads_tokens_and_steps_draw_apart():
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("route", ["decode", "journal", "prefill", "table", "drafts"])
+def test_by_default_slow_decay_survives_thousands_of_calls(backend, route):
+    phase = {"journal": "decode", "table": "verify", "drafts": "verify"}.get(route, route)
+    options = {"journal": {"journal": 8}, "table": {"slots": [[1]]}, "drafts": {"journal": 1, "accepted": [1]}}
+    kernel = Kernel(backend, phase)
+    case = kernel.case(shape=(1, 4096), heads=(1, 1), state_dtype=torch.bfloat16, **options.get(route, {}))
+    state = pool_of(only_decaying(case, -1e-4)["state"]).tensor.fill_(1)
+    for token in range(4096):
+        kernel.call(take_tokens(case, slice(None), slice(token, token + 1)))
+    assert state[1].double().mean().item() == pytest.approx(0.66392, rel=0.01)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("route", ["decode", "commit", "prefill", "checkpoint", "table"])
+@pytest.mark.parametrize("kind", ["bf16-vk", "fp16-vk", "bf16-kv"])
+def test_by_default_every_store_keeps_a_change_below_half_a_unit(backend, kind, route):
+    dtype, layout = torch.bfloat16 if kind.startswith("bf16") else torch.float16, kind[-2:]
+    kernel = Kernel(backend, {"commit": "decode", "checkpoint": "prefill", "table": "verify"}.get(route, route))
+    options = {"commit": {"journal": 8}, "table": {"slots": [[1, 0]]}}.get(route, {})
+    tokens, loss = 16 if route == "checkpoint" else 2, torch.finfo(dtype).eps / 16
+    case = kernel.case(shape=(1, tokens), dims=(128, 128), heads=(1, 1), state_dtype=dtype, layout=layout, **options)
+    case = only_decaying(with_checkpoints(case, [[0]]) if route == "checkpoint" else case, -loss / tokens)
+    pool_of(case["state"]).tensor.fill_(1)
+    for trial in (case, twin := fork(case)):
+        kernel.run(trial)
+        if route == "commit":
+            fd.commit(trial["state"], backend=backend.name)
+    assert_same_buffers(case, twin)
+    state = pool_of(case["state"]).tensor[0 if route in ("checkpoint", "table") else 1].double()
+    assert set(state.unique().tolist()) == {1, 1 - 8 * loss}
+    assert 1 - state.mean().item() == pytest.approx(loss, rel=0.1)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("log_decay", [-1e-3, -0.1], ids=["slow", "fast"])
+def test_by_default_every_back_end_dithers_the_same_entries(decode, log_decay):
+    case = only_decaying(decode.case(shape=(1,), state_dtype=torch.bfloat16, l2norm=False), log_decay)
+    before, key = case["state"].tensor[1:2].mT.cpu().clone(), case["k"].cpu().expand(-1, case["v"].size(1), -1)
+    exact = (before.double() * math.exp(log_decay)).float()
+    expected = dither_unmoved(exact, before, key).to(torch.bfloat16)
+    assert same_bits(expected, exact.to(torch.bfloat16)) == (log_decay == -0.1)
+    assert_nearly_all_equal(decode.run(case).state[1:2].mT, expected)
+
+
+@pytest.mark.heavy
 @HALVES
-def test_slow_decay_survives_thousands_of_steps_only_with_a_seed(decode, dtype):
+def test_with_a_seed_slow_decay_survives_even_a_run_of_one_token(decode, dtype):
     case = only_decaying(decode.case(shape=(1,), heads=(1, 1), state_dtype=dtype), -1e-4)
     case["state"].tensor.fill_(1)
-    assert (decode.call(case).state == 1).all()  # and so after any number of steps
     case = seeded(case)
     for _ in range(4096):
         decode.call(case)
@@ -130,19 +176,21 @@ def test_what_the_dtype_holds_is_kept(dtype):
     limits = torch.finfo(dtype)
     values = [0.0, -0.0, 1.0, -2.0, limits.max, limits.tiny, limits.tiny * limits.eps, math.inf, -math.inf]
     exact = torch.tensor(values).expand(1, 4, 32, -1).contiguous()
-    assert same_bits(dither(exact, dtype, torch.tensor(1), None), exact)
+    assert same_bits(dither_all(exact, dtype, torch.tensor(1), None), exact)
     widest_nan = torch.full((1, 1, 8, 8), 2**31 - 1, dtype=torch.int32).view(torch.float32)  # a GPU's own
-    assert dither(widest_nan, dtype, torch.tensor(1), None).isnan().all()
+    assert dither_all(widest_nan, dtype, torch.tensor(1), None).isnan().all()
 
 
 @pytest.mark.emulated
-def test_a_nan_stays_one(decode):
-    case = seeded(decode.case(shape=(1,), state_dtype=torch.bfloat16, heads=(1, 2)))
+@pytest.mark.parametrize("prepare", [dict, seeded], ids=["default", "seeded"])
+def test_a_nan_stays_one(kernel, prepare):
+    case = prepare(kernel.case(shape=(1, 1), state_dtype=torch.bfloat16, heads=(1, 2)))
     case["k"].fill_(math.nan)
-    assert decode.run(case).state[1].isnan().all()
+    case["state"].tensor[1, 0].view(torch.int16).fill_(0x7FFF)
+    assert kernel.run(case).state[1].isnan().all()
 
 
-def test_prefill_rounds_to_nearest_and_leaves_the_seed(prefill):
+def test_prefill_ignores_the_seed(prefill):
     case = prefill.case(lengths=[20], state_dtype=torch.bfloat16)
     twin = seeded(fork(case))
     assert same_bits(prefill.run(case).state, prefill.run(twin).state)

@@ -7,6 +7,8 @@ import torch
 from cases import RULES, fork, take_tokens, token_inputs
 from harness import assert_same_bits, same_bits
 
+import flashdelta as fd
+
 INT32_MAX = 2**31 - 1
 
 
@@ -121,7 +123,7 @@ def test_one_rows_nan_never_reaches_another(kernel, rule, poison):
     for tensor in token_inputs(take_tokens(case, slice(3, 6))).values():
         tensor.fill_(poison)
     case["state"].tensor[2] = poison
-    out, state = kernel.run(case)
+    out, state = kernel.run(case, tolerate=fd.Fault.POSITIVE_DECAY)
     assert not out[3:6].isfinite().any()
     for tokens, slot in ((slice(3), 3), (slice(6, None), 1)):
         assert same_bits(out[tokens], clean.out[tokens])

@@ -21,7 +21,7 @@ BACKENDS = Path(fd.__file__).parent / "backends"
 def test_it_launches_every_kernel_and_spoils_every_index(monkeypatch):
     launched, spoiled = set(), {"sm90": set(), "triton": set()}
 
-    def record(program, device):
+    def record(program, device, *, interpreted):
         launched.update(getattr(step, "source", None) or step.kernel.__name__ for step in program.steps)
         return lambda x: None
 

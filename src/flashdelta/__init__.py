@@ -3,7 +3,7 @@
 from .api import Result, commit, decode, prefill, verify
 from .device import Device
 from .dispatch import BackendError, Choice, select_backend
-from .faults import Fault, raise_faults
+from .faults import Fault, FaultError, raise_faults
 from .fusions import Fusions, GatedNorm, ShortConv
 from .gates import Gates
 from .journal import Journal
@@ -21,6 +21,7 @@ __all__ = [
     "Choice",
     "Device",
     "Fault",
+    "FaultError",
     "Fusions",
     "GatedDeltaLayer",
     "GatedNorm",

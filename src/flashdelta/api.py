@@ -1,14 +1,15 @@
 """The calls: `prefill` for prompts, `decode` for generation, `verify` and `commit` for speculation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .call import replace
+from .faults import Fault
 from .fusions import Fusions, GatedNorm, ShortConv
 from .gates import Gates
-from .gather import add_checkpoints, add_commit, add_layer, add_snapshots, gather
+from .gather import add_checkpoints, add_commit, add_layer, add_snapshots, gather, tolerated_bits
 from .journal import Journal
 from .ops import run, run_commit
 from .pool import Layout, StatePool
@@ -18,11 +19,12 @@ from .snapshots import Checkpoints, Snapshots
 class Result(NamedTuple):
     """The output, shaped like `v`, and the states after the last token.
 
-    `state` is the pool's own tensor where a pool was given, and otherwise a new fp32 tensor with one state a row.
+    `state` is the pool's own tensor where a pool was given, and otherwise a new fp32 tensor with one state a row. Over
+    a journal it is `None`, because the pool may lack the latest tokens.
     """
 
     out: Tensor
-    state: Tensor
+    state: Tensor | Any  # so that type checkers ask no test of those who pass no journal
 
 
 def prefill(
@@ -39,6 +41,7 @@ def prefill(
     slots: Tensor | None = None,
     write_slots: Tensor | None = None,
     has_state: Tensor | None = None,
+    accepted: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     scale: float | None = None,
     l2norm: bool = True,
@@ -51,6 +54,7 @@ def prefill(
     workspace: Tensor | None = None,
     backend: str = "auto",
     check: bool = False,
+    tolerate: Fault | None = None,
 ) -> Result:
     """Run the gated delta rule over whole sequences, a chunk of tokens at a time.
 
@@ -68,13 +72,14 @@ def prefill(
         beta: `[..., HV]` for GDN and KDA, where it stands for `w` too; `[..., HV, K]` for GDN-2.
         w: GDN-2's write gate, `[..., HV, V]`.
         gates: The activations of raw `g`, `beta` and `w`. Without it they are already activated.
-        state: A pool to update in place, or initial states to leave untouched, or `None` for zeros. A journal's
-            slots are committed first, with no draft accepted.
+        state: A pool to update in place, or initial states to leave untouched, or `None` for zeros. The slots of
+            a journal that rows resume from are committed first.
         layout: The layout of plain initial and final states: `"vk"` (the default) or `"kv"`. A pool has its own.
         slots: Each row's pool slot; by default row n uses slot n. A null slot makes the row null: it outputs zeros
             and touches no state.
         write_slots: Where each row's final state goes, if not back to `slots`. A null slot here stores nothing.
         has_state: One bool per row. A row marked false starts from zeros, whatever its slot holds.
+        accepted: With a journal, how many of each row's pending drafts to keep. See `verify`.
         cu_seqlens: The offsets of packed sequences, `[N + 1]`. Tokens outside every sequence output zeros.
         scale: Multiplies the output; `K ** -0.5` by default.
         l2norm: Divide `q` and `k` by `sqrt(sum(x * x) + 1e-6)`.
@@ -87,10 +92,12 @@ def prefill(
             sequences are then never split across the card.
         workspace: Bytes for the GPU back ends to use in place of memory of their own. See `workspace_size`.
         backend: `"auto"`, or a back end to force. See `select_backend`.
-        check: Sync, and raise on offsets and slots that would otherwise make a row null or race.
+        check: Sync, so that a bad value on a GPU raises in this call, as on a CPU, and not in a later one.
+        tolerate: Kinds of bad value that are no error. They still make a row null, where they do.
     """
-    pool, indices = state.pool if isinstance(state, Journal) else state, (cu_seqlens, slots, write_slots, has_state)
-    call = gather("prefill", (q, k, v, g, beta, w, out), indices, gates, pool, layout, scale, l2norm, workspace)
+    pool = state.pool if isinstance(state, Journal) else state
+    tensors, indices = (q, k, v, g, beta, w, out), (cu_seqlens, slots, write_slots, has_state, accepted)
+    call = gather("prefill", tensors, indices, gates, pool, layout, scale, l2norm, tolerate, workspace)
     if conv is not None or norm is not None:
         call = add_layer(call, pool, conv, norm, None)
     if checkpoints is not None:
@@ -101,7 +108,7 @@ def prefill(
     if allow_tf32 or batch_invariant:
         options = replace(options, allow_tf32=allow_tf32, batch_invariant=batch_invariant)
     x = run(x, options, backend, check)
-    return Result(x.out, x.target)
+    return Result(x.out, None if options.commit_rule else x.target)
 
 
 def decode(
@@ -129,6 +136,7 @@ def decode(
     workspace: Tensor | None = None,
     backend: str = "auto",
     check: bool = False,
+    tolerate: Fault | None = None,
 ) -> Result:
     """Run the gated delta rule a token at a time, in fp32 and in one launch.
 
@@ -138,12 +146,12 @@ def decode(
     After a `verify`, pass its slot table or journal with `accepted`. A table's final state goes to its first column.
     With a journal, a row's tokens are only recorded until they would fill it; then its state is written.
     """
-    indices = cu_seqlens, slots, write_slots, has_state, accepted
-    call = gather("decode", (q, k, v, g, beta, w, out), indices, gates, state, layout, scale, l2norm, workspace)
+    tensors, indices = (q, k, v, g, beta, w, out), (cu_seqlens, slots, write_slots, has_state, accepted)
+    call = gather("decode", tensors, indices, gates, state, layout, scale, l2norm, tolerate, workspace)
     if conv is not None or norm is not None:
         call = add_layer(call, state, conv, norm, fusions)
     x = run(*call, backend, check)
-    return Result(x.out, x.target)
+    return Result(x.out, x.target if x.records is None else None)
 
 
 def verify(
@@ -171,6 +179,7 @@ def verify(
     workspace: Tensor | None = None,
     backend: str = "auto",
     check: bool = False,
+    tolerate: Fault | None = None,
 ) -> Tensor:
     """Run up to 64 draft tokens a row and return their output, keeping what is needed to resume after any of them.
 
@@ -181,21 +190,20 @@ def verify(
     - `state` is a journal: only small records are kept, for `commit` or the next call to fold in.
     - Otherwise nothing.
 
-    A row with more tokens than there is room for is null. Other arguments mean what they do in `prefill`.
+    A row must not have more tokens than there is room for. Other arguments mean what they do in `prefill`.
 
     Args:
         accepted: `[N]`, about the *previous* call: how many drafts were kept, or in a tree, the last kept node's index
             plus one. With a table the row resumes from `slots[n, accepted - 1]`, by default `slots[n, 0]`. With a
-            journal it may be 0, as it is by default, and is ignored where no drafts are pending. Any other count
-            makes the row null.
+            journal it may be 0. It must be given if a row resumes over pending drafts, and is ignored where none are.
         parents: `[N, M]`. Token t follows token `parents[n, t]`, or the resumed state if that is -1. Token 0 always
-            follows the resumed state. Any other parent that is not an earlier token makes the row null.
+            follows the resumed state. Any other parent must be an earlier token.
         fusions: Which parts share the one launch.
     """
     if not isinstance(state, Journal | StatePool):
         raise TypeError(f"state must be a flashdelta.StatePool or Journal, got {type(state).__name__}")
-    indices = cu_seqlens, slots, None, has_state, accepted, parents
-    call = gather("verify", (q, k, v, g, beta, w, out), indices, gates, state, None, scale, l2norm, workspace)
+    tensors, indices = (q, k, v, g, beta, w, out), (cu_seqlens, slots, None, has_state, accepted, parents)
+    call = gather("verify", tensors, indices, gates, state, None, scale, l2norm, tolerate, workspace)
     call = add_snapshots(add_layer(call, state, conv, norm, fusions), snapshots, fusions)
     return run(*call, backend, check).out
 
@@ -207,10 +215,11 @@ def commit(
     accepted: Tensor | None = None,
     backend: str = "auto",
     check: bool = False,
+    tolerate: Fault | None = None,
 ) -> None:
     """Bring the pool up to date, for these slots or for all: flush deferred tokens, and fold in accepted drafts.
 
-    `accepted` is as in `verify`. The other drafts are dropped.
+    `accepted` is as in `verify`, and the other drafts are dropped. Without it, drafts stay pending.
     """
     if not isinstance(journal, Journal):
         raise TypeError(f"journal must be a flashdelta.Journal, got {type(journal).__name__}")
@@ -218,4 +227,4 @@ def commit(
         slots = torch.arange(journal.marks.size(0), device=journal.marks.device)
     elif not isinstance(slots, Tensor) or slots.ndim != 1:
         raise ValueError("slots must be a tensor with one slot per sequence")
-    run_commit(journal, slots, accepted, backend, check)
+    run_commit(journal, slots, accepted, tolerated_bits(tolerate), backend, check)

@@ -16,6 +16,9 @@ RULES: tuple[Rule, ...] = get_args(Rule)
 MAX_HEAD_DIM = 256
 MAX_DRAFTS = 64
 L2_EPSILON = 1e-6
+# exp(A_log) is held between these powers of e, so that no product of it is inf x 0. Below the least, nothing decays.
+# Above the most, only a gate in softplus's exponential tail leaves anything, and there the excess can join the gate.
+LOG_RATES = (-80.0, 64.0)
 
 
 def check_rule(rule: str) -> None:
@@ -66,6 +69,9 @@ class Operands(NamedTuple):
     rounding_seed: Tensor | None = None
     workspace: Tensor | None = None
 
+    def saves_to_own_pool(self) -> bool:
+        return self.snapshots is not None and self.snapshots.data_ptr() == self.target.data_ptr()
+
 
 class Options(NamedTuple):
     """Every argument of a call that is not a tensor."""
@@ -79,6 +85,7 @@ class Options(NamedTuple):
     layout: Layout
     pooled: bool
     null_zero: bool
+    tolerated: int = 0  # the bits of a `Fault`
     allow_tf32: bool = False
     batch_invariant: bool = False
     rolling: bool = False
@@ -90,7 +97,7 @@ class Options(NamedTuple):
     fuse_conv: bool = True
     fuse_norm: bool = True
     fuse_snapshots: bool = True
-    commit_rule: Rule | Literal[""] = ""  # of a journal that a prefill commits first; back ends never see it
+    commit_rule: Rule | Literal[""] = ""  # of a prefill's journal; back ends see only its pool
 
 
 _Fields = TypeVar("_Fields", Operands, Options)
@@ -135,6 +142,11 @@ class Problem:
     def any_state_is_stored(self) -> bool:
         """Whether a prefill must treat each chunk as if it were its row's last."""
         return self.options.batch_invariant or self.snapshots > 0
+
+    @property
+    def may_reflect(self) -> bool:
+        """Whether a token can erase more than its key holds. See "Beta near 2" in docs/numerics.md."""
+        return self.options.allow_neg_eigval or not (self.options.raw_beta and self.options.l2norm)
 
     def state_shape(self, *leading: int) -> tuple[int, ...]:
         return *leading, self.value_heads, *matrix_shape(self.options.layout, self.key_dim, self.value_dim)

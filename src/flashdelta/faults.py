@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Fault(enum.IntFlag):
-    """The kinds of bad value. `csrc/faults.cuh` repeats their numbers."""
+    """The kinds of bad value, for a call's `tolerate`. `csrc/faults.cuh` repeats their numbers."""
 
     NONE = 0
     OFFSETS = 1
@@ -31,7 +31,7 @@ _MESSAGES = {
     Fault.OFFSETS: "cu_seqlens gives row {} offsets that decrease, lie outside the tokens or overlap an earlier row",
     Fault.SLOT: "slots names a slot past the end of the pool in row {}",
     Fault.WRITE_SLOT: "write_slots names a slot past the end of the pool in row {}",
-    Fault.SAVED_SLOT: "snapshots.rows or checkpoints.slots points past the end of its states in row {}",
+    Fault.SAVED_SLOT: "slots, snapshots.rows or checkpoints.slots has row {} save a state past the end",
     Fault.SHARED_SLOT: (
         "slots, write_slots, snapshots.rows or checkpoints.slots has row {} write a slot that is written twice, or "
         "that another row reads"
@@ -42,8 +42,19 @@ _MESSAGES = {
     Fault.PENDING_DRAFTS: "accepted must be given: row {} resumes from a slot with drafts pending",
     Fault.POSITIVE_DECAY: "g is positive in row {}: it must be a log decay, or a raw gate that comes with gates=",
 }
-ROW_BITS = 32  # a report is a fault above a row
+ROW_BITS = 32  # a report is a row's faults above its number
 _SERIAL_BITS = ROW_BITS + 16  # and a count above both, where it is copied to the host
+
+
+class FaultError(ValueError):
+    """A kernel of an earlier call met a bad value. The call that raises this has done nothing, and can be repeated."""
+
+    def __init__(self, fault: Fault, row: int) -> None:
+        super().__init__(fault, row)
+        self.fault, self.row = fault, row
+
+    def __str__(self) -> str:
+        return f"in an earlier call, {_MESSAGES[self.fault].format(self.row)}"
 
 
 class Mailbox:
@@ -75,8 +86,8 @@ class Mailbox:
             report = self._raised = self._cells[1]
         else:
             return
-        fault, row = divmod(report % (1 << _SERIAL_BITS), 1 << ROW_BITS)
-        raise ValueError(f"in an earlier call, {_MESSAGES[Fault(fault)].format(row)}")
+        faults, row = divmod(report % (1 << _SERIAL_BITS), 1 << ROW_BITS)
+        raise FaultError(Fault(faults & -faults), row)
 
 
 _mailboxes: dict[torch.device, Mailbox] = {}
@@ -87,12 +98,17 @@ def mailbox(device: torch.device) -> Mailbox:
     return _mailboxes.get(device) or _mailboxes.setdefault(device, Mailbox(device))
 
 
-def report(fault: Fault, rows: Tensor) -> None:
-    """Report the rows that are marked: at once on a CPU, and from another device when its next call starts."""
-    if not rows.is_cpu:
+def report(fault: Fault, rows: Tensor, *, sync: bool = False) -> None:
+    """Report the rows that are marked: at once on a CPU or with `sync`, and else when the device's next call starts."""
+    if not (rows.is_cpu or sync):
         mailbox(rows.device).post(rows * fault.value)
     elif rows.any():
         raise ValueError(_MESSAGES[fault].format(int(rows.int().argmax())))
+
+
+def raise_earlier(device: torch.device) -> None:
+    if opened := _mailboxes.get(device):
+        opened.raise_report()
 
 
 def raise_faults() -> None:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .call import Operands, Options, Phase, replace
+from .faults import Fault
 from .fusions import DEFAULT_FUSIONS, Fusions, GatedNorm, ShortConv
 from .gates import ACTIVATED, Gates
 from .journal import Journal, pool_of
@@ -25,6 +26,7 @@ def gather(
     layout: Layout | None,
     scale: float | None,
     l2norm: bool,
+    tolerate: Fault | None = None,
     workspace: Tensor | None = None,
 ) -> Call:
     """The part that every call has. `tensors` run from `q` to `out`, and `indices` from `cu_seqlens` on."""
@@ -45,14 +47,20 @@ def gather(
         x = replace(x, rounding_seed=pool.rounding_seed)
     if isinstance(state, Journal):
         x = replace(x, records=state.records, marks=state.marks, journal_inputs=state.inputs)
-    return x, Options(phase, scale, l2norm, gates.lower_bound, gates.raw_beta, gates.allow_neg_eigval, *storage)
+    activations = l2norm, gates.lower_bound, gates.raw_beta, gates.allow_neg_eigval
+    return x, Options(phase, scale, *activations, *storage, tolerated_bits(tolerate))
 
 
-def gather_commit(journal: Journal, rows: int, slots: Tensor | None, accepted: Tensor | None) -> Call:
+def tolerated_bits(tolerate: Fault | None) -> int:
+    return 0 if tolerate is None else _expect("tolerate", tolerate, Fault).value
+
+
+def gather_commit(journal: Journal, slots: Tensor, accepted: Tensor | None, tolerated: int) -> Call:
     """A commit is a verify of no tokens."""
-    inputs, conv = journal.no_tokens(rows)
-    call = gather("verify", (*inputs, None, None), (None, slots, None, None, accepted), None, journal, None, None, True)
-    return add_layer(call, journal, conv, None, _FUSED)
+    inputs, conv = journal.no_tokens(len(slots))
+    indices = None, slots, None, None, accepted
+    x, options = gather("verify", (*inputs, None, None), indices, None, journal, None, None, True)
+    return add_layer((x, replace(options, tolerated=tolerated)), journal, conv, None, _FUSED)
 
 
 def add_commit(call: Call, journal: Journal) -> Call:

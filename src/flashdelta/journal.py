@@ -1,5 +1,8 @@
 """Per-token records that stand in for writes of whole states."""
 
+import weakref
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,7 +15,7 @@ class Journal:
     """A pool, and for each slot a short list of tokens that its state does not include yet.
 
     Pass it as `state` in place of its pool. `decode` then writes a state back only every `capacity` tokens, and
-    `verify` records up to `capacity` drafts without a snapshot of any. Call `commit` before reading or copying a slot.
+    `verify` records up to `capacity` drafts without a snapshot of any. Call `commit` before you read the pool's tensor.
 
     Attributes:
         records: `[slots, HV, capacity, K + V + D]` in fp32: a token's unit key, its update and its log2 decay. D is K
@@ -21,8 +24,6 @@ class Journal:
             drafts. Then each draft has a bit set for itself and each of its ancestors.
         inputs: `[slots, capacity, C]`: what each token gave the convolution, if the pool has a history.
     """
-
-    __slots__ = ("inputs", "marks", "pool", "records", "rule")
 
     def __init__(self, pool: StatePool, *, rule: Rule, capacity: int = 8) -> None:
         if not isinstance(pool, StatePool):
@@ -40,6 +41,15 @@ class Journal:
         self.records = pool.tensor.new_zeros(slots, heads, capacity, record, dtype=torch.float32)
         self.marks = pool.tensor.new_zeros(slots, heads, 1 + capacity, dtype=torch.int64)
         self.inputs = None if pool.history is None else pool.history.new_zeros(slots, capacity, pool.history.size(1))
+        if not torch.compiler.is_compiling():
+            self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
+    def _register(self) -> None:
+        _journals[_identity(self.pool.tensor)] = self
 
     @property
     def capacity(self) -> int:
@@ -74,6 +84,19 @@ class Journal:
         named = torch.where((slots >= 0) & (slots < size), slots, size).long().flatten()
         chosen = counts.new_zeros(size + 1, dtype=torch.bool).index_fill_(0, named, True)
         counts.masked_fill_(chosen[:size, None], 0)
+
+
+# A call on a bare pool has to find the journal that wraps it, or later calls would replay stale records.
+_journals: weakref.WeakValueDictionary[tuple[Any, ...], Journal] = weakref.WeakValueDictionary()
+
+
+def journal_of(states: Tensor | None) -> Journal | None:
+    """The latest journal made for these states, if it is still in use."""
+    return _journals.get(_identity(states)) if _journals and isinstance(states, Tensor) else None
+
+
+def _identity(states: Tensor) -> tuple[Any, ...]:
+    return states.device, states.data_ptr(), states.shape[:2], states.stride()[:2]
 
 
 def journal_over(pool: StatePool, rule: Rule, records: Tensor, marks: Tensor, inputs: Tensor | None) -> Journal:

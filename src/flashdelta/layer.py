@@ -1,7 +1,8 @@
 """A model's whole token mixer, from hidden states to hidden states."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ class GatedDeltaLayer(nn.Module):
         value_heads: A multiple of `key_heads`, and by default the same.
         lower_bound: As in `Gates`.
         allow_neg_eigval: As in `Gates`.
-        dtype: Of the weights. `A_log` and `dt_bias` are created in fp32.
+        dtype: Of the weights. `A_log` and `dt_bias` are fp32, and stay so when the layer is cast.
     """
 
     def __init__(
@@ -93,6 +94,16 @@ class GatedDeltaLayer(nn.Module):
         else:
             self.A_log.zero_()  # here the rate steepens a sigmoid, and a large one would saturate it
         self.dt_bias.uniform_(*map(math.log, _TIME_STEPS)).exp_().expm1_().log_()  # the inverse of softplus
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every cast and move comes through here. In bf16, a `dt_bias` of -7.7 would move its decay by over 1%."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            is_decay = tensor is self.A_log or tensor is self.dt_bias
+            return tensor.to(converted.device) if is_decay and converted.dtype != tensor.dtype else converted
+
+        return super()._apply(convert, recurse)
 
     def new_cache(
         self,

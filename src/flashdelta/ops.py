@@ -14,14 +14,12 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.compiler import is_compiling
 
-from .backends.torch.rows import slots_in_use
 from .call import Operands, Options, Phase, Rule, replace
+from .execute import execute
 from .gather import gather_commit
 from .journal import Journal, journal_over
-from .plans import describe, plan
 from .pool import Layout, StatePool
 from .validation.core import PUBLIC_NAMES, check_no_gradients, check_tensors
-from .validation.serving import check_journal_serves
 
 _MUTATED = (
     "out",
@@ -48,12 +46,15 @@ def run(x: Operands, options: Options, backend: str, check: bool) -> Operands:
     """Run a prefill, decode or verify, and return its operands with the results allocated."""
     if is_compiling():
         return _trace(x, options, backend, check)
-    return _execute(x, options, backend, check)
+    return execute(x, options, backend, check)
 
 
-def run_commit(journal: Journal, slots: Tensor, accepted: Tensor | None, backend: str, check: bool) -> None:
+def run_commit(
+    journal: Journal, slots: Tensor, accepted: Tensor | None, tolerated: int, backend: str, check: bool
+) -> None:
     if not is_compiling():
-        return _commit(journal, slots, accepted, backend, check)
+        execute(*gather_commit(journal, slots, accepted, tolerated), backend, check)
+        return
     pool = journal.pool
     tensors = (
         pool.tensor,
@@ -65,37 +66,7 @@ def run_commit(journal: Journal, slots: Tensor, accepted: Tensor | None, backend
         slots,
         accepted,
     )
-    torch.ops.flashdelta.commit.default(*tensors, pool.layout, pool.null_zero, journal.rule, backend, check)
-
-
-def _execute(x: Operands, options: Options, backend: str, check: bool) -> Operands:
-    if options.commit_rule:
-        return _commit_and_prefill(x, options, backend, check)
-    x, launch = plan(x, options, backend, check)
-    launch(x)
-    return x
-
-
-def _commit(journal: Journal, slots: Tensor, accepted: Tensor | None, backend: str, check: bool) -> None:
-    _execute(*gather_commit(journal, len(slots), slots, accepted), backend, check)
-
-
-def _commit_and_prefill(x: Operands, options: Options, backend: str, check: bool) -> Operands:
-    """The prefill is planned first, so that a bad one leaves the journal as it was."""
-    assert options.commit_rule and x.records is not None and x.marks is not None
-    pool = StatePool(
-        x.target, layout=options.layout, null_zero=options.null_zero, history=x.history, rounding_seed=x.rounding_seed
-    )
-    journal = journal_over(pool, options.commit_rule, x.records, x.marks, x.journal_inputs)
-    x = replace(x, history=None if x.conv_weight is None else x.history, rounding_seed=None)
-    x = replace(x, records=None, marks=None, journal_inputs=None)
-    options = replace(options, commit_rule="")
-    problem = describe(x, options, backend)
-    check_journal_serves(journal.records, journal.inputs, problem)
-    x, launch = plan(x, options, backend, check)
-    _commit(journal, slots_in_use(x, problem), None, backend, False)
-    launch(x)
-    return x
+    torch.ops.flashdelta.commit.default(*tensors, pool.layout, pool.null_zero, journal.rule, tolerated, backend, check)
 
 
 def _trace(x: Operands, options: Options, backend: str, check: bool) -> Operands:
@@ -127,7 +98,7 @@ def _operation(phase: Phase, *arguments: Any) -> None:
     *flags, backend, check = arguments[tensors + settings :]
     aliases = zip(_ALIASES.items(), flags, strict=True)
     x = replace(x, **{name: getattr(x, original) for (name, original), is_alias in aliases if is_alias})
-    _execute(x, options, backend, check)
+    execute(x, options, backend, check)
 
 
 def _commit_operation(
@@ -142,11 +113,13 @@ def _commit_operation(
     layout: Layout,
     null_zero: bool,
     rule: Rule,
+    tolerated: int,
     backend: str,
     check: bool,
 ) -> None:
     pool = StatePool(target, layout=layout, null_zero=null_zero, history=history, rounding_seed=rounding_seed)
-    _commit(journal_over(pool, rule, records, marks, journal_inputs), slots, accepted, backend, check)
+    journal = journal_over(pool, rule, records, marks, journal_inputs)
+    execute(*gather_commit(journal, slots, accepted, tolerated), backend, check)
 
 
 def _functionalize(mode: FunctionalTensorMode, operation: Any, types: Any, arguments: Any, keywords: Any) -> Any:

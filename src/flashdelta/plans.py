@@ -17,9 +17,11 @@ from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
 from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
 from .environment import is_switched_on
+from .faults import mailbox
 from .pool import memory_layout
 from .validation.audit import audit
-from .validation.core import check_no_gradients, check_out_is_apart, check_tensors, validate
+from .validation.core import check_no_gradients, check_tensors, validate
+from .validation.overlap import overlap_check
 
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
 _MAX_PLANS = 4096
@@ -31,7 +33,9 @@ _BACKEND, _CHECK = map(os.environ.encodekey, (BACKEND_VARIABLE, CHECK_VARIABLE))
 @dataclass(frozen=True, slots=True)
 class _Plan:
     problem: Problem
+    check_out: Runner
     run: Runner
+    on_host: bool  # its values can be read for free
 
 
 # Takes a call's operands, its problem and its `backend` argument.
@@ -60,16 +64,17 @@ def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Oper
 
     known = _plans.get(signature)
     problem = validate(x, options) if known is None else known.problem
-    if x.out is not None:
-        check_out_is_apart(x)
+    check_out = overlap_check(x) if known is None else known.check_out
+    check_out(x)
     x = allocate(x, problem)
     if _thread.rehearse is not None:
         _thread.rehearse(signature, x, problem, backend)
         return x, _zero_results
     if known is None:
-        known = _build(signature, x, problem, backend)
-    if check or (_CHECK in _environment and is_switched_on(CHECK_VARIABLE, default=False)):
-        audit(x, problem)
+        known = _build(signature, x, problem, backend, check_out)
+    check = check or is_checking()
+    if check or known.on_host:
+        audit(x, problem, strict=check)
     return x, known.run
 
 
@@ -91,6 +96,14 @@ def rehearsing(observe: Observer) -> Iterator[None]:
         yield
     finally:
         _thread.rehearse = outer
+
+
+def is_checking() -> bool:
+    return _CHECK in _environment and is_switched_on(CHECK_VARIABLE, default=False)
+
+
+def is_rehearsing() -> bool:
+    return _thread.rehearse is not None
 
 
 @contextlib.contextmanager
@@ -142,19 +155,21 @@ def _attach_thread(device: torch.device) -> None:
     """Driver calls need a CUDA context, which a new thread lacks until it makes a runtime call that needs one too."""
     if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
         torch.cuda.mem_get_info(device)
+    mailbox(device)  # pinned memory cannot be allocated in a capture
     _thread.devices.add(device)
 
 
-def _build(signature: tuple[Any, ...], x: Operands, problem: Problem, backend: str) -> _Plan:
+def _build(signature: tuple[Any, ...], x: Operands, problem: Problem, backend: str, check_out: Runner) -> _Plan:
     with _building:
         if signature not in _plans:
             if len(_plans) >= _MAX_PLANS:
                 _plans.clear()
-            _plans[signature] = _Plan(problem, _runner(x, problem, backend))
+            _plans[signature] = _Plan(problem, check_out, *_runner(x, problem, backend))
         return _plans[signature]
 
 
-def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
+def _runner(x: Operands, problem: Problem, backend: str) -> tuple[Runner, bool]:
+    """What runs a call, and whether it does so on the host."""
     name, device = choose(x, problem, backend)
     module = load_backend(name)
     run = module.build(x, problem, device) if name == "torch" else build_runner(module.program, x, problem, device)
@@ -165,7 +180,7 @@ def _runner(x: Operands, problem: Problem, backend: str) -> Runner:
         assert x.rounding_seed is not None
         x.rounding_seed.add_(1)
 
-    return run if x.rounding_seed is None else run_and_reseed
+    return run if x.rounding_seed is None else run_and_reseed, name == "torch" and device.arch == "cpu"
 
 
 def load_backend(name: str) -> ModuleType:

@@ -10,6 +10,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 
 struct alignas(8) float2 { float x, y; };
@@ -97,6 +98,17 @@ inline bool __all_sync(u32, bool x) {
 inline int __reduce_max_sync(u32, int x) {
   const int* all = emulator::exchange(x);
   return *std::max_element(all, all + 32);
+}
+
+inline u32 __reduce_add_sync(u32, u32 x) {
+  const u32* all = emulator::exchange(x);
+  return std::accumulate(all, all + 32, 0u);
+}
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u32 chosen = 0;
+  for (int i = 0; i < 4; ++i) chosen |= u32((u64(high) << 32 | low) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return chosen;
 }
 
 inline int __clzll(u64 x) { return std::countl_zero(x); }

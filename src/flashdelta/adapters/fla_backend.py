@@ -22,7 +22,8 @@ from ..gates import Gates
 from ..gather import gather
 from ..plans import describe
 from ..pool import Layout, StatePool
-from ..validation.core import check_no_gradients, check_out_is_apart
+from ..validation.core import check_no_gradients
+from ..validation.overlap import overlap_check
 from . import fla as drop_ins
 
 __all__ = ["register"]
@@ -108,7 +109,7 @@ class _Route:
             x, options = gather(self._hook.phase, tensors, indices, *settings)
             problem = describe(x, options)
             if x.out is not None:
-                check_out_is_apart(x)
+                overlap_check(x)(x)
             if torch.is_grad_enabled():
                 check_no_gradients(x)
         except (TypeError, ValueError, RuntimeError) as refusal:

@@ -1,15 +1,20 @@
 """llama.cpp's `ggml_gated_delta_net` on torch tensors. Shapes are row-major: the reverse of ggml's `ne`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..api import decode, verify
 from ..call import MAX_DRAFTS
+from ..faults import Fault
 from ..pool import StatePool, check_matrices, is_stored_by_rows
 from ..snapshots import Snapshots
 from ..validation.shapes import check_axes, expect_shape
 
 __all__ = ["gated_delta_net"]
+
+_OPTIONS: dict[str, Any] = {"l2norm": False, "tolerate": Fault.POSITIVE_DECAY}  # llama.cpp applies any decay
 
 
 def gated_delta_net(
@@ -40,13 +45,13 @@ def gated_delta_net(
     # What one verify cannot take, and no snapshot needs, goes to decode: a chunked prefill is less exact.
     first = max(0, length - n_snap) if length > MAX_DRAFTS else 0
     if first:
-        state = decode(*(t[:, :first] for t in inputs), state=state, l2norm=False, out=out[:, :first]).state
+        state = decode(*(t[:, :first] for t in inputs), state=state, out=out[:, :first], **_OPTIONS).state
     for start in range(first, length, MAX_DRAFTS):
         end = min(start + MAX_DRAFTS, length)
         piece = snapshots[length - end : length - start]
         saved = Snapshots(piece.transpose(0, 1), newest_first=True)
         tokens = (t[:, start:end] for t in inputs)
-        verify(*tokens, state=StatePool(state), snapshots=saved, l2norm=False, out=out[:, start:end])
+        verify(*tokens, state=StatePool(state), snapshots=saved, out=out[:, start:end], **_OPTIONS)
         state = piece[0]
     return out, snapshots
 

@@ -1,15 +1,25 @@
-"""Check mode: read a call's indices back from the device, and name any that would null a row, skip a save or race.
+"""Reads a call's values, and names each that would make a row null, skip a save or race. On a GPU this syncs.
 
-Null slots are how callers pad a batch or decline a save, so they are not faults, and a padding row may hold anything.
+Null slots and empty rows are how callers pad a batch or decline a save, and a padding row may hold anything.
 """
 
+import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..call import Operands, Problem
+from ..faults import Fault
+
+
+class Finding(NamedTuple):
+    """One whose fault is `NONE` is legal, but seldom meant. Only check mode raises it."""
+
+    fault: Fault
+    rows: tuple[int, ...]
+    message: str
 
 
 class _Use(NamedTuple):
@@ -24,157 +34,180 @@ class _Use(NamedTuple):
         return f"{self.argument}[{self.row}{'' if self.column is None else f', {self.column}'}]"
 
 
-class _Row(NamedTuple):
-    """A row that is not null."""
-
-    number: int
-    length: int
-    reads: list[_Use]
-    writes: list[_Use]
+def audit(x: Operands, problem: Problem, *, strict: bool) -> None:
+    for fault, _, message in findings(x, problem):
+        if fault.value & ~problem.options.tolerated if fault else strict:
+            raise ValueError(message)
 
 
-class _Slots(NamedTuple):
-    """The slots of a pool, or the rows of a side buffer."""
-
-    size: int
-    null_zero: bool
-    description: str = "pool of {} slots"
-
-    def is_live(self, use: _Use) -> bool:
-        if use.slot >= self.size:
-            raise ValueError(f"{use} is {use.slot}, outside the {self.description.format(self.size)}")
-        return use.slot >= self.null_zero
+def findings(x: Operands, problem: Problem) -> Iterator[Finding]:
+    return _Audit(x, problem).run()
 
 
-def audit(x: Operands, problem: Problem) -> None:
-    lengths = _lengths(x, problem)
-    if not problem.options.pooled:
-        rows = [_Row(number, length, [], []) for number, length in enumerate(lengths)]
-    else:
-        rows = list((_table_rows if problem.table_width else _single_slot_rows)(x, problem, lengths))
-    _audit_drafts(x, problem, rows)
-    reads, writes = [use for row in rows for use in row.reads], [use for row in rows for use in row.writes]
-    _audit_races(reads, writes)
-    if x.snapshots is None or problem.table_width:
-        return
-    if problem.options.phase == "verify":
-        buffer, numbers = _Slots(len(x.snapshots), False, "buffer of {} rows"), _listed(x.snapshot_slots, problem)
-        uses = [_Use(numbers[row.number], "snapshots.rows", row.number) for row in rows if row.length]
-        _audit_races([], [use for use in uses if buffer.is_live(use)])
-        return
-    saves = list(_checkpoints(x, problem, _Slots(len(x.snapshots), problem.options.snapshot_null_zero), rows))
-    _audit_races([], saves)
-    taken = {use.slot: use for use in reads + writes} if x.snapshots.data_ptr() == x.target.data_ptr() else {}
-    for save in saves:
-        if save.slot in taken:
-            raise ValueError(f"{save} is {save.slot}, which {taken[save.slot]} names too")
+class _Audit:
+    def __init__(self, x: Operands, problem: Problem) -> None:
+        self.x, self.problem, self.options = x, problem, problem.options
+        numbers, length = list(range(problem.rows)), problem.row_tokens or 0
+        self.offsets = _listed(x.cu_seqlens, [number * length for number in range(problem.rows + 1)])
+        self.slots, self.write_slots = _listed(x.slots, numbers), _listed(x.write_slots, [])
+        self.resumes = _listed(x.has_state, [True] * problem.rows)
+        self.accepted = _listed(x.accepted, [int(problem.table_width > 0)] * problem.rows)
+        self.parents, self.positions = _listed(x.parents, []), _listed(x.snapshot_positions, [])
+        self.saved_slots = _listed(x.snapshot_slots, numbers)
+        self.pending = [] if x.marks is None else x.marks[:, 0, 0].tolist()
+        self.reads: list[_Use] = []
+        self.writes: list[_Use] = []
+        self.saves: list[_Use] = []
+        self.grows: list[bool] = []  # by token
+        if x.A_log is None and self.options.lower_bound is None and (is_positive := x.g > 0).any():
+            self.grows = is_positive.reshape(problem.tokens, -1).any(1).tolist()
 
+    def run(self) -> Iterator[Finding]:
+        claimed = 0
+        for row, (start, end) in enumerate(itertools.pairwise(self.offsets)):
+            if self.source(row).slot >= self.options.null_zero:
+                yield from self.row(row, start, end, claimed)
+            if 0 <= start <= end <= self.problem.tokens:
+                claimed = max(claimed, end)
+        yield from self.races()
 
-def _listed(tensor: Tensor | None, problem: Problem, default: int | None = None) -> list[Any]:
-    """A per-row argument. If it is absent, every row gets `default`, or else its own number."""
-    if tensor is not None:
-        return tensor.tolist()
-    return list(range(problem.rows)) if default is None else [default] * problem.rows
+    def row(self, row: int, start: int, end: int, claimed: int) -> Iterator[Finding]:
+        for check in (self.bad_offsets(row, claimed), self.bad_slots(row), self.bad_drafts(row, end - start)):
+            if found := next(check, None):
+                if not self.is_empty(row):
+                    yield Finding(found[0], (row,), found[1])
+                return
+        yield from self.add_uses(row, end - start)
+        if True in self.grows[start:end]:
+            token = self.grows[start:end].index(True)
+            message = f"g is positive at token {token} of row {row}: it must be a log decay, or come with gates="
+            yield Finding(Fault.POSITIVE_DECAY, (row,), message)
 
+    def is_empty(self, row: int) -> bool:
+        return self.x.cu_seqlens is not None and self.offsets[row] == self.offsets[row + 1]
 
-def _lengths(x: Operands, problem: Problem) -> list[int]:
-    if x.cu_seqlens is None:
-        return [problem.row_tokens or 0] * problem.rows
-    offsets = x.cu_seqlens.tolist()
-    for index, offset in enumerate(offsets):
-        if not 0 <= offset <= problem.tokens:
-            raise ValueError(f"cu_seqlens[{index}] is {offset}, outside the {problem.tokens} tokens of q")
-        if index and offset < offsets[index - 1]:
-            raise ValueError(f"cu_seqlens decreases at index {index}, from {offsets[index - 1]} to {offset}")
-    return [end - start for start, end in itertools.pairwise(offsets)]
+    def is_in_table(self, row: int) -> bool:
+        return 1 <= self.accepted[row] <= self.problem.table_width
 
+    def columns(self, row: int) -> list[_Use]:
+        if not self.problem.table_width:
+            return [_Use(self.slots[row], "slots", row)]
+        return [_Use(slot, "slots", row, column) for column, slot in enumerate(self.slots[row])]
 
-def _single_slot_rows(x: Operands, problem: Problem, lengths: list[int]) -> Iterator[_Row]:
-    pool = _Slots(len(x.target), problem.options.null_zero)
-    slots, write_slots = _listed(x.slots, problem), _listed(x.write_slots, problem)
-    resumes = _listed(x.has_state, problem, True)
-    stores = problem.options.phase != "verify" or x.marks is not None
-    for number, length in enumerate(lengths):
-        read = _Use(slots[number], "slots", number)
-        write = read if x.write_slots is None else _Use(write_slots[number], "write_slots", number)
-        if pool.is_live(read):
-            yield _Row(number, length, [read] * resumes[number], [write] * (stores and pool.is_live(write)))
+    def source(self, row: int) -> _Use:
+        """With a bad count, the first column says whether the row is padding."""
+        return self.columns(row)[self.accepted[row] - 1 if self.is_in_table(row) else 0]
 
+    def target(self, row: int) -> _Use:
+        return _Use(self.write_slots[row], "write_slots", row) if self.write_slots else self.columns(row)[0]
 
-def _table_rows(x: Operands, problem: Problem, lengths: list[int]) -> Iterator[_Row]:
-    options, width = problem.options, problem.table_width
-    pool = _Slots(len(x.target), options.null_zero)
-    table, write_slots = _listed(x.slots, problem), _listed(x.write_slots, problem)
-    accepted, resumes = _listed(x.accepted, problem, 1), _listed(x.has_state, problem, True)
-    for number, length in enumerate(lengths):
-        if max(table[number]) < options.null_zero:
-            continue
-        if not 1 <= accepted[number] <= width:
-            raise ValueError(
-                f"accepted[{number}] is {accepted[number]}; it must be from 1 to the table's width, {width}"
-            )
-        columns = [_Use(slot, "slots", number, column) for column, slot in enumerate(table[number])]
-        reads = [columns[accepted[number] - 1]]
-        if not pool.is_live(reads[0]):
-            continue
-        if options.rolling:
-            if not pool.is_live(columns[0]):
-                raise ValueError(f"{columns[0]} is null, but a rolling history is kept in the row's first slot")
-            reads.append(columns[0])
-        if options.phase == "verify":
-            writes = columns[:length]
+    def bad_offsets(self, row: int, claimed: int) -> Iterator[tuple[Fault, str]]:
+        start, end, tokens = *self.offsets[row : row + 2], self.problem.tokens
+        for index, offset in enumerate((start, end), row):
+            if not 0 <= offset <= tokens:
+                yield Fault.OFFSETS, f"cu_seqlens[{index}] is {offset}, outside the {tokens} tokens of q"
+        if end < start:
+            yield Fault.OFFSETS, f"cu_seqlens decreases at index {row + 1}, from {start} to {end}"
+        if start < claimed:
+            yield Fault.OFFSETS, f"cu_seqlens[{row}] is {start}, inside an earlier row that ends at {claimed}"
+
+    def bad_slots(self, row: int) -> Iterator[tuple[Fault, str]]:
+        width, size, home = self.problem.table_width, len(self.x.target), self.columns(row)[0]
+        if width and not self.is_in_table(row):
+            count = self.accepted[row]
+            yield Fault.ACCEPTED, f"accepted[{row}] is {count}; it must be from 1 to the table's width, {width}"
+        named = [self.source(row)]
+        if self.options.rolling:
+            named.append(home)
+            if home.slot < self.options.null_zero:
+                yield Fault.NONE, f"{home} is null, but a rolling history is kept in the row's first slot"
+        for use in named if self.options.phase == "verify" else (*named, self.target(row)):
+            if use.slot >= size:
+                fault = Fault.SLOT if use.argument == "slots" else Fault.WRITE_SLOT
+                yield fault, f"{use} is {use.slot}, outside the pool of {size} slots"
+
+    def bad_drafts(self, row: int, length: int) -> Iterator[tuple[Fault, str]]:
+        if length > (room := self.problem.longest_row):
+            yield Fault.TOO_LONG, f"cu_seqlens gives row {row} {length} tokens, but there is room for {room}"
+        for token, parent in enumerate(self.parents[row][1:length] if self.parents else (), 1):
+            if not -1 <= parent < token:
+                yield Fault.PARENTS, f"parents[{row}, {token}] is {parent}; it must be -1 or an earlier token"
+        if not (self.pending and self.resumes[row] and (drafts := -self.pending[self.slots[row]]) > 0):
+            return
+        if self.x.accepted is None and length:
+            yield Fault.PENDING_DRAFTS, f"accepted must be given: row {row} resumes from {drafts} pending drafts"
+        if not 0 <= (count := self.accepted[row]) <= drafts:
+            yield Fault.ACCEPTED, f"accepted[{row}] is {count}; it must be from 0 to the slot's {drafts} pending drafts"
+
+    def add_uses(self, row: int, length: int) -> Iterator[Finding]:
+        """Note the slots of a row that is not null."""
+        x, options, source, target = self.x, self.options, self.source(row), self.target(row)
+        stores = options.phase != "verify" or x.marks is not None
+        sources = [source, self.columns(row)[0]] if options.rolling else [source]
+        stays = x.marks is None and self.resumes[row] and all(use.slot == target.slot for use in sources)
+        is_idle = self.is_empty(row) and (stays or not stores or target.slot < options.null_zero)
+        if self.resumes[row] and not is_idle:
+            self.reads += sources
+        if stores and not is_idle and target.slot >= options.null_zero:
+            self.writes.append(target)
+        if x.snapshots is None:
+            return
+        if options.phase == "prefill":
+            saves = yield from self.checkpoints(row, length)
+        elif self.problem.table_width:
+            saves = self.columns(row)[:length]
         else:
-            writes = [columns[0] if x.write_slots is None else _Use(write_slots[number], "write_slots", number)]
-        yield _Row(number, length, reads * resumes[number], [use for use in writes if pool.is_live(use)])
+            saves = [_Use(self.saved_slots[row], "snapshots.rows", row)][:length]
+        for save in saves:
+            if save.slot >= len(x.snapshots):
+                message = f"{save} is {save.slot}, outside the {len(x.snapshots)} that there are"
+                yield Finding(Fault.SAVED_SLOT, (row,), message)
+            elif save.slot >= options.snapshot_null_zero:
+                (self.writes if self.problem.table_width else self.saves).append(save)
 
-
-def _audit_drafts(x: Operands, problem: Problem, rows: list[_Row]) -> None:
-    parents = None if x.parents is None else x.parents.tolist()
-    for number, length, _, _ in rows:
-        if length > problem.longest_row:
-            raise ValueError(
-                f"cu_seqlens gives row {number} {length} tokens, but there is room for {problem.longest_row}"
-            )
-        for token in range(1, length):
-            if parents is not None and not -1 <= (parent := parents[number][token]) < token:
-                raise ValueError(f"parents[{number}, {token}] is {parent}; it must be -1 or an earlier token")
-    if x.marks is None or x.accepted is None:
-        return
-    pending, accepted = x.marks[:, 0, 0].tolist(), x.accepted.tolist()
-    for read in (use for row in rows for use in row.reads):
-        drafts, count = -pending[read.slot], accepted[read.row]
-        if drafts > 0 and not 0 <= count <= drafts:
-            raise ValueError(
-                f"accepted[{read.row}] is {count}; it must be from 0 to the slot's {drafts} pending drafts"
-            )
-
-
-def _checkpoints(x: Operands, problem: Problem, pool: _Slots, rows: list[_Row]) -> Iterator[_Use]:
-    """The saves that a prefill makes."""
-    every, table = problem.options.snapshot_every, _listed(x.snapshot_slots, problem)
-    chosen = None if x.snapshot_positions is None else x.snapshot_positions.tolist()
-    for number, length, _, _ in rows:
-        positions = list(range(every, length + 1, every)) if chosen is None else chosen[number]
-        for column, (slot, position) in enumerate(zip(table[number], positions, strict=False)):
-            save = _Use(slot, "checkpoints.slots", number, column)
-            if position == 0 or not pool.is_live(save):
+    def checkpoints(self, row: int, length: int) -> Generator[Finding, None, list[_Use]]:
+        every, saves = self.options.snapshot_every, []
+        positions = self.positions[row] if self.positions else range(every, length + 1, every)
+        for column, (slot, position) in enumerate(zip(self.saved_slots[row], positions, strict=False)):
+            if position == 0 or slot < self.options.snapshot_null_zero:
                 continue
-            entry = f"checkpoints.positions[{number}, {column}] is {position}"
+            entry = f"checkpoints.positions[{row}, {column}] is {position}"
             if position < 0 or position % every:
-                raise ValueError(f"{entry}, which is not a positive multiple of {every}")
-            if position > length:
-                raise ValueError(f"{entry}, past the row's {length} tokens")
-            if chosen is not None and position in positions[column + 1 :]:
-                raise ValueError(f"{entry}, which a later column repeats")
-            yield save
+                yield Finding(Fault.NONE, (row,), f"{entry}, which is not a positive multiple of {every}")
+            elif position > length:
+                yield Finding(Fault.NONE, (row,), f"{entry}, past the row's {length} tokens")
+            else:
+                saves.append(_Use(slot, "checkpoints.slots", row, column))
+                if position in positions[column + 1 :]:
+                    yield Finding(Fault.NONE, (row,), f"{entry}, which a later column repeats")
+        return saves
+
+    def races(self) -> Iterator[Finding]:
+        def finding(first: _Use, second: _Use, message: str) -> Iterator[Finding]:
+            if not (self.is_empty(first.row) and self.is_empty(second.row)):
+                yield Finding(Fault.SHARED_SLOT, (first.row, second.row), message)
+
+        for writes in (self.writes, self.saves):
+            for first, second in _matches(writes, writes):
+                both = f"rows {first.row} and {second.row}" if second.column is None else f"{first} and {second}"
+                if first[2:] < second[2:]:
+                    message = f"{second.argument} has a duplicate: {both} both write slot {first.slot}"
+                    yield from finding(first, second, message)
+        for read, write in _matches(self.reads, self.writes):
+            if read.row != write.row:
+                yield from finding(read, write, f"{read} reads slot {read.slot}, which row {write.row} writes")
+        if self.options.phase == "prefill" and self.x.saves_to_own_pool():
+            for save, use in _matches(self.saves, self.reads + self.writes):
+                yield from finding(save, use, f"{save} is {save.slot}, which {use} names too")
 
 
-def _audit_races(reads: list[_Use], writes: list[_Use]) -> None:
-    writers: dict[int, _Use] = {}
-    for write in writes:
-        if (first := writers.setdefault(write.slot, write)) is not write:
-            both = f"rows {first.row} and {write.row}" if write.column is None else f"{first} and {write}"
-            raise ValueError(f"{write.argument} has a duplicate: {both} both write slot {write.slot}")
-    for read in reads:
-        if (writer := writers.get(read.slot, read)).row != read.row:
-            raise ValueError(f"{read} reads slot {read.slot}, which row {writer.row} writes")
+def _listed(tensor: Tensor | None, default: list[Any]) -> list[Any]:
+    return default if tensor is None else tensor.tolist()
+
+
+def _matches(uses: list[_Use], others: list[_Use]) -> Iterator[tuple[_Use, _Use]]:
+    """Every pair that names one slot."""
+    by_slot = collections.defaultdict(list)
+    for other in others:
+        by_slot[other.slot].append(other)
+    return ((use, other) for use in uses for other in by_slot[use.slot])

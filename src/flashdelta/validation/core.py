@@ -116,14 +116,6 @@ def check_tensors(x: Operands) -> None:
             raise ValueError(f"{name} is on device {tensor.device}, but q is on {x.q.device}")
 
 
-def check_out_is_apart(x: Operands) -> None:
-    """Kernels read inputs after other programs have written output. This catches the likely cases."""
-    address = x.out.data_ptr()
-    for field in (*_REQUIRED, "w", "norm_gate") if address else ():
-        if (tensor := getattr(x, field)) is not None and tensor.data_ptr() == address:
-            raise ValueError(f"out must not share memory with {PUBLIC_NAMES.get(field, field)}")
-
-
 def check_no_gradients(x: Operands) -> None:
     for field, tensor in zip(x._fields, x, strict=True):
         if tensor is not None and tensor.requires_grad:

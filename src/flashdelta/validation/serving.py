@@ -75,6 +75,8 @@ def check_serving(x: Operands, problem: Problem) -> None:
 
 def _check_drafts(x: Operands, problem: Problem) -> None:
     if x.accepted is not None:
+        if problem.options.phase == "prefill":
+            raise ValueError("accepted needs a Journal as state")
         if not problem.table_width and x.records is None:
             raise ValueError("accepted needs a slot table (slots of shape [N, M]) or a Journal as state")
         expect_shape("accepted", x.accepted, [problem.rows], "one per sequence")

@@ -6,6 +6,7 @@ vLLM sorts a batch's rows into *spec* rows, which verify drafts, and the rest: f
 from typing import Any
 
 from ...api import decode, prefill, verify
+from ...faults import Fault
 from ...snapshots import Checkpoints
 from .core import Core, Tokens
 
@@ -35,8 +36,9 @@ def _spec_rows_lead(batch: Any) -> bool:
 
 
 def _run_spec_rows(core: Core, x: Tokens, batch: Any) -> None:
-    table, accepted = batch.spec_state_indices_tensor, batch.num_accepted_tokens
-    core.run(verify, x, slots=table, accepted=accepted, cu_seqlens=batch.spec_query_start_loc)
+    """As in vLLM's own kernel, a row whose count is out of range outputs zeros."""
+    table, accepted, offsets = batch.spec_state_indices_tensor, batch.num_accepted_tokens, batch.spec_query_start_loc
+    core.run(verify, x, slots=table, accepted=accepted, cu_seqlens=offsets, tolerate=Fault.ACCEPTED)
 
 
 def _run_plain_rows(core: Core, x: Tokens, batch: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Literal
 from torch import Tensor
 
 from ...api import decode, verify
+from ...faults import Fault
 from ...fusions import GatedNorm
 from ...gates import Gates
 from ...pool import StatePool
@@ -84,6 +85,7 @@ def fused_gdn_decode_post_conv_mtp(
         scale=scale,
         out=out,
         norm=GatedNorm(norm_weight, output_gate, eps=norm_eps, activation=output_gate_activation),
+        tolerate=Fault.ACCEPTED,  # in vLLM such a row outputs zeros
     )
 
 

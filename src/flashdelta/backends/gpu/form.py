@@ -5,6 +5,9 @@ from typing import NamedTuple, Self
 
 from .views import Views
 
+USE_TILE = 32
+MOST_SHARES = 32
+
 
 class Sizes(NamedTuple):
     rows: int
@@ -24,6 +27,8 @@ class Sizes(NamedTuple):
     scale: float
     lower_bound: float
     norm_eps: float
+    tolerated: int
+    uses: int  # see `slot_uses`
 
     @classmethod
     def of(cls, views: Views) -> Self:
@@ -33,7 +38,23 @@ class Sizes(NamedTuple):
             *(problem.key_heads, problem.value_heads, int(options.null_zero), views.slot_count, problem.table_width),
             *(problem.snapshots, options.snapshot_every, *views.snapshot_range, problem.capacity),
             *(problem.scale, float(options.lower_bound or 0), options.norm_eps),
+            *(options.tolerated, slot_uses(views)),
         )
+
+
+def slot_uses(views: Views) -> int:
+    """How many places each row may name: its source, its target, and those of its saved states. 0 if none can clash."""
+    problem = views.problem
+    if views.pointer["snapshot_slots"] is not None:
+        return 2 + (problem.snapshots if problem.table_width or problem.options.phase == "prefill" else 1)
+    stores = problem.options.phase != "verify" or problem.capacity > 0
+    return 2 * (stores and problem.rows > 1 and any(views.pointers("slots write_slots")))
+
+
+def spare_workers(views: Views) -> int:
+    """The programs, or warps, that look for slots which rows share. Each tile of uses has up to `MOST_SHARES`."""
+    tiles = -(-views.problem.rows * slot_uses(views) // USE_TILE)
+    return tiles * min(tiles, MOST_SHARES)
 
 
 @dataclass(frozen=True, slots=True)

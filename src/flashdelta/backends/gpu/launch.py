@@ -6,18 +6,23 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
+from ...call import Operands
+
 _WIDEST_VECTOR = 8  # elements
 
-# Takes the addresses of a call's operands, then those of its scratch buffers and a 0, and a stream.
+# Takes the addresses of a call's operands, then those of its mailbox, its scratch buffers and a 0, and a stream.
 Launcher = Callable[[Sequence[Any], int], None]
 
 
 class Pointer(NamedTuple):
-    """A buffer whose address comes with each call. `index` counts the operands, then the scratch buffers."""
+    """A buffer whose address comes with each call. `index` counts the operands, the mailbox, then scratch."""
 
     index: int  # type: ignore[assignment]
     dtype: torch.dtype
     alignment: int  # in bytes
+
+
+MAILBOX = Pointer(len(Operands._fields), torch.int64, 8)
 
 
 class Strides(NamedTuple):

@@ -9,8 +9,9 @@ import numpy
 import torch
 
 from ...call import Operands, Runner
+from ...faults import mailbox
 from ...pool import with_own_storage
-from .launch import Pointer, Step
+from .launch import MAILBOX, Pointer, Step
 
 _SCRATCH_ALIGNMENT = 256
 
@@ -33,15 +34,15 @@ class Program:
         self._buffers.append((self._in_use, size, dtype))
         self._in_use += aligned(size)
         self.scratch_bytes = max(self.scratch_bytes, self._in_use)
-        return Pointer(len(Operands._fields) + len(self._buffers) - 1, dtype, 16)
+        return Pointer(MAILBOX.index + len(self._buffers), dtype, 16)
 
     def part(self, buffer: Pointer, first: int, *sizes: int) -> Pointer:
         """The rest of a scratch buffer from element `first`, which is a sum of multiples of these sizes."""
-        offset, size, dtype = self._buffers[buffer.index - len(Operands._fields)]
+        offset, size, dtype = self._buffers[buffer.index - MAILBOX.index - 1]
         skipped = min(first * dtype.itemsize, size)
         self._buffers.append((offset + skipped, size - skipped, dtype))
         alignment = math.gcd(16, *(size * dtype.itemsize for size in sizes))
-        return Pointer(len(Operands._fields) + len(self._buffers) - 1, dtype, alignment)
+        return Pointer(MAILBOX.index + len(self._buffers), dtype, alignment)
 
     @contextlib.contextmanager
     def reusing_scratch(self) -> Iterator[None]:
@@ -55,7 +56,7 @@ class Program:
             return self._interpret
         with torch.cuda.device(device):
             launchers = [step.load() for step in self.steps]
-        index, scratch_bytes = device.index, self.scratch_bytes
+        index, scratch_bytes, reports = device.index, self.scratch_bytes, mailbox(device).words.data_ptr()
         offsets = [offset for offset, _, _ in self._buffers]
         current_stream = torch._C._cuda_getCurrentRawStream  # the public call builds a Stream object each time
 
@@ -64,6 +65,7 @@ class Program:
                 with torch.cuda.device(index):
                     return run(x)
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in x]
+            addresses.append(reports)
             if offsets:
                 scratch = x.workspace
                 if scratch is None:
@@ -85,6 +87,7 @@ class Program:
         collides = x.history is not None and x.history.data_ptr() == x.target.untyped_storage().data_ptr()
         states = (x.source, x.target, x.snapshots) if collides else ()
         tensors = [t if t is None else with_own_storage(t) if any(t is s for s in states) else t.detach() for t in x]
+        tensors.append(mailbox(x.q.device).words)
         tensors += [scratch[offset : offset + size].view(dtype) for offset, size, dtype in self._buffers]
         with numpy.errstate(all="ignore"):  # kernels overflow in lanes that they then discard
             for step in self.steps:

@@ -10,25 +10,23 @@ from torch import Tensor
 
 from ...call import Operands, Problem
 from ...pool import memory_layout
-from .launch import Pointer, Strides
+from .launch import MAILBOX, Pointer, Strides
 
 _VECTOR_BYTES = 16
 _ABSENT = Strides((0, 0))
 TOKEN_TENSORS = ("q", "k", "v", "g", "beta", "w", "out", "norm_gate")
-_ROW_TENSORS = ("cu_seqlens", "slots", "write_slots", "has_state")
 _PARAMETERS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
-_SCRATCH_TENSORS = ("convolved", "unnormed", "staged")
+_SCRATCH_TENSORS = ("convolved", "unnormed", "staged", "jobs", "second_pass", "chunks", "chunk_slots")
 
 # The pointers or the strides of a call, as one kernel parameter.
-Bundle = namedtuple("Bundle", (*Operands._fields, *_SCRATCH_TENSORS, "rows"))  # type: ignore[misc]
+Bundle = namedtuple("Bundle", (*Operands._fields, *_SCRATCH_TENSORS, "mailbox"))  # type: ignore[misc]
 
 
 @dataclass(frozen=True, slots=True)
 class Views:
     """Strides are by (token, head) for activations, (slot, head) for states and (slot, channel, entry) for histories.
 
-    Snapshots and their histories then have one more, by column, which is 0 in a pool. "rows" has the first stride of
-    each of the four index tensors that every call may have.
+    Snapshots and their histories then have one more, by column, which is 0 in a pool.
     """
 
     problem: Problem
@@ -60,7 +58,7 @@ class Views:
     def bundle(self, names: str | None = None) -> tuple[Any, Any]:
         """The pointers and the strides of these tensors, or of all. The rest are `None`."""
         chosen = {name: self.pointer[name] for name in (self.pointer if names is None else names.split())}
-        strides = {name: self.strides[name] for name in chosen if chosen[name]} | {"rows": self.strides["rows"]}
+        strides = {name: self.strides[name] for name in chosen if chosen[name]}
         return Bundle._make(map(chosen.get, Bundle._fields)), Bundle._make(map(strides.get, Bundle._fields))
 
 
@@ -70,8 +68,8 @@ def unloadable(x: Operands, problem: Problem) -> list[str]:
 
 
 def describe(x: Operands, problem: Problem) -> Views:
-    pointer: dict[str, Pointer | None] = dict.fromkeys(_SCRATCH_TENSORS)
-    strides = {"rows": Strides(tuple(0 if (t := getattr(x, name)) is None else t.stride(0) for name in _ROW_TENSORS))}
+    pointer: dict[str, Pointer | None] = {**dict.fromkeys(_SCRATCH_TENSORS), "mailbox": MAILBOX}
+    strides = {"mailbox": Strides((0,))}
     for index, (name, tensor) in enumerate(x._replace(workspace=None)._asdict().items()):
         strides[name] = _ABSENT if tensor is None else _strides(name, tensor, problem)
         alignment = 0 if tensor is None else strides[name].multiple * tensor.itemsize

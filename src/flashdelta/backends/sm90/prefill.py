@@ -46,9 +46,14 @@ def _launch(views: Views, device: Device, snapshot_slots: Pointer | None, jobs: 
         ),
         *(jobs.count, problem.value_heads, problem.value_heads // problem.key_heads, problem.any_state_is_stored),
     )
+    rest = struct.pack("4qi", *views.strides["q"].values, *views.strides["k"].values, problem.options.tolerated)
     return Launch(
         "prefill.cu",
-        variant.macros(views, {}, {"CHUNK": _chunk_length(problem), "KEY_MAJOR": views.key_major}),
+        variant.macros(
+            views,
+            {},
+            {"CHUNK": _chunk_length(problem), "KEY_MAJOR": views.key_major, "MAY_REFLECT": problem.may_reflect},
+        ),
         grid=(min(jobs.count, device.multiprocessors), 1, 1),
         threads=_THREADS,
         pointers=[
@@ -56,8 +61,9 @@ def _launch(views: Views, device: Device, snapshot_slots: Pointer | None, jobs: 
             jobs.table,
             carries,
             snapshot_slots,
+            *views.pointers("q k mailbox"),
         ],
-        constants=constants + variant.scalars(problem),
+        constants=constants + variant.scalars(problem) + rest,
         maps=[_tensor_map(views, name) for name in _MAPPED],
         shared_bytes=_SHARED_BYTES,
     )

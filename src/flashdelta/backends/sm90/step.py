@@ -4,7 +4,7 @@ import struct
 
 from ...device import Device
 from ...dispatch import LARGEST_CLUSTER
-from ..gpu.form import Form, Sizes
+from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.program import Program
 from ..gpu.views import Views
 from . import variant
@@ -15,7 +15,7 @@ _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; 
 _POINTERS = (
     "q k v g beta w out source target A_log dt_bias cu_seqlens slots write_slots accepted snapshot_slots has_state "
     "conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history records marks journal_inputs "
-    "rounding_seed"
+    "rounding_seed mailbox"
 )
 _STRIDES = {
     **dict.fromkeys(("q", "k", "v", "g", "beta", "w", "out", "norm_gate", "source", "target"), 2),
@@ -72,17 +72,20 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     )
     layout = struct.Struct(f"{len(strides)}{'I' if is_short else 'Q'}{len(rest)}if")
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
+    warps = 8 if shares == 1 else 4
+    planes = spans + -(-spare_workers(views) // (problem.value_heads * shares * warps))
+    scalars = variant.scalars(problem) + struct.pack("3i", n.tolerated, n.uses, spans)
     program.steps += [
         Launch(
             "step.cu",
             variant.macros(views, types | {"STRIDE": "u32" if is_short else "u64"}, numbers),
-            grid=(group * shares, problem.key_heads, min(spans - first_row, _GRID_AXIS)),
-            threads=256 if shares == 1 else 128,
+            grid=(group * shares, problem.key_heads, min(planes - first_row, _GRID_AXIS)),
+            threads=32 * warps,
             pointers=views.pointers(_POINTERS),
-            constants=layout.pack(*strides, first_row, *rest) + variant.scalars(problem),
+            constants=layout.pack(*strides, first_row, *rest) + scalars,
             cluster=group * shares if has_conv else shares if has_norm or has_journal else 1,
         )
-        for first_row in range(0, spans, _GRID_AXIS)
+        for first_row in range(0, planes, _GRID_AXIS)
     ]
 
 

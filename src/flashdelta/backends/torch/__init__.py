@@ -6,8 +6,10 @@ import torch
 
 from ...call import Operands, Problem, Runner
 from ...device import Device
+from ...faults import mailbox
 from . import chunked, recurrent
 from .drafts import Drafts
+from .faults import find_faults
 from .schedule import Schedule
 
 # Token-heads in flight at once. It bounds the scratch: a CPU wants it in cache, other devices want few launches.
@@ -16,7 +18,8 @@ _DEVICE_WINDOW = 2**16
 
 
 def build(x: Operands, problem: Problem, device: Device) -> Runner:
-    schedule = _schedule(x, problem, on_host=device.arch == "cpu")
+    on_host = device.arch == "cpu"
+    schedule = _schedule(x, problem, on_host=on_host)
     device_type = x.q.device.type
     has_autocast = torch.amp.is_autocast_available(device_type)
 
@@ -24,6 +27,8 @@ def build(x: Operands, problem: Problem, device: Device) -> Runner:
         if problem.rows == 0 or len(x.target) == 0:
             x.out.zero_()
         else:
+            if not on_host:
+                mailbox(x.q.device).post(find_faults(x, problem))
             with torch.autocast(device_type, enabled=False) if has_autocast else contextlib.nullcontext():
                 schedule.run(x)
 

@@ -6,16 +6,21 @@ import torch
 from torch import Tensor
 
 from ...call import Operands, Problem
-from .rounding import dither
+from .rounding import dither_all, dither_unmoved
 from .rows import Rows
 from .stores import store, swap_layout
 
 
 class Carry(NamedTuple):
-    """In fp32: `[rows, HV, K, V]` states, and with a convolution its last inputs, `[rows, W - 1, C]`."""
+    """In fp32: `[rows, HV, K, V]` states, and with a convolution its last inputs, `[rows, W - 1, C]`.
+
+    16-bit states are rounded by what they were as they were loaded, and by their latest key, `[rows, HV, K]`.
+    """
 
     states: Tensor
     window: Tensor | None
+    resumed: Tensor | None
+    key: Tensor | None
 
     @classmethod
     def load(cls, x: Operands, problem: Problem, rows: Rows, *, on_host: bool) -> Self:
@@ -26,7 +31,14 @@ class Carry(NamedTuple):
             states = x.source[rows.read_slot].float().contiguous()
             if not (on_host and rows.loads.all()):
                 states.masked_fill_(~rows.loads[:, None, None, None], 0.0)
-        return cls(swap_layout(states, problem), _load_window(x, problem, rows) if problem.conv_width else None)
+        states, window = swap_layout(states, problem), _load_window(x, problem, rows) if problem.conv_width else None
+        if x.source is None or x.source.dtype == torch.float32:
+            return cls(states, window, None, None)
+        return cls(states, window, states.to(x.source.dtype), states.new_zeros(states.shape[:3]))
+
+    def note_key(self, key: Tensor, rows: Tensor | None = None) -> None:
+        if self.key is not None:
+            self.key.copy_(key if rows is None else torch.where(rows[:, None, None], key, self.key))
 
     def write_back(self, x: Operands, problem: Problem, rows: Rows, mask: Tensor, *, on_host: bool) -> None:
         self._rounded(x, x.target, None)._store(x.target, x.history, problem, (rows.write_slot,), mask, on_host)
@@ -39,9 +51,11 @@ class Carry(NamedTuple):
         self._rounded(x, x.snapshots, token)._store(x.snapshots, x.snapshot_history, problem, index, mask, on_host)
 
     def _rounded(self, x: Operands, destination: Tensor, token: int | None) -> Self:
-        if x.rounding_seed is None:
+        if x.rounding_seed is not None:
+            return self._replace(states=dither_all(self.states, destination.dtype, x.rounding_seed, token))
+        if self.resumed is None or self.key is None or self.resumed.dtype != destination.dtype:
             return self
-        return self._replace(states=dither(self.states, destination.dtype, x.rounding_seed, token))
+        return self._replace(states=dither_unmoved(self.states, self.resumed, self.key))
 
     def _store(
         self,

@@ -76,7 +76,7 @@ class Drafts:
     def _verify_with_snapshots(self, x: Operands, group: _Group, carry: Carry, out: Tensor) -> None:
         problem, rows = self.problem, group.rows
         trail = _trail(group, carry)
-        for index, token in enumerate(self._walk(x, group, carry.states, trail, out)):
+        for index, token in enumerate(self._walk(x, group, carry, trail, out)):
             if x.snapshots is not None:
                 where, has_room = _snapshot_place(x, x.snapshots, problem, rows, index)
                 token.carry.save(x, problem, where, has_room & group.real[:, index], token=index, on_host=self.on_host)
@@ -90,7 +90,7 @@ class Drafts:
     def _verify_with_records(self, x: Operands, group: _Group, entries: Entries, carry: Carry, out: Tensor) -> None:
         rows = group.rows
         carry.write_back(x, self.problem, rows, entries.is_stale(), on_host=self.on_host)
-        for index, token in enumerate(self._walk(x, group, carry.states, _trail(group, carry), out)):
+        for index, token in enumerate(self._walk(x, group, carry, _trail(group, carry), out)):
             entries.record(torch.full_like(rows.length, index), token.terms, _newest(token), group.real[:, index])
         entries.mark(0, -rows.length[:, None], rows.stores[:, None])
         entries.mark(1, ancestry_of(group.parents), group.real)
@@ -98,15 +98,15 @@ class Drafts:
     def _decode_with_records(self, x: Operands, group: _Group, entries: Entries, carry: Carry, out: Tensor) -> None:
         problem, rows = self.problem, group.rows
         trail, defers = _trail(group, carry), entries.can_defer()
-        for index, token in enumerate(self._walk(x, group, carry.states, trail, out)):
+        for index, token in enumerate(self._walk(x, group, carry, trail, out)):
             entries.record(entries.pending + index, token.terms, _newest(token), defers & group.real[:, index])
         window = None if trail is None else conv.window_after(trail, rows.length, problem.conv_width - 1)
-        Carry(carry.states, window).write_back(x, problem, rows, rows.stores & ~defers, on_host=self.on_host)
+        carry._replace(window=window).write_back(x, problem, rows, rows.stores & ~defers, on_host=self.on_host)
         entries.mark(0, ((entries.pending + rows.length) * defers)[:, None], rows.stores[:, None])
 
-    def _walk(self, x: Operands, group: _Group, states: Tensor, trail: Tensor | None, out: Tensor) -> Iterator[_Token]:
-        """Advance `states` in place, a token at a time, and fill `out` with the unscaled output."""
-        problem, inputs = self.problem, group.inputs
+    def _walk(self, x: Operands, group: _Group, carry: Carry, trail: Tensor | None, out: Tensor) -> Iterator[_Token]:
+        """Advance `carry` in place, a token at a time, and fill `out` with the unscaled output."""
+        problem, inputs, states = self.problem, group.inputs, carry.states
         (count, length), heads = group.real.shape, states.shape[:2]
         if length == 0:
             return
@@ -123,7 +123,8 @@ class Drafts:
             result, update = (t.view(*heads, -1) for t in step.apply(states.view(-1, *states.shape[2:])))
             out[:, index] = result
             window = None if trail is None else conv.entries(trail, taps[:, index, 1:])
-            yield _Token(Carry(states, window), (tokens.k[:, :, index], update, tokens.log2_decay[:, :, index]))
+            carry.note_key(key := tokens.k[:, :, index], group.real[:, index])
+            yield _Token(carry._replace(window=window), (key, update, tokens.log2_decay[:, :, index]))
 
 
 def _parents(x: Operands, rows: Rows, token: Tensor, real: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class Entries:
 
     def fold(self, carry: Carry) -> Carry:
         """Advance `carry` along the path. Its states change in place."""
-        problem, slot, (states, window) = self.problem, self.rows.read_slot, carry
+        problem, slot, states, window = self.problem, self.rows.read_slot, carry.states, carry.window
         key_dim, vectors = problem.key_dim, problem.key_dim + problem.value_dim
         decays = 1 if problem.rule == "gdn" else key_dim
         for index in self.path.any(0).nonzero().flatten().tolist() if self.on_host else range(self.path.size(1)):
@@ -47,11 +47,12 @@ class Entries:
             record = torch.where(self.path[:, index, None, None], self.records[slot, :, index], 0.0)[..., None]
             decay_(states, *split_factor(record[:, :, vectors : vectors + decays]))
             states.addcmul_(record[:, :, :key_dim], record[:, :, key_dim:vectors].mT)
+            carry.note_key(record[:, :, :key_dim, 0], self.path[:, index])
         if window is None or self.inputs is None:
             return carry
         path_first = (~self.path).int().argsort(dim=1, stable=True)
         trail = torch.cat((window, self.inputs[slot[:, None], path_first]), dim=1)
-        return Carry(states, window_after(trail, self.path.sum(1), window.size(1)))
+        return carry._replace(window=window_after(trail, self.path.sum(1), window.size(1)))
 
     def is_stale(self) -> Tensor:
         """Whether the pool lacks each live row's base state."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...call import Operands, Problem
-from .stores import names_a_slot
+from ...faults import Fault
 
 
 class Rows(NamedTuple):
@@ -19,48 +19,59 @@ class Rows(NamedTuple):
     write_slot: Tensor
     loads: Tensor
     stores: Tensor
+    is_empty: Tensor  # by its offsets
+    faults: Tensor  # the bits of those that make it null, unless it is padding
 
     @classmethod
     def of(cls, x: Operands, problem: Problem) -> Self:
         options, number = problem.options, torch.arange(problem.rows, device=x.q.device)
-        start, length, live = _spans(x, problem, number)
+        first_live, size = int(options.null_zero), len(x.target)
+        start, length, has_tokens = _spans(x, problem, number)
+        is_empty = (length == 0) & (x.cu_seqlens is not None)
+        resumes = torch.ones_like(is_empty) if x.has_state is None else x.has_state
+        bad = {Fault.OFFSETS: ~has_tokens}
         if options.phase == "verify":
-            live = live & (length <= problem.longest_row) & _parents_come_first(x, length)
-        read = write = number if x.slots is None else x.slots.long()
+            bad[Fault.TOO_LONG], bad[Fault.PARENTS] = length > problem.longest_row, _has_bad_parents(x, length)
+        read = home = write = number if x.slots is None else x.slots.long()
         if problem.table_width:
-            read, write, can_resume = _resolve_table(x, problem, read, number)
-            live = live & can_resume
-        if x.write_slots is not None:
+            column = _accepted(x, number, 1) - 1
+            bad[Fault.ACCEPTED] = (column < 0) | (column >= problem.table_width)
+            read, first = read[number, column * ~bad[Fault.ACCEPTED]], read[:, 0]
+            # To a verify the first slot is otherwise just one snapshot's, which may be skipped.
+            home = first if options.rolling else read
+            write = first if options.phase == "decode" else home
+        bad[Fault.SLOT] = (read >= size) | (home >= size)
+        if x.write_slots is None:
+            bad[Fault.SLOT] |= write >= size
+        else:
             write = x.write_slots.long()
+            bad[Fault.WRITE_SLOT] = write >= size
+        is_padding = (read < first_live) | (home < first_live)
+        if x.marks is not None:
+            drafts = -x.marks[read.clamp(0, size - 1), 0, 0] * resumes
+            if x.accepted is None:
+                is_padding |= (drafts > 0) & (length == 0)  # a commit leaves them pending
+                bad[Fault.PENDING_DRAFTS] = drafts > 0
+            else:
+                bad[Fault.ACCEPTED] = (drafts > 0) & ((x.accepted < 0) | (x.accepted > drafts))
+        faults = torch.zeros_like(number)
+        for fault, rows in reversed(bad.items()):  # a later fault may only follow from an earlier one
+            faults.masked_fill_(rows, fault.value)
+        live = (faults == 0) & ~is_padding
         if options.pooled:
-            live = live & names_a_slot(read, x.target, options.null_zero) & (write < len(x.target))
-            if x.marks is not None and x.accepted is not None:
-                live = live & _accepts_pending_drafts(x, x.marks[read * live, 0, 0], x.accepted)
-            has_slot, stores = live, live & (write >= int(options.null_zero))
+            # An empty row that would store what it loaded may share its slot with a real one.
+            is_idle = is_empty & resumes & (read == write) & (home == write) & (x.marks is None)
+            has_slot, stores = live, live & (write >= first_live) & ~is_idle
         else:
             has_slot = stores = torch.ones_like(live)
-        loads = has_slot if x.has_state is None else has_slot & x.has_state
-        return cls(number, start * live, length * live, read * loads, write * stores, loads, stores)
+        loads, faults = has_slot & resumes, faults * ~(is_padding | is_empty)
+        return cls(number, start * live, length * live, read * loads, write * stores, loads, stores, is_empty, faults)
 
     def take(self, which: slice | Tensor) -> Self:
         return type(self)(*(column[which] for column in self))
 
     def accepted(self, x: Operands, default: int) -> Tensor:
         return _accepted(x, self.number, default)
-
-
-def slots_in_use(x: Operands, problem: Problem) -> Tensor:
-    """The slots of its pool that a prefill reads or writes, once each, among -1s. Rows may fork from one slot."""
-    rows = Rows.of(x._replace(has_state=None), problem)
-    named = [torch.where(rows.loads, rows.read_slot, -1), torch.where(rows.stores, rows.write_slot, -1)]
-    if x.snapshots is not None and x.snapshot_slots is not None and x.snapshots.data_ptr() == x.target.data_ptr():
-        every, positions = problem.options.snapshot_every, x.snapshot_positions
-        if positions is None:
-            positions = every * torch.arange(1, problem.snapshots + 1, device=x.q.device)
-        is_saved = (positions > 0) & (positions % every == 0) & (positions <= rows.length[:, None])
-        named.append(torch.where(is_saved, x.snapshot_slots, -1).flatten())
-    slots = torch.cat(named).sort().values
-    return torch.cat([slots[:1], slots[1:].masked_fill(slots[1:] == slots[:-1], -1)])
 
 
 def _accepted(x: Operands, number: Tensor, default: int) -> Tensor:
@@ -79,25 +90,8 @@ def _spans(x: Operands, problem: Problem, number: Tensor) -> tuple[Tensor, Tenso
     return start, end - start, in_range & (start >= claimed)
 
 
-def _parents_come_first(x: Operands, length: Tensor) -> Tensor | bool:
+def _has_bad_parents(x: Operands, length: Tensor) -> Tensor:
     if x.parents is None:
-        return True
+        return torch.zeros_like(length, dtype=torch.bool)
     token = torch.arange(x.parents.size(1), device=length.device)
-    is_unused = (token == 0) | (token >= length[:, None])
-    return (is_unused | ((x.parents >= -1) & (x.parents < token))).all(1)
-
-
-def _resolve_table(x: Operands, problem: Problem, table: Tensor, number: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The slot that each row resumes from, the one that it ends in, and whether it can resume."""
-    options, column = problem.options, _accepted(x, number, 1) - 1
-    can_resume = (column >= 0) & (column < problem.table_width)
-    read, first = table[number, column * can_resume], table[:, 0]
-    if options.rolling:
-        can_resume &= names_a_slot(first, x.target, options.null_zero)
-    # To a verify the first slot is otherwise just one snapshot's, which may be skipped.
-    return read, first if options.phase == "decode" or options.rolling else read, can_resume
-
-
-def _accepts_pending_drafts(x: Operands, pending: Tensor, accepted: Tensor) -> Tensor:
-    has_drafts = pending < 0 if x.has_state is None else (pending < 0) & x.has_state
-    return ~has_drafts | ((accepted >= 0) & (accepted <= -pending))
+    return ((token > 0) & (token < length[:, None]) & ((x.parents < -1) | (x.parents >= token))).any(1)

@@ -110,11 +110,13 @@ class Schedule:
 
     def _advance(self, x: Operands, inputs: Inputs, carry: Carry, real: Tensor | None = None) -> tuple[Tensor, Carry]:
         """Return the output, `[rows, T, HV, V]`, and the carry after the `real` tokens. States change in place."""
-        problem, (states, window), length = self.problem, carry, inputs.q.size(1)
+        problem, states, window, length = self.problem, carry.states, carry.window, inputs.q.size(1)
         if window is not None:
             trail = conv.trail_of(window, inputs)
             inputs = conv.convolve(inputs, (trail[:, tap : tap + length] for tap in range(problem.conv_width)), x)
             window = trail[:, length:] if real is None else conv.window_after(trail, real.sum(1), window.size(1))
         tokens = activate(inputs, x, problem)
         result = self.advance(tokens if real is None else tokens.masked(real), states.view(-1, *states.shape[2:]))
-        return finish(result.unflatten(0, states.shape[:2]).transpose(1, 2), inputs, x, problem), Carry(states, window)
+        carry.note_key(tokens.k[:, :, -1] if real is None else tokens.k[:, :, real.sum(1) - 1][:, :, 0])
+        out = finish(result.unflatten(0, states.shape[:2]).transpose(1, 2), inputs, x, problem)
+        return out, carry._replace(window=window)

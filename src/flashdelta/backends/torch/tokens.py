@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...call import L2_EPSILON, Operands, Options, Problem
+from ...call import L2_EPSILON, LOG_RATES, Operands, Options, Problem
 from .decay import floored
 
 # A state costs about as much memory as this many tokens.
@@ -107,7 +107,10 @@ def _log_decay(g: Tensor, x: Operands, options: Options) -> Tensor:
     heads = g.shape[1]
     if x.dt_bias is not None:
         g.add_(x.dt_bias.reshape(heads, 1, -1))
-    rate = 1.0 if x.A_log is None else x.A_log.reshape(heads, 1, 1).float().contiguous().exp()
+    if x.A_log is None:
+        return g if options.lower_bound is None else g.sigmoid_().mul_(options.lower_bound)
+    log_rate = x.A_log.reshape(heads, 1, 1).float().contiguous()
+    rate = log_rate.clamp(*LOG_RATES).exp_()
     if options.lower_bound is not None:
         return g.mul_(rate).sigmoid_().mul_(options.lower_bound)
-    return g if x.A_log is None else functional.softplus(g).mul_(-rate)
+    return functional.softplus(g.add_((log_rate - LOG_RATES[1]).clamp_min_(0))).mul_(-rate)

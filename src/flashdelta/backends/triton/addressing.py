@@ -3,73 +3,52 @@
 import triton
 import triton.language as tl
 
-from ..gpu.views import Views
 from .arithmetic import store
 
 ROW_BLOCK = tl.constexpr(256)
 
 
-def row_bounds(views: Views) -> tuple[int, int, int, int, int]:
-    """The arguments that kernels pass on to `row_tokens` and `row_slots`."""
-    problem = views.problem
-    first_live_slot = int(problem.options.null_zero)
-    return problem.rows, problem.tokens, problem.row_tokens or 0, first_live_slot, views.slot_count
-
-
 @triton.jit
-def row_offsets(
-    cu_seqlens: tl.tensor, stride: tl.tensor, row: tl.tensor, mask: tl.tensor, tokens: tl.tensor
-) -> tl.tuple:
+def row_offsets(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """The start and end of one or many rows, or zeros where they are out of range, and whether they are in range."""
-    start = tl.load(cu_seqlens + row * stride, mask, -1)
-    end = tl.load(cu_seqlens + (row + 1) * stride, mask, -1)
-    in_range = (start >= 0) & (start <= end) & (end <= tokens)
-    return tl.where(in_range, start, 0).to(tl.int32), tl.where(in_range, end, 0).to(tl.int32), in_range
+    if x.cu_seqlens is None:
+        return tl.minimum(row, n.rows) * n.row_length, tl.minimum(row + 1, n.rows) * n.row_length, mask
+    else:
+        start = tl.load(x.cu_seqlens + row * s.cu_seqlens[0], mask, -1)
+        end = tl.load(x.cu_seqlens + (row + 1) * s.cu_seqlens[0], mask, -1)
+        in_range = (start >= 0) & (start <= end) & (end <= n.tokens)
+        return tl.where(in_range, start, 0).to(tl.int32), tl.where(in_range, end, 0).to(tl.int32), in_range
 
 
 @triton.jit
-def row_tokens(
-    cu_seqlens: tl.tensor, stride: tl.tensor, row: tl.tensor, rows: tl.tensor, tokens: tl.tensor, length: tl.tensor
-) -> tl.tuple:
+def row_tokens(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tensor) -> tl.tuple:
     """Return `(first, start, end, valid)`.
 
     The rows' spans `[first, end)` partition the tokens whatever the offsets hold, with row `rows` taking the
     trailing padding. A valid row's own tokens are `[start, end)`. The rest of a span is padding.
     """
-    if cu_seqlens is None:
-        first = tl.minimum(row, rows) * length
-        start, end, valid = first, tl.minimum(row + 1, rows) * length, row < rows
-    else:
-        start, end, valid = row_offsets(cu_seqlens, stride, row, row < rows, tokens)
+    start, end, valid = row_offsets(x, s, n, row, row < n.rows)
+    first = start
+    if x.cu_seqlens is not None:
         earlier_ends = tl.zeros([ROW_BLOCK], tl.int32)
         for block in range(0, row, ROW_BLOCK):
             earlier = block + tl.arange(0, ROW_BLOCK)
-            ends = row_offsets(cu_seqlens, stride, earlier, earlier < row, tokens)[1]
+            ends = row_offsets(x, s, n, earlier, earlier < row)[1]
             earlier_ends = tl.maximum(earlier_ends, ends)
         first = tl.max(earlier_ends)
         valid &= start >= first
-        end = tl.where(row < rows, tl.maximum(first, end), tokens)
+        end = tl.where(row < n.rows, tl.maximum(first, end), n.tokens)
     return first, start, end, valid
 
 
 @triton.jit
-def row_slots(
-    slots: tl.tensor,
-    write_slots: tl.tensor,
-    has_state: tl.tensor,
-    strides: tl.tuple,
-    row: tl.tensor,
-    rows: tl.tensor,
-    first_live_slot: tl.tensor,
-    slot_count: tl.tensor,
-) -> tl.tuple:
-    """Return `(source, target, live)`. A source of -1 means zeros, and a target of -1 means no store."""
-    source = row if slots is None else tl.load(slots + row * strides[1], row < rows, -1)
-    target = source if write_slots is None else tl.load(write_slots + row * strides[2], row < rows, -1)
-    live = (row < rows) & (source >= first_live_slot) & (source < slot_count) & (target < slot_count)
-    resumes = live if has_state is None else live & (tl.load(has_state + row * strides[3], row < rows, 0) != 0)
-    stores = live & (target >= first_live_slot)
-    return tl.where(resumes, source, -1).to(tl.int32), tl.where(stores, target, -1).to(tl.int32), live
+def is_empty_row(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """Whether one or many rows are padding by their offsets, in range or not."""
+    if x.cu_seqlens is None:
+        return row >= n.rows
+    else:
+        offsets = x.cu_seqlens + row * s.cu_seqlens[0]
+        return tl.load(offsets, row < n.rows, 0) == tl.load(offsets + s.cu_seqlens[0], row < n.rows, 0)
 
 
 @triton.jit
@@ -102,11 +81,12 @@ def state_tile(
 def load_state(
     states: tl.tensor, strides: tl.tuple, slot: tl.tensor, head: tl.tensor, values: tl.tensor, VARIANT: tl.constexpr
 ) -> tl.tensor:
+    """In the dtype that it is stored in."""
     if states is None:
         return tl.zeros([values.shape[0], tl.constexpr(VARIANT.keys)], tl.float32)
     else:
         pointers, mask = state_tile(states, strides, slot, head, values, VARIANT)
-        return tl.load(pointers, mask, 0.0).to(tl.float32)
+        return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """What one row of a step reads and writes, worked out on the device from indices that are not trusted.
 
-The step kernels take three bundles: `x` holds the pointers, `s` their strides and `n` the sizes.
+Kernels take three bundles: `x` holds the pointers, `s` their strides and `n` the sizes.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from ...call import MAX_DRAFTS
-from .addressing import at, row_tokens
+from .addressing import at, is_empty_row, row_tokens
+from .reports import ACCEPTED, OFFSETS, PARENTS, PENDING_DRAFTS, SLOT, TOO_LONG, WRITE_SLOT
 
 _MAX_DRAFTS = tl.constexpr(MAX_DRAFTS)
 
@@ -22,6 +23,7 @@ class Row(NamedTuple):
     start: tl.tensor
     length: tl.tensor  # 0 in a null row
     live: tl.tensor
+    faults: tl.tensor  # what makes it null, unless it is padding
     home: tl.tensor  # the slot of its journal or its rolling history
     source: tl.tensor
     target: tl.tensor
@@ -31,41 +33,73 @@ class Row(NamedTuple):
     first_record: tl.tensor  # where its own tokens are recorded, or -1
 
 
+class Slots(NamedTuple):
+    """Those of one or many rows, as their indices give them."""
+
+    home: tl.tensor
+    source: tl.tensor
+    target: tl.tensor
+    accepted: tl.tensor
+    is_named: tl.tensor  # it is not padding
+    faults: tl.tensor
+    has_state: tl.tensor
+    is_idle: tl.tensor  # it is empty and would store what it loads, so its slot may be a real row's too
+
+
+@triton.jit
+def slots_of(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, FORM: tl.constexpr) -> Slots:
+    is_row, faults = index < n.rows, tl.zeros_like(index)
+    home = index if x.slots is None else tl.load(x.slots + index * s.slots[0], is_row, -1)
+    accepted = faults + (1 if FORM.has_table else 0)
+    if x.accepted is not None:
+        accepted = tl.load(x.accepted + index * s.accepted[0], is_row, 0)
+    source = home
+    if FORM.has_table:
+        in_table = (accepted >= 1) & (accepted <= n.table_width)
+        source = tl.where(in_table, tl.load(at(x.slots, s.slots, index, accepted - 1), is_row & in_table, -1), home)
+        faults |= tl.where(in_table, 0, ACCEPTED)
+    target = home if x.write_slots is None else tl.load(x.write_slots + index * s.write_slots[0], is_row, -1)
+    is_named, is_outside = is_row & (source >= n.first_live_slot), source >= n.slot_count
+    is_idle = is_empty_row(x, s, n, index) & (source == target) & (FORM.pooled and x.marks is None)
+    if FORM.rolling:
+        is_named &= home >= n.first_live_slot
+        is_outside |= home >= n.slot_count
+        is_idle &= home == target
+    faults |= tl.where(is_outside, SLOT, 0)
+    if not FORM.verifies:
+        faults |= tl.where(target >= n.slot_count, SLOT if x.write_slots is None else WRITE_SLOT, 0)
+    has_state = is_row if x.has_state is None else tl.load(x.has_state + index * s.has_state[0], is_row, 0) != 0
+    return Slots(home, source, target, accepted, is_named, faults, has_state, is_idle & has_state)
+
+
 @triton.jit
 def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.tensor, FORM: tl.constexpr) -> Row:
     index = tl.cast(index, tl.int32)
-    ok = index < n.rows
-    home = index if x.slots is None else tl.load(x.slots + index * s.slots[0], ok, -1)
-    accepted = tl.full([], FORM.has_table, tl.int32)
-    if x.accepted is not None:
-        accepted = tl.load(x.accepted + index * s.accepted[0], ok, 0)
-    slot = home
-    if FORM.has_table:
-        ok &= (accepted >= 1) & (accepted <= n.table_width)
-        slot = tl.load(at(x.slots, s.slots, index, accepted - 1), ok, -1)
-    ok &= (slot >= n.first_live_slot) & (slot < n.slot_count)
-    if FORM.rolling:
-        ok &= (home >= n.first_live_slot) & (home < n.slot_count)
-    target = home if x.write_slots is None else tl.load(x.write_slots + index * s.write_slots[0], ok, -1)
-    if not FORM.verifies:
-        ok &= target < n.slot_count
-    resumes = ok if x.has_state is None else ok & (tl.load(x.has_state + index * s.has_state[0], ok, 0) != 0)
+    home, slot, target, accepted, is_named, faults, has_state, is_idle = slots_of(x, s, n, index, FORM)
+    has_slots = is_named & (faults == 0)
+    resumes = has_slots & has_state
 
-    first, start, end, valid = row_tokens(x.cu_seqlens, s.rows[0], index, n.rows, n.tokens, n.row_length)
+    first, start, end, has_tokens = row_tokens(x, s, n, index)
+    faults |= tl.where(has_tokens, 0, OFFSETS)
     if FORM.verifies:
-        valid &= end - start <= n.longest_row
+        faults |= tl.where(has_tokens & (end - start > n.longest_row), TOO_LONG, 0)
     if x.parents is not None:
         drafts = tl.arange(0, _MAX_DRAFTS)
-        parents = tl.load(at(x.parents, s.parents, index, drafts), valid & (drafts > 0) & (drafts < end - start), -1)
-        valid &= tl.max(((parents < -1) | (parents >= drafts)).to(tl.int32)) == 0
+        is_draft = (faults == 0) & (drafts > 0) & (drafts < end - start)
+        parents = tl.load(at(x.parents, s.parents, index, drafts), is_draft, -1)
+        faults |= tl.max(tl.where((parents < -1) | (parents >= drafts), PARENTS, 0))
 
     path, first_record = tl.full([], 0, tl.int64), tl.full([], -1, tl.int32)
-    stores = ok & (target >= n.first_live_slot) & (not FORM.verifies)
+    stores = has_slots & (target >= n.first_live_slot) & ~is_idle & (not FORM.verifies)
     if x.marks is not None:
         marks = at(x.marks, s.marks, home, head)
         pending = tl.load(marks, resumes, 0)
-        valid &= (pending >= 0) | ((accepted >= 0) & (accepted <= -pending))
-        path = tl.load(marks + accepted, valid & (pending < 0) & (accepted > 0), 0)
+        if x.accepted is None:
+            is_named &= (pending >= 0) | (end > start) | ~has_tokens  # a commit leaves drafts pending
+            faults |= tl.where(pending < 0, PENDING_DRAFTS, 0)
+        else:
+            faults |= tl.where((pending < 0) & ((accepted < 0) | (accepted > -pending)), ACCEPTED, 0)
+        path = tl.load(marks + accepted, (faults == 0) & (pending < 0) & (accepted > 0), 0)
         path = tl.where(pending > 0, (tl.full([], 1, tl.int64) << pending) - 1, path)
         if FORM.verifies:
             stores, first_record = (path != 0) | ~resumes, tl.full([], 0, tl.int32)
@@ -73,7 +107,7 @@ def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.ten
             stores = ~resumes | (pending < 0) | (pending + end - start >= n.capacity)
             first_record = tl.where(stores, -1, pending).to(tl.int32)
 
-    live = ok & valid
+    live = is_named & (faults == 0)
     start = tl.where(live, start, end)
     # Without a pool the target is fresh memory, so even a row with bad offsets passes its state on.
     target = tl.where(stores & live if FORM.pooled else stores, target, -1)
@@ -81,7 +115,9 @@ def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.ten
     history, offset = source, tl.full([], 0, tl.int32)
     if FORM.rolling:
         history, offset = tl.where(resumes, home, -1), accepted - 1
-    return Row(index, first, start, end - start, live, home, source, target, history, offset, path, first_record)
+    faults = tl.where(is_named & ~is_empty_row(x, s, n, index), faults, 0)
+    length = end - start
+    return Row(index, first, start, length, live, faults, home, source, target, history, offset, path, first_record)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from ...device import Device
-from ..gpu.launch import Pointer
+from ..gpu.launch import MAILBOX, Pointer
 from ..gpu.program import Program
 from ..gpu.views import Views
 from .jobs import Jobs, carry_shape
@@ -22,6 +22,7 @@ from .variant import Variant
 from .window import add_window
 
 PREPARED_LIMIT = 2**30  # bytes
+_SCANNED = "q k v w out source target snapshots g beta"
 
 _Relays = tuple[Pointer | None, Pointer | None]  # from the window before, and to the one after
 
@@ -81,14 +82,15 @@ def _add_chunks(program: Program, call: _Prefill, schedule: Schedule, lanes: int
     problem, heads = views.problem, views.problem.value_heads
     records = schedule.chunk_count * heads
     prepared = [program.scratch(dtype, records, size) for dtype, size in _record(call)]
+    reflecting = program.scratch(torch.int32, heads, schedule.chunk_count) if variant.may_reflect else None
     prepare = Launch(
         prepare_kernel,
         grid=(records, 1),
-        pointers=(*views.pointers("q k g beta A_log dt_bias"), schedule.chunks, *prepared),
+        pointers=(*views.pointers("q k g beta A_log dt_bias"), schedule.chunks, *prepared, reflecting, MAILBOX),
         arguments=(
             *views.strides_of("q k g beta"),
             *(heads, heads // problem.key_heads, problem.scale, float(problem.options.lower_bound or 0)),
-            *(variant, tiles.prepare),
+            *(schedule.first_chunk, problem.options.tolerated, variant, tiles.prepare),
         ),
         warps=tiles.prepare.warps,
         stages=tiles.prepare.stages,
@@ -96,22 +98,28 @@ def _add_chunks(program: Program, call: _Prefill, schedule: Schedule, lanes: int
     program.steps.append(prepare)
     # A transition matrix has K rows where a state has V.
     value_tiles = triton.cdiv(max(problem.value_dim, problem.key_dim if lanes else 0), tiles.scan.size)
-    scan = functools.partial(_scan_launch, call, (schedule.snapshot_slots, *relays, *prepared), value_tiles)
+    scan = functools.partial(_scan_launch, call, schedule, (*relays, *prepared, reflecting), value_tiles)
     add_passes(program, views, device, schedule, chunk=tiles.chunk, lanes=lanes, run_jobs=scan)
 
 
 def _scan_launch(
-    call: _Prefill, scratch: tuple[Pointer | None, ...], value_tiles: int, jobs: Jobs, carries: Pointer
+    call: _Prefill,
+    schedule: Schedule,
+    scratch: tuple[Pointer | None, ...],
+    value_tiles: int,
+    jobs: Jobs,
+    carries: Pointer,
 ) -> Launch:
     views, _, variant, tiles = call
     problem, heads = views.problem, views.problem.value_heads
     return Launch(
         scan_kernel,
         grid=(jobs.count * value_tiles, 1),
-        pointers=(*views.pointers("q k v w out source target snapshots"), jobs.table, carries, *scratch),
+        pointers=(*views.pointers(f"{_SCANNED} A_log dt_bias"), jobs.table, carries, schedule.snapshot_slots, *scratch),
         arguments=(
-            *views.strides_of("q k v w out source target snapshots"),
-            *(heads, heads // problem.key_heads, value_tiles, variant, tiles.scan, problem.any_state_is_stored),
+            *views.strides_of(_SCANNED),
+            *(heads, heads // problem.key_heads, value_tiles, schedule.chunk_count),
+            *(problem.scale, float(problem.options.lower_bound or 0), variant, tiles.scan, problem.any_state_is_stored),
         ),
         warps=tiles.scan.warps,
         stages=tiles.scan.stages,

@@ -15,6 +15,8 @@ import triton.language as tl
 from .addressing import at, within
 from .arithmetic import dot, operand, remainder, scaled, store, unbiased
 from .launch import follow_previous_kernel
+from .reflection import reflects
+from .reports import POSITIVE_DECAY, report
 from .rule import at_least, erase_gate, inverse_norm, log2_decay, sum_of_squares
 
 # Pairs inside a block of 8 tokens share an anchor in its middle, so one factor of each pair is above 1. Flooring
@@ -99,6 +101,8 @@ def prepare_kernel(
     tiles: tl.tensor,
     mixers: tl.tensor,
     weights: tl.tensor,
+    reflecting: tl.tensor,
+    mailbox: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     g_strides: tl.tuple,
@@ -107,6 +111,8 @@ def prepare_kernel(
     group: tl.tensor,
     scale: tl.tensor,
     lower_bound: tl.tensor,
+    first_chunk: tl.tensor,
+    tolerated: tl.tensor,
     VARIANT: tl.constexpr,
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -124,6 +130,7 @@ def prepare_kernel(
 
     erased, read = tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32)
     key_squares, query_squares = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32)
+    mildest = tl.full([C], -1.0, tl.float32)
     for block in tl.range(0, VARIANT.keys, TILES.size, num_stages=TILES.stages):
         channels = block + tl.arange(0, TILES.size)[None, :]
         mask = is_token[:, None] & within(channels, VARIANT.key_dim, VARIANT.keys)
@@ -136,6 +143,7 @@ def prepare_kernel(
         if VARIANT.channel_decay:
             gates = tl.load(at(g, g_strides, start + i, head) + channels, mask, 0.0)
             gates = tl.where(mask, log2_decay(gates, A_log, dt_bias, lower_bound, head, channels, VARIANT), 0.0)
+            mildest = tl.maximum(mildest, tl.max(gates, axis=1))
             eraser = key
             if VARIANT.channel_gates:
                 erase = tl.load(at(beta, beta_strides, start + i, head) + channels, mask, 0.0)
@@ -163,6 +171,7 @@ def prepare_kernel(
     else:
         gates = tl.load(at(g, g_strides, start + steps, head), is_token, 0.0)
         gates = tl.where(is_token, log2_decay(gates, A_log, dt_bias, lower_bound, head, None, VARIANT), 0.0)
+        mildest = gates
         between = tl.exp2(_gate_sums((j <= i).to(tl.float32), tl.where(i > j, gates[:, None], 0.0), VARIANT))
         erased *= between
         read *= between
@@ -175,6 +184,12 @@ def prepare_kernel(
     strength = tl.full([C], 1.0, tl.float32)
     if not VARIANT.channel_gates:
         strength = erase_gate(tl.load(at(beta, beta_strides, start + steps, head), is_token, 0.0), VARIANT)
+    if A_log is None and not VARIANT.bounded:
+        report(mailbox, tolerated, tl.where(mildest > 0, POSITIVE_DECAY, 0), first_chunk + chunk - start // C)
+    if VARIANT.may_reflect:
+        erasures = tl.sum(tl.where(i == j, erased, 0.0), axis=1) if VARIANT.channel_gates else strength * key_squares
+        is_reflecting = reflects(erasures * key_norm * key_norm, 0.0 if VARIANT.channel_decay else mildest)
+        tl.store(reflecting + head * (tl.num_programs(0) // heads) + chunk, is_reflecting.to(tl.int32))
     lower = tl.where(j < i, erased * (strength * key_norm)[:, None] * key_norm[None, :], 0.0)
     inverse = _inverse(lower, i, j, VARIANT) * key_norm[:, None] * strength[None, :]
     mixer = mixers + i * C + j

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ...device import Device
-from ..gpu.form import Form, Sizes
+from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.views import Views
 from .addressing import at, load_state, store_state, within
 from .arithmetic import store
@@ -18,8 +18,10 @@ from .conv import Channels, channels_of, convolved, earlier_inputs, input_at, sa
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, lineage, locate, parent_of, snapshot_place
 from .norm import NORM_TOKENS, Norm, normalise
-from .rounding import OWN_STATE, dither
+from .reports import POSITIVE_DECAY, report
+from .rounding import OWN_STATE, rounded
 from .rule import decayed, erase_gate, inverse_norm, log2_decay, sum_of_squares, write_gate
+from .sharing import find_shared_slots
 from .tiles import step_tiles
 from .variant import Variant
 
@@ -46,8 +48,9 @@ def recurrence_launch(views: Views, device: Device) -> Launch:
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
     per_row = problem.key_heads if whole_group else problem.value_heads * (1 if whole_head else share.tiles)
     pointers, strides = views.bundle()
-    arguments = strides, Sizes.of(views), Variant.of(views, device), Form.of(views), Norm.of(views), share
-    grid = spans * per_row, 1
+    constants = Variant.of(views, device), Form.of(views), Norm.of(views), share
+    arguments = strides, Sizes.of(views), *constants, spans * per_row
+    grid = spans * per_row + spare_workers(views), 1
     return Launch(recurrence_kernel, grid, pointers, arguments, warps=tiles.warps, avoid_spills=tiles.avoid_spills)
 
 
@@ -98,6 +101,8 @@ def _advance(
     key *= inverse_norm(sum_of_squares(key), VARIANT)
     query *= inverse_norm(sum_of_squares(query), VARIANT) * n.scale
     decay = log2_decay(gate, x.A_log, x.dt_bias, n.lower_bound, head, keys, VARIANT)
+    if x.A_log is None and not VARIANT.bounded:
+        report(x.mailbox, n.tolerated, tl.where(gate > 0, POSITIVE_DECAY, 0), row.index)
 
     state = decayed(state, decay)
     update = write * value - tl.sum(state * (erase * key)[None, :], axis=1)
@@ -128,9 +133,12 @@ def _record(x: tl.tuple, s: tl.tuple, tile: tl.tuple, index: tl.tensor, VARIANT:
 
 @triton.jit
 def _write_back(
-    x: tl.tuple, s: tl.tuple, row: Row, head: tl.tensor, values: tl.tensor, state: tl.tensor, VARIANT: tl.constexpr
+    x: tl.tuple, s: tl.tuple, tile: tl.tuple, state: tl.tensor, key: tl.tensor, VARIANT: tl.constexpr
 ) -> None:
-    state = dither(state, x.target, x.rounding_seed, OWN_STATE, head, values, VARIANT)
+    row, head, values = tile[:3]
+    # Loading this again is cheaper than holding it.
+    resumed = load_state(x.source, s.source, tl.where(row.target >= 0, row.source, -1), head, values, VARIANT)
+    state = rounded(state, x.target, resumed, key, x.rounding_seed, OWN_STATE, head, values, VARIANT)
     store_state(x.target, s.target, row.target, head, values, state, VARIANT)
 
 
@@ -147,7 +155,8 @@ def _run_tile(
     FORM: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> None:
-    state = load_state(x.source, s.source, row.source, head, values, VARIANT)
+    resumed = load_state(x.source, s.source, row.source, head, values, VARIANT)
+    state, key = resumed.to(tl.float32), tl.zeros([tl.constexpr(VARIANT.keys)], tl.float32)
     parts = _parts(x, s, n, row, head, values, VARIANT)
     earlier: tl.tuple = ()
     for part in tl.static_range(3):
@@ -161,10 +170,11 @@ def _run_tile(
             if (row.path >> index) & 1 != 0:
                 keys, updates, decays = _record(x, s, tile, index, VARIANT)
                 state = decayed(state, tl.load(decays, is_decay, 0.0))
-                state += tl.load(updates, is_value, 0.0)[:, None] * tl.load(keys, is_key, 0.0)[None, :]
+                key = tl.load(keys, is_key, 0.0)
+                state += tl.load(updates, is_value, 0.0)[:, None] * key[None, :]
         tl.debug_barrier()  # the records are overwritten below
         if FORM.verifies:
-            _write_back(x, s, row, head, values, state, VARIANT)
+            _write_back(x, s, tile, state, key, VARIANT)
 
     for padding in range(row.first, row.start):
         store(at(out, out_strides, padding, head) + values, tl.zeros(values.shape, tl.float32), is_value)
@@ -183,7 +193,7 @@ def _run_tile(
         if x.snapshots is not None:
             place, column = snapshot_place(x, s, n, row, step, FORM)
             place = tl.where(row.live & (place >= 0), row.index if FORM.staged else place, -1)
-            saved = dither(state, x.snapshots, x.rounding_seed, step, head, values, VARIANT)
+            saved = rounded(state, x.snapshots, resumed, key, x.rounding_seed, step, head, values, VARIANT)
             store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, saved, VARIANT)
         if x.records is not None:
             is_recorded = row.live & (row.first_record >= 0)
@@ -192,7 +202,7 @@ def _run_tile(
             tl.store(key_at, key, is_key & is_recorded & is_last)  # earlier tiles leave these for later ones to fold
             tl.store(decay_at, decay, is_decay & is_recorded & is_last)
     if not FORM.verifies:
-        _write_back(x, s, row, head, values, state, VARIANT)
+        _write_back(x, s, tile, state, key, VARIANT)
 
 
 @triton.jit
@@ -215,14 +225,19 @@ def recurrence_kernel(
     FORM: tl.constexpr,
     NORM: tl.constexpr,
     SHARE: tl.constexpr,
+    first_spare: tl.tensor,
     OVERLAP: tl.constexpr,
 ) -> None:
     follow_previous_kernel(OVERLAP)
+    if tl.program_id(0) >= first_spare:
+        find_shared_slots(x, s, n, tl.program_id(0) - first_spare, FORM)
+        return
     TILES: tl.constexpr = SHARE.tiles if SHARE.whole_head else 1
     heads = n.heads // n.key_heads if SHARE.whole_group else 1
     first_tile = tl.program_id(0) * TILES * heads
     first_head = first_tile // SHARE.tiles % n.heads
     row = locate(x, s, n, first_tile // SHARE.tiles // n.heads, first_head, FORM)
+    report(x.mailbox, n.tolerated, tl.where(first_head == 0, row.faults, 0), row.index)
 
     for offset in range(heads):
         head = first_head + offset

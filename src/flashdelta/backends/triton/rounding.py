@@ -1,9 +1,10 @@
-"""Stochastic rounding of 16-bit states."""
+"""Rounding of 16-bit states that keeps slow decay. See docs/numerics.md."""
 
 import triton
 import triton.language as tl
 
 from ...call import MAX_DRAFTS
+from .arithmetic import narrow
 
 OWN_STATE = tl.constexpr(MAX_DRAFTS)  # numbers the store of a row's own state, after those of its snapshots
 
@@ -17,24 +18,46 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dither(
+def _dither(state: tl.tensor, salt: tl.tensor, rows: tl.tensor, rest: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Move each entry to one of the two values around it that `DTYPE` can hold. Its number is `rows + rest`."""
+    DROPPED: tl.constexpr = 16 if DTYPE.is_bf16() else 13
+    SCALE: tl.constexpr = 1.0 if DTYPE.is_bf16() else 2.0**-112  # lines fp16's subnormals up with fp32's
+    offset = _mix(salt)
+    slope = _mix(offset)
+    noise = (slope * rest + (slope * rows + offset)) >> (32 - DROPPED)  # a tile of sums would be held between tokens
+    bits = ((state * SCALE).to(tl.uint32, bitcast=True) + noise) >> DROPPED << DROPPED
+    return bits.to(tl.float32, bitcast=True) * (1 / SCALE)
+
+
+@triton.jit
+def rounded(
     state: tl.tensor,
     states: tl.tensor,
+    resumed: tl.tensor,
+    key: tl.tensor,
     seed: tl.tensor,
     store: tl.tensor,
     head: tl.tensor,
     values: tl.tensor,
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
-    """Given a seed, move each entry of some rows to one of the two values around it that `states` can hold."""
+    """Ready some rows for a store to `states`, which rounds to nearest.
+
+    A seed dithers every entry. Otherwise the latest key dithers those that would round back to what was resumed.
+    """
     DTYPE: tl.constexpr = states.dtype.element_ty
-    if seed is not None and not DTYPE.is_fp32():
-        DROPPED: tl.constexpr = 16 if DTYPE.is_bf16() else 13
-        SCALE: tl.constexpr = 1.0 if DTYPE.is_bf16() else 2.0**-112  # lines fp16's subnormals up with fp32's
-        word = tl.load(seed)
-        offset = _mix(_mix(word + _mix(word >> 32)) + (head * (OWN_STATE + 1) + store + 1).to(tl.uint32))
-        entries = values[:, None] * VARIANT.key_dim + tl.arange(0, VARIANT.keys)[None, :]
-        noise = (_mix(offset) * entries.to(tl.uint32) + offset) >> (32 - DROPPED)
-        bits = ((state * SCALE).to(tl.uint32, bitcast=True) + noise) >> DROPPED << DROPPED
-        state = tl.where(state == state, bits.to(tl.float32, bitcast=True) * (1 / SCALE), state)
+    if not DTYPE.is_fp32():
+        keys, rows = tl.arange(0, VARIANT.keys).to(tl.uint32), (values[:, None] * VARIANT.key_dim).to(tl.uint32)
+        if seed is not None:
+            word = tl.load(seed)
+            salt = _mix(word + _mix(word >> 32)) + (head * (OWN_STATE + 1) + store + 1).to(tl.uint32)
+            state = tl.where(state == state, _dither(state, salt, rows, keys[None, :], DTYPE), state)
+        elif resumed.dtype == DTYPE:
+            salt = tl.sum((key.to(tl.float32).to(tl.uint32, bitcast=True) >> 16) * (2 * keys + 1))
+            nearest = narrow(state, DTYPE)
+            dithered = _dither(
+                state, salt, rows, keys[None, :] + nearest.to(tl.float32).to(tl.uint32, bitcast=True), DTYPE
+            )
+            is_unmoved = nearest.to(tl.uint16, bitcast=True) == resumed.to(tl.uint16, bitcast=True)
+            state = tl.where(is_unmoved & (state == state), dithered, state)
     return state

@@ -9,6 +9,7 @@ from ... import call
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 L2_EPSILON = tl.constexpr(call.L2_EPSILON)
+LEAST_LOG_RATE, MOST_LOG_RATE = map(tl.constexpr, call.LOG_RATES)
 # 2 ** -160 is zero in fp32, so this floor changes no decay, and it keeps infinities out of sums.
 LOG2_DECAY_FLOOR = tl.constexpr(-160.0)
 
@@ -51,11 +52,14 @@ def log2_decay(
             g += tl.load(dt_bias + head * VARIANT.key_dim + channels, channels < VARIANT.key_dim, 0.0).to(tl.float32)
         else:
             g += tl.load(dt_bias + head).to(tl.float32)
-    rate = 1.0 if A_log is None else tl.exp2(tl.load(A_log + head).to(tl.float32) * LOG2_E)
+    rate = 1.0
+    if A_log is not None:
+        log_rate = tl.load(A_log + head).to(tl.float32)
+        rate = tl.exp2(tl.clamp(log_rate, LEAST_LOG_RATE, MOST_LOG_RATE, tl.PropagateNan.ALL) * LOG2_E)
     if VARIANT.bounded:
         g = sigmoid(rate * g) * (lower_bound * LOG2_E)
     elif A_log is not None:
-        g = softplus(g) * (rate * -LOG2_E)
+        g = softplus(g + tl.maximum(log_rate - MOST_LOG_RATE, 0.0)) * (rate * -LOG2_E)
     else:
         g = g * LOG2_E
     return at_least(g, LOG2_DECAY_FLOOR)

@@ -9,9 +9,11 @@ import triton.language as tl
 
 from .addressing import at, load_state, store_state, within
 from .arithmetic import dot, operand, remainder, store
-from .jobs import EMPTY, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
+from .jobs import EMPTY, FIRST, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
 from .launch import follow_previous_kernel
 from .prepare import record_addresses
+from .reflection import next_reflecting, run_tokens
+from .rounding import rounded
 from .rule import write_gate
 
 
@@ -80,6 +82,77 @@ def _advance(
 
 
 @triton.jit
+def _rounded(
+    state: tl.tensor,
+    states: tl.tensor,
+    done: tl.tensor,
+    job: tl.tuple,
+    place: tl.tuple,
+    given: tl.tuple,
+    VARIANT: tl.constexpr,
+) -> tl.tensor:
+    """For a store after so many tokens. The later parts of a split row have no source, and round to nearest."""
+    kind, start, _, head, slot = job[:5]
+    _, key_head, values = place
+    source, source_strides, k, k_strides = given
+    keys = tl.arange(0, VARIANT.keys)
+    resumed = load_state(source, source_strides, tl.where(kind <= FIRST, slot, -1), head, values, VARIANT)
+    key = tl.load(at(k, k_strides, start + done - 1, key_head) + keys, (done > 0) & (keys < VARIANT.key_dim), 0.0)
+    return rounded(state, states, resumed, key, None, 0, head, values, VARIANT)
+
+
+@triton.jit
+def _save(
+    state: tl.tensor,
+    chunk: tl.tensor,
+    job: tl.tuple,
+    place: tl.tuple,
+    given: tl.tuple,
+    saved: tl.tuple,
+    C: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    """Store the checkpoint after a chunk, if it has one."""
+    _, start, length, head, _, _, first_output, _ = job
+    snapshots, strides, slots = saved
+    may_save = ((chunk + 1) * C <= length) & (start + chunk * C >= first_output)
+    slot = tl.load(slots + start // C + chunk + 1, may_save, -1)
+    if slot >= 0:
+        state = _rounded(state, snapshots, (chunk + 1) * C, job, place, given, VARIANT)
+        store_state(snapshots, strides, slot, head, place[2], state, VARIANT)
+
+
+@triton.jit
+def _run_chunks(
+    state: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    job: tl.tuple,
+    place: tl.tuple,
+    tensors: tl.tuple,
+    strides: tl.tuple,
+    prepared: tl.tuple,
+    w: tl.tensor,
+    given: tl.tuple,
+    saved: tl.tuple,
+    VARIANT: tl.constexpr,
+    TILES: tl.constexpr,
+    ANY_STATE_IS_STORED: tl.constexpr,
+) -> tl.tensor:
+    C: tl.constexpr = TILES.chunk
+    if ANY_STATE_IS_STORED:
+        for chunk in tl.range(first, end, num_stages=TILES.stages):
+            state = _advance(state, chunk, job, place, tensors, strides, prepared, w, True, C, VARIANT)
+            if saved[0] is not None:
+                _save(state, chunk, job, place, given, saved, C, VARIANT)
+    elif end > first:
+        for chunk in tl.range(first, end - 1, num_stages=TILES.stages):
+            state = _advance(state, chunk, job, place, tensors, strides, prepared, w, False, C, VARIANT)
+        state = _advance(state, end - 1, job, place, tensors, strides, prepared, w, True, C, VARIANT)
+    return state
+
+
+@triton.jit
 def scan_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -89,6 +162,10 @@ def scan_kernel(
     source: tl.tensor,
     target: tl.tensor,
     snapshots: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
     jobs: tl.tensor,
     carries: tl.tensor,
     snapshot_slots: tl.tensor,
@@ -97,6 +174,7 @@ def scan_kernel(
     tiles: tl.tensor,
     mixers: tl.tensor,
     weights: tl.tensor,
+    reflecting: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -105,9 +183,14 @@ def scan_kernel(
     source_strides: tl.tuple,
     target_strides: tl.tuple,
     snapshot_strides: tl.tuple,
+    g_strides: tl.tuple,
+    beta_strides: tl.tuple,
     heads: tl.tensor,
     group: tl.tensor,
     value_tiles: tl.tensor,
+    chunk_count: tl.tensor,
+    scale: tl.tensor,
+    lower_bound: tl.tensor,
     VARIANT: tl.constexpr,
     TILES: tl.constexpr,
     ANY_STATE_IS_STORED: tl.constexpr,
@@ -116,7 +199,7 @@ def scan_kernel(
     follow_previous_kernel(OVERLAP)
     C: tl.constexpr = TILES.chunk
     job = load_job(jobs, tl.program_id(0) // value_tiles)
-    kind, start, length, head, source_slot, target_slot, first_output, _ = job
+    kind, _, length, head, source_slot, target_slot, _, first_chunk = job
     first_value = tl.program_id(0) % value_tiles * TILES.size
     state_rows = tl.where(kind == TRANSITION, VARIANT.key_dim, VARIANT.value_dim)
     if (kind == EMPTY) | (first_value >= state_rows):
@@ -129,29 +212,31 @@ def scan_kernel(
     elif kind == TRANSITION:
         state = ((values[:, None] == keys) & is_carried).to(tl.float32)
     else:
-        state = load_state(source, source_strides, source_slot, head, values, VARIANT)
+        state = load_state(source, source_strides, source_slot, head, values, VARIANT).to(tl.float32)
         if relay_in is not None:  # noqa: SIM102 (the first test is made at compile time)
             if source_slot == RELAY:
                 state = tl.load(carry_rows(relay_in, 0, head, heads, values[:, None], VARIANT) + keys, is_carried, 0.0)
 
     place, tensors, prepared = (heads, head // group, values), (q, k, v, out), (tiles, mixers, weights)
     strides = q_strides, k_strides, v_strides, w_strides, out_strides
+    given, saved = (source, source_strides, k, k_strides), (snapshots, snapshot_strides, snapshot_slots)
+    run = job, place, tensors, strides, prepared, w, given, saved
     chunks = tl.cdiv(length, C)
-    if ANY_STATE_IS_STORED:
-        for chunk in tl.range(chunks, num_stages=TILES.stages):
-            state = _advance(state, chunk, job, place, tensors, strides, prepared, w, True, C, VARIANT)
+    flags = reflecting + head * chunk_count + first_chunk if VARIANT.may_reflect else None
+    end = next_reflecting(flags, tl.zeros_like(chunks), chunks) if VARIANT.may_reflect else chunks
+    state = _run_chunks(state, 0, end, *run, VARIANT, TILES, ANY_STATE_IS_STORED)
+    if VARIANT.may_reflect:  # most jobs have ended, outside a loop whose invariants would take their registers
+        gates = g, g_strides, beta, beta_strides, A_log, dt_bias, lower_bound, scale
+        while end < chunks:
+            state = run_tokens(state, end * C, (end + 1) * C, job, place, tensors, strides, w, gates, VARIANT)
             if snapshots is not None:
-                may_save = ((chunk + 1) * C <= length) & (start + chunk * C >= first_output)
-                slot = tl.load(snapshot_slots + start // C + chunk + 1, may_save, -1)
-                if slot >= 0:
-                    store_state(snapshots, snapshot_strides, slot, head, values, state, VARIANT)
-    elif chunks > 0:
-        for chunk in tl.range(chunks - 1, num_stages=TILES.stages):
-            state = _advance(state, chunk, job, place, tensors, strides, prepared, w, False, C, VARIANT)
-        state = _advance(state, chunks - 1, job, place, tensors, strides, prepared, w, True, C, VARIANT)
+                _save(state, end, job, place, given, saved, C, VARIANT)
+            first, end = end + 1, next_reflecting(flags, end + 1, chunks)
+            state = _run_chunks(state, first, end, *run, VARIANT, TILES, True)
 
     if (kind == WHOLE) | (kind == RESUMED):
-        store_state(target, target_strides, target_slot, head, values, state, VARIANT)
+        final = _rounded(state, target, length, job, place, given, VARIANT)
+        store_state(target, target_strides, target_slot, head, values, final, VARIANT)
         if relay_out is not None:
             relayed = carry_rows(relay_out, 0, head, heads, values[:, None], VARIANT) + keys
             tl.store(relayed, state, is_carried & (target_slot == RELAY))

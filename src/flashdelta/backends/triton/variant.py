@@ -20,6 +20,7 @@ class Variant:
     raw_beta: bool
     doubled_beta: bool
     l2norm: bool
+    may_reflect: bool
     key_dim: int
     value_dim: int
     keys: int  # key_dim, padded to a tile
@@ -38,6 +39,7 @@ class Variant:
             raw_beta=options.raw_beta,
             doubled_beta=options.allow_neg_eigval,
             l2norm=options.l2norm,
+            may_reflect=problem.may_reflect,
             key_dim=problem.key_dim,
             value_dim=problem.value_dim,
             keys=padded(problem.key_dim),

@@ -3,8 +3,6 @@
 At most one row crosses the end of a window. Its state goes on to the next one in fp32, through a *relay*.
 """
 
-from dataclasses import replace
-
 import triton
 import triton.language as tl
 
@@ -30,7 +28,7 @@ def add_window(program: Program, views: Views, whole: Schedule, chunks: range, *
     )
     program.steps.append(launch)
     listed = program.part(whole.chunks, 2 * chunks.start, 2)
-    return replace(whole, jobs=jobs, second_pass=second_pass, chunks=listed, chunk_count=len(chunks), is_window=True)
+    return Schedule(jobs, second_pass, listed, len(chunks), whole.snapshot_slots, True, chunks.start)
 
 
 @triton.jit

@@ -33,7 +33,12 @@ GATE_FORMS: dict[str, dict[str, Any] | None] = {
     "bounded_no_bias": {"A_log": True, "lower_bound": -5.0, "allow_neg_eigval": True},
     "bounded_no_rate": {"dt_bias": True, "lower_bound": -20.0},
     "negative_eigenvalues": {"allow_neg_eigval": True},
+    "softplus_doubled": {"A_log": True, "dt_bias": True, "allow_neg_eigval": True},
+    "trained": {"A_log": True, "dt_bias": True},
 }
+# The least, the median and the most over the heads of a trained Qwen3.6.
+_TRAINED_RATES = (0.019, 0.76, 105.0)
+_TRAINED_BIASES = (-7.7, -3.1, 15.6)
 
 
 class ModelledJournal(Journal):
@@ -55,11 +60,11 @@ class ModelledJournal(Journal):
             if self.inputs is not None:
                 self.inputs[slot, pending:] = math.nan
 
-    def accepted_tokens(self, slot: int, accepted: int) -> list[Case] | None:
-        """None if the count is out of range."""
-        if not self.drafts.get(slot):
+    def accepted_tokens(self, slot: int, accepted: int | None) -> list[Case] | None:
+        """None if drafts are pending, and the count is absent or out of range."""
+        if not (drafts := self.drafts.get(slot)):
             return self.deferred.get(slot, [])
-        return [[], *self.drafts[slot]][accepted] if 0 <= accepted <= len(self.drafts[slot]) else None
+        return [[], *drafts][accepted] if accepted is not None and 0 <= accepted <= len(drafts) else None
 
 
 def pool_of(state: object) -> Any:
@@ -132,6 +137,10 @@ def make_case(
         form["A_log"] = 0.3 * normal(value_heads)
     if "dt_bias" in form:
         form["dt_bias"] = normal(*decays).to(gate_dtype)
+    if gates == "trained":
+        case["g"] = normal(*shape, *decays).to(gate_dtype)
+        form["A_log"] = _spread([math.log(rate) for rate in _TRAINED_RATES], uniform(value_heads))
+        form["dt_bias"] = _spread(_TRAINED_BIASES, uniform(*decays)).to(gate_dtype)
     if gates != "activated":
         case["gates"] = Gates(**form)
 
@@ -163,6 +172,21 @@ def make_case(
         if value is not None:
             case[name] = value
     return case
+
+
+def _spread(quantiles: Sequence[float], uniform: Tensor) -> Tensor:
+    least, median, most = quantiles
+    return median + (2 * uniform - 1) * torch.where(uniform < 0.5, median - least, most - median)
+
+
+def cycled(case: Case, period: int) -> Case:
+    """A packed case whose tokens repeat its first few."""
+    return take_tokens(case, torch.arange(len(case["q"]), device=case["q"].device) % period)
+
+
+def with_strength(case: Case, beta: float) -> Case:
+    """A case with activated gates, in which every token erases this much."""
+    return case | {"beta": torch.full_like(case["beta"], beta)}
 
 
 def offsets(lengths: Iterable[int]) -> list[int]:

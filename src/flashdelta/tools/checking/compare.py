@@ -9,7 +9,7 @@ from torch import Tensor
 DECODE_TOLERANCE = 1e-5
 FP32_TOLERANCE = 1e-4
 HALF_TOLERANCE = 6e-3
-REPEATED_KEY_TOLERANCE = {"gdn": 1.5e-2, "kda": 4e-2, "gdn2": 4e-2}
+REPEATED_KEY_TOLERANCE = 1.5e-2  # also for any beta up to 2
 
 # One token or state may err by this many tolerances, so that a long, correct run cannot hide a local fault.
 _OUTLIER_FACTOR = 10

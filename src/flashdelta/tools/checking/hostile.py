@@ -1,4 +1,4 @@
-"""Indices that no call can check without a sync. Each must make its row null or be skipped, and harm nothing else."""
+"""Indices that no call can check without a sync. Each must be reported or be padding, and harm no other row."""
 
 import random
 from collections.abc import Iterator

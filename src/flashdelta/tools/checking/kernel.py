@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from torch.overrides import TorchFunctionMode
 from ... import api
 from ...api import Result
 from ...call import Phase
+from ...device import Device
+from ...faults import Fault, FaultError, raise_faults
+from ...journal import Journal
 from .cases import Case, ModelledJournal, pool_of
 from .compare import (
     DECODE_TOLERANCE,
@@ -26,8 +30,11 @@ from .compare import (
     same_storage,
     same_values,
 )
+from .faults import faults_of
 from .mirror import Mirror
 from .oracle import Expectation, buffers
+
+_T = TypeVar("_T")
 
 
 class Backend(NamedTuple):
@@ -60,7 +67,9 @@ class Kernel:
 
     def call(self, case: Case, **options: Any) -> Result:
         result = self.invoke(getattr(api, self.phase), case | options)
-        return Result(result, pool_of(case["state"]).tensor) if self.phase == "verify" else result
+        if self.phase != "verify":
+            return result
+        return Result(result, None if isinstance(case["state"], Journal) else case["state"].tensor)
 
     def run(self, case: Case, **options: Any) -> Result:
         """`call`, with NaN in every output and scratch buffer that it allocates."""
@@ -68,14 +77,17 @@ class Kernel:
             return self.call(case, **options)
 
     def check(self, case: Case, *, tolerance: float | None = None, **options: Any) -> Result:
-        """`run`, then compare with the reference, and see that no byte changed that should not have."""
+        """`run`, then compare with the reference, and see that no byte changed that should not have.
+
+        A case with bad values must report one of them, and give the results of its other rows.
+        """
         tolerance = tolerance or self.tolerance(case)
         read_only, out, pool = _read_only(case), options.get("out"), pool_of(case["state"])
         read_only_before, out_before = {name: t.clone() for name, t in read_only.items()}, copy.deepcopy(out)
-        expected = Expectation(self.phase, case)
+        faults, expected = faults_of(self.phase, case), Expectation(self.phase, case)
 
         with self._writing_only(expected, case, tolerance):
-            result = self.run(case, **options)
+            result = self._reporting(faults, case, functools.partial(self.run, case, **options))
             self.errors.append(assert_close(result.out.flatten(0, -3), expected.out.flatten(0, -3), tolerance, "out"))
 
         for name, tensor in read_only.items():
@@ -91,15 +103,53 @@ class Kernel:
             require(result.state.dtype == torch.float32, "new states are not fp32")
             self.errors.append(assert_close(result.state, expected.states, tolerance, "state"))
         else:
-            require(result.state is pool.tensor, "the state is not the pool's own tensor")
+            own = None if isinstance(case["state"], Journal) else pool.tensor
+            require(result.state is own, "the state is not the pool's own tensor, or None over a journal")
         return result
 
     def check_commit(self, journal: ModelledJournal, *, tolerance: float = DECODE_TOLERANCE, **lists: Any) -> None:
         """`commit`, checked likewise. `slots` and `accepted` are lists."""
         arguments = {name: journal.marks.new_tensor(values, dtype=torch.int32) for name, values in lists.items()}
         case = {"state": journal, **arguments}
+        faults = faults_of("commit", case)
         with self._writing_only(Expectation("commit", case), case, tolerance), _PoisonedAllocations():
-            self.invoke(api.commit, {"journal": journal, **arguments})
+            self._reporting(
+                faults, case, lambda **more: self.invoke(api.commit, {"journal": journal} | arguments | more)
+            )
+
+    @property
+    def refuses_at_once(self) -> bool:
+        """Whether a bad value raises in its own call."""
+        return self.backend.name == "torch" and Device.of(self.backend.device).arch == "cpu"
+
+    def wait(self) -> None:
+        if self.backend.device != "cpu":
+            torch.cuda.synchronize(self.backend.device)
+
+    def reported(self) -> FaultError | None:
+        """Take what the calls so far have reported."""
+        self.wait()
+        try:
+            raise_faults()
+        except FaultError as error:
+            return error
+        return None
+
+    def _reporting(self, faults: set[tuple[Fault, int]], case: Case, call: Callable[..., _T]) -> _T:
+        """A CPU must refuse bad values and change nothing, so there the call is made again with them tolerated."""
+        before = copy.deepcopy(buffers(case)) if faults else {}
+        try:
+            result = call()
+        except ValueError:
+            if not faults or self.backend.device != "cpu":
+                raise
+            for name, tensor in buffers(case).items():
+                require(same_storage(before[name], tensor), f"a call that was refused changed {name}")
+            result, faults = call(tolerate=~Fault.NONE), set()
+        require(not (faults and self.refuses_at_once), f"a CPU did not refuse any of {faults}")
+        error = self.reported()
+        require((error.fault, error.row) in faults if error else not faults, f"reported {error!r}, expected {faults}")
+        return result
 
     @contextlib.contextmanager
     def _writing_only(self, expected: Expectation, case: Case, tolerance: float) -> Iterator[None]:

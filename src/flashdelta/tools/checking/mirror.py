@@ -38,7 +38,9 @@ class Mirror:
         for original, copy in self._buffers.values():
             original.copy_(copy)
         if isinstance(returned, Result):
-            return Result(*map(self._on_host, returned))
+            return Result(
+                self._on_host(returned.out), None if returned.state is None else self._on_host(returned.state)
+            )
         return None if returned is None else self._on_host(returned)
 
     def _upload_tensor(self, tensor: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class Expectation:
         if phase == "commit":
             self.window = 0 if self.pool.history is None else self.pool.history.size(-1)
             slots = self._listed("slots", range(len(self.pool)))
-            for slot, accepted in zip(slots, self._listed("accepted", [0] * len(slots)), strict=True):
+            for slot, accepted in zip(slots, self._listed("accepted", [None] * len(slots)), strict=True):
                 self._commit(slot, accepted)
             return
 
@@ -94,22 +94,40 @@ class Expectation:
         self.is_rolled = self.has_table and self.window > 0 and self.pool.rolling
         self.write_slots = self._listed("write_slots", [row[0] for row in self.slots] if self.has_table else self.slots)
         self.resumes = self._listed("has_state", [True] * len(spans))
-        self.accepted = self._listed("accepted", [int(self.has_table)] * len(spans))
+        self.accepted = self._listed("accepted", [1 if self.has_table else None] * len(spans))
         if self.pool is None:
             self.states: Tensor = self._zeros().state.repeat(len(spans), 1, 1, 1)
             if case.get("state") is not None:
                 self.states.copy_(case["state"])
         if self.journal is not None and phase == "prefill":
-            for row, (read, write, span) in enumerate(zip(self.slots, self.write_slots, spans, strict=True)):
-                if span is not None and _is_live(self.pool, read) and write < len(self.pool):
-                    saved = [slot for name, slot in self._checkpoints(row, len(span)).values() if name == "pool"]
-                    for slot in (read, write, *saved):
-                        self._commit(slot, 0)
+            spans = self._settle(spans)
             self.journal = None
         for row, span in enumerate(spans):
             if span is not None:
                 (self._verify if phase == "verify" else self._run)(row, span)
         self.out = self.out.view(case["v"].shape)
+
+    def _settle(self, spans: list[range | None]) -> list[range | None]:
+        """Commit the slots that a prefill resumes from and empty those that it writes. Return its live rows."""
+        counts: dict[int, int | None] = {}  # by slot: that of the first row to resume from it, empty rows last
+        live = {
+            row: span
+            for row, span in sorted(enumerate(spans), key=lambda item: not item[1])
+            if span is not None and _is_live(self.pool, self.slots[row]) and self.write_slots[row] < len(self.pool)
+        }
+        for row in [row for row in live if self.resumes[row]]:
+            slot, accepted = self.slots[row], self.accepted[row]
+            disagrees = counts.setdefault(slot, accepted) != accepted and self.journal.drafts.get(slot)
+            if disagrees or self._path(slot, accepted) is None:
+                del live[row]
+        for slot, accepted in counts.items():
+            self._commit(slot, accepted)
+        for row, span in live.items():
+            saved = [slot for name, slot in self._checkpoints(row, len(span)).values() if name == "pool"]
+            for slot in (self.write_slots[row], *saved):
+                if _is_live(self.pool, slot):
+                    self._record(slot)
+        return [live.get(row) for row in range(len(spans))]
 
     def _listed(self, name: str, default: Iterable[Any]) -> list[Any]:
         return list(default) if self.case.get(name) is None else self.case[name].tolist()
@@ -141,7 +159,7 @@ class Expectation:
         if memory.window is not None:
             self.writes[f"{name}.history"][index] = memory.window
 
-    def _path(self, slot: int, accepted: int, resumes: bool = True) -> list[Case] | None:
+    def _path(self, slot: int, accepted: int | None, resumes: bool = True) -> list[Case] | None:
         """The tokens that a journal holds for a slot, or None if the row is null."""
         if not _is_live(self.pool, slot):
             return None
@@ -220,7 +238,7 @@ class Expectation:
         self.writes["journal.marks"][slot] = torch.tensor(marks).to(self.journal.marks.device)
         self.writes["journal.records"][slot] = self.writes["journal.inputs"][slot] = None
 
-    def _commit(self, slot: int, accepted: int) -> None:
+    def _commit(self, slot: int, accepted: int | None) -> None:
         path = self._path(slot, accepted)
         if path:
             memory = self._replay(self._load(slot), path)

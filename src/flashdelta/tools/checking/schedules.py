@@ -9,6 +9,7 @@ import torch
 
 from ...call import RULES, Phase
 from ...fusions import Fusions
+from ...gates import ACTIVATED
 from ...pool import FLOAT_DTYPES
 from .cases import (
     GATE_FORMS,
@@ -22,7 +23,7 @@ from .cases import (
     with_side_buffer,
     with_wide_indices,
 )
-from .compare import DECODE_TOLERANCE
+from .compare import DECODE_TOLERANCE, HALF_TOLERANCE, REPEATED_KEY_TOLERANCE
 from .kernel import Backend, Kernel, replay_slack
 
 # Where a verify keeps its drafts, and whether they are trees. Their number shares no factor with that of the rules.
@@ -124,13 +125,14 @@ class _Schedule:
         self.kernel, self.backend, self.draw = kernel, kernel.backend, random.Random(seed)
         self.model = model = Model.draw(seed, kernel.backend)
         self.log: list[str] = []
+        self.is_strong = False  # the latest case
         self.has_table = model.form in ("table", "rolling")
         width, count = model.drafts if self.has_table else 1, model.rows + 1
         size = 1 + count * width + _CACHE_SLOTS
         slots = self.draw.sample(range(1, size), size - 1)
         self.requests = [_Request(slots[n * width : (n + 1) * width]) for n in range(count)]
         self.cache = slots[-_CACHE_SLOTS:]  # checkpoints go here, and new requests may start from them
-        self.null_slots = [-1, size, 2**31 - 1, *([0] if model.options["null_zero"] else [])]
+        self.null_slots = [-1, -(2**31), *([0] if model.options["null_zero"] else [])]
         # Weights stay, because a journal's records and a history outlive the call that made them.
         first = make_case(lengths=[0], pool_slots=size, seed=seed, **model.options)
         self.kept: Case = {name: first[name] for name in ("state", "conv", "gates") if name in first}
@@ -165,7 +167,10 @@ class _Schedule:
             reads.append(shared if forks and self.is_live(request) else request.slots[column])
             writes.append(request.slots[0])
             has_state.append(forks or request.states > 0)
-        case = self.case("prefill", lengths, slots=reads, write_slots=writes, has_state=has_state)
+        routing = {"slots": reads, "write_slots": writes, "has_state": has_state}
+        if self.journal:
+            routing["accepted"] = [self.accepted(request) for request in batch]
+        case = self.case("prefill", lengths, **routing)
         if draw.random() < 0.5:
             saved = draw.sample(spare + [-1] * 2 * len(batch), 2 * len(batch))
             slots = [saved[row :: len(batch)] for row in range(len(batch))]
@@ -211,8 +216,10 @@ class _Schedule:
             self.verify()
         batch = self.batch([request for request in self.requests if request.states])
         lists = {name: values for name, values in self.routing(batch).items() if name != "has_state"}
-        self.log.append(f"commit {lists}")
-        self.kernel.check_commit(self.journal, tolerance=DECODE_TOLERANCE + replay_slack(self.kept), **lists)
+        # Without counts, every draft must stay pending for the commit that has them.
+        for given in ({"slots": lists["slots"]}, lists)[self.draw.random() < 0.7 :]:
+            self.log.append(f"commit {given}")
+            self.kernel.check_commit(self.journal, tolerance=DECODE_TOLERANCE + replay_slack(self.kept), **given)
 
     def reuse(self) -> None:
         """A request ends, with whatever it had pending. What it leaves must never reach the next one."""
@@ -273,6 +280,11 @@ class _Schedule:
             tokens = {"shape": (starts[-1] + draw.choice([0, 0, 3]),), "cu_seqlens": starts}
         self.log.append(f"{phase} {tokens | routing}")
         case = make_case(**model.options | tokens | routing, seed=draw.getrandbits(32), pool_slots=1) | self.kept
+        gates = case.get("gates", ACTIVATED)
+        self.is_strong = (gates.allow_neg_eigval or not gates.raw_beta) and draw.random() < 0.4
+        if self.is_strong:  # beta then runs up to 2, and half of it is above 1.8
+            self.log.append("  strong writes")
+            case["beta"] = 2 * case["beta"] + 2.2 if gates.raw_beta else 2 * case["beta"] ** 0.15
         return map_tokens(case, lambda tensor: surrounded(tensor, model.margin)) if model.margin else case
 
     def check(self, phase: Phase, case: Case) -> None:
@@ -281,4 +293,5 @@ class _Schedule:
             kernel = type(kernel)(Backend("triton", device), phase, kernel.errors)
         case = with_wide_indices(case) if self.model.wide_indices else case
         options = {} if phase == "prefill" else {"fusions": self.model.fusions}
-        kernel.check(case, tolerance=kernel.tolerance(case) + replay_slack(case), **options)
+        tolerance = kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE if self.is_strong else HALF_TOLERANCE)
+        kernel.check(case, tolerance=tolerance + replay_slack(case), **options)

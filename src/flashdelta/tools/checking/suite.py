@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...call import RULES, Phase, Rule
-from .cases import LAYER, Case, fork, make_case, slot_table, with_checkpoints, with_side_buffer
+from .cases import LAYER, Case, cycled, fork, make_case, slot_table, with_checkpoints, with_side_buffer, with_strength
 from .check import Check
 from .compare import REPEATED_KEY_TOLERANCE, require, same_bits, same_storage
 from .hostile import check_hostile
@@ -109,7 +109,20 @@ def _near_equal_keys(rule: Rule, kernel: Kernel) -> None:
     case["g"].zero_()
     for name in case.keys() & {"beta", "w"}:
         case[name].fill_(0.9)
-    _check_unrounded(kernel, case, kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE[rule]))
+    _check_unrounded(kernel, case, kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE))
+
+
+def _beta_up_to_2(rule: Rule, kernel: Kernel) -> None:
+    """Runs of one token and short cycles, either side of where chunks take slower arithmetic. A card splits them."""
+    for period, beta in ((1, 2.0), (3, 1.995), (2, 1.75)):
+        case = cycled(usual_case(rule, lengths=[1300], heads=(1, 1)), period)
+        case["g"].fill_(-1e-4)
+        _check_unrounded(kernel, with_strength(case, beta), REPEATED_KEY_TOLERANCE)
+
+
+def _trained_gates(rule: Rule, kernel: Kernel) -> None:
+    for phase in _PHASES:
+        _check_unrounded(kernel.switch(phase), usual_case(rule, lengths=[100, 37], heads=(2, 8), gates="trained"))
 
 
 def _long_prompt(rule: Rule, kernel: Kernel) -> None:
@@ -147,6 +160,8 @@ _BY_RULE: dict[str, Callable[[Rule, Kernel], None]] = {
     "decode": partial(_ragged, "decode"),
     "any-decay": _any_decay,
     "near-equal-keys": _near_equal_keys,
+    "beta-up-to-2": _beta_up_to_2,
+    "trained-gates": _trained_gates,
     "long-prompt": _long_prompt,
 }
 _TABLE = {"slots": slot_table(3, 4), "accepted": [1, 4, 2]}

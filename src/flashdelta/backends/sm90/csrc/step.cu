@@ -6,6 +6,7 @@
 //
 // At small batches the time is a chain of round trips to memory, so every load is issued as early as it can be.
 #include "step/recurrence.cuh"
+#include "step/sharing.cuh"
 #include "step/tokens.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
@@ -15,15 +16,17 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
   if (kSendsOutputs && threadIdx.x == 0) initialize(shared.outputs_landed, 1), publish_barriers();
   guess_state(params, place);
   follow_previous_kernel();
+  if (place.row >= params.first_spare_row) return find_shared_slots(params, place);
 
   const Indices indices = fetch_indices(params, place);
   const Span span = span_of(params, place.row);
-  Batch batch = {span.start, 0, kOneToken ? 1 : span.valid ? min(span.end - span.start, kBatch) : 0};
+  Batch batch = {span.start, 0, kOneToken ? 1 : span.in_range ? min(span.end - span.start, kBatch) : 0};
   const Fetched fetched = fetch_tokens(params, place, shared, batch);
   const Row row = locate(params, place, indices, span);
   const StoredState stored = fetch_state(params, place, row);
   if (!row.live || row.first < row.start) {
     zero_padding(params, place, row);
+    if (place.head == 0 && threadIdx.x == 0) report(params, row.faults, place.row);
     if (!row.live && (kOneToken || row.target < 0)) return await_copies();
   }
   if (!kOneToken && !row.live) batch.count = 0;
@@ -35,6 +38,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
   __syncthreads();
 
   State state = widen(stored);
+  const Resumed resumed = remember(stored);
   for (;;) {
     if (kClustered && !path) meet_cluster();
     fold(state, place, shared, records);
@@ -44,13 +48,15 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
     activate_records(place, shared, records);
     __syncthreads();
   }
-  if (kVerify && kJournal) store_state(state, params, place, row);
+  KeyCells<>& folded_key = shared.records[max(records, 1) - 1].key;
+  if (kVerify && kJournal) store_state(state, resumed, folded_key, params, place, row);
   write_marks(params, place, row);
 
   for (int lap = 0;; ++lap) {
     const bool is_last = kOneToken || batch.first + batch.count == row.length;
-    run_tokens(state, params, place, row, shared, batch);
-    if (!kVerify && is_last) store_state(state, params, place, row);
+    run_tokens(state, resumed, params, place, row, shared, batch);
+    KeyCells<>& key = batch.count ? shared.tokens[batch.count - 1].key() : folded_key;
+    if (!kVerify && is_last) store_state(state, resumed, key, params, place, row);
     save_inputs(params, place, row, shared, batch, is_last);
     write_records(params, place, row, shared, batch);
     finish_norm(params, place, shared, batch, lap);

@@ -18,6 +18,7 @@ constexpr bool kChannelDecay = CHANNEL_DECAY;  // KDA and GDN-2
 constexpr bool kChannelGates = CHANNEL_GATES;  // GDN-2
 constexpr bool kBounded = BOUNDED;
 constexpr bool kSoftplus = SOFTPLUS;
+constexpr bool kActivatedDecay = !kBounded && !kSoftplus;
 constexpr bool kRawBeta = RAW_BETA;
 constexpr bool kAlignedStates = ALIGNED_STATES;
 constexpr bool kSnapshots = SNAPSHOTS;
@@ -31,6 +32,12 @@ constexpr float kLog2DecayFloor = -160.f;
 
 template <class T> DEVICE T from_lane(T x, int source) { return __shfl_sync(kAllLanes, x, source); }
 
+DEVICE float warp_sum(float x) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+}
+
 template <class T> DEVICE float to_float(T x) {
   if constexpr (kSame<T, f32>) return x;
   else return unpack<T>(x.bits).x;
@@ -43,6 +50,15 @@ template <class T> DEVICE T from_float(float x) {
 
 DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-kLog2E * x)); }
 DEVICE float write_gate(float w) { return kRawBeta ? sigmoid(w) : w; }
+
+// exp(A_log) within the range of `LOG_RATES` in call.py, and what a softplus's argument takes over from it.
+struct DecayRate {
+  float rate, excess;
+
+  DEVICE explicit DecayRate(float log_rate)
+      : rate(fast_exp2(-kLog2E * maximum(-maximum(log_rate, -80.f), -64.f))),
+        excess(kSoftplus ? fmaxf(log_rate - 64.f, 0.f) : 0.f) {}
+};
 
 // The options that cost too little to be worth a variant.
 struct Scalars {

@@ -20,19 +20,21 @@ class ChannelDecay {
     if (lane() == 0) notes_.gate = gate;
 #pragma unroll
     for (int channel = 0; channel < kDim; channel += 32)
-      notes_.biases[channel + lane()] = gate.bias(params_, head * kDim + channel + lane());
+      notes_.biases[channel + lane()] = gate.bias(params_, head, channel + lane());
   }
 
   DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job&) {
     const DecayGate gate = notes_.gate;
     Triangles products = {};
     Squares key_squares = {}, query_squares = {};
+    u32 mildest = 0;  // two fp16 gates
 #pragma unroll 1
     for (int channel = 0; channel < kDim; channel += 16) {
       const Packed k = load_blocks(KeyTile::row(tiles, channel)), q = load_blocks(QueryTile::row(tiles, channel));
       float total;
       const Packed gates = activate(gate, GateTile::load<true>(tiles, channel), channel, total);
       if (lane() % 4 < 2) (&record.decay[lane() % 2 * 8 + lane_row()])[channel] = fast_exp2(total / kGateScale);
+      for (const u32 pair : gates.block) mildest = maximum_f16(mildest, pair);
       key_squares.add(k), query_squares.add(q);
       const Packed e = erasers(k, tiles, channel);
 
@@ -59,6 +61,8 @@ class ChannelDecay {
       store_blocks(QueryTile::row(tiles, channel), decayed_queries);
       store_blocks(UpdateTile::row(tiles, channel), scaled(k, to_end));
     }
+    if (const float2 most = unpack<f16>(mildest); kActivatedDecay && (most.x > 0.f || most.y > 0.f))
+      report(params_, kPositiveDecay, record.job.row());
     return {products, key_squares.by_token(), query_squares.by_token()};
   }
 

@@ -9,18 +9,21 @@ struct DecayGate {
   float input_scale, output_scale;
 
   DEVICE DecayGate(const Params& params, int head, float factor) {
-    const float rate = params.A_log ? fast_exp2(kLog2E * to_float(params.A_log[head])) : 1.f;
+    const float rate = params.A_log ? rate_of(params, head).rate : 1.f;
     input_scale = kBounded ? -kLog2E * rate : kLog2E;
     output_scale = (kSoftplus ? -rate : kLog2E) * factor;
     if constexpr (kBounded) output_scale = fast_reciprocal(output_scale * params.scalars.lower_bound);
   }
 
-  DEVICE float bias(const Params& params, int index) const {
-    return params.dt_bias ? input_scale * to_float(params.dt_bias[index]) : 0.f;
+  static DEVICE DecayRate rate_of(const Params& params, int head) { return DecayRate(to_float(params.A_log[head])); }
+
+  DEVICE float bias(const Params& params, int head, int channel) const {
+    const float given = params.dt_bias ? to_float(params.dt_bias[kChannelDecay ? head * kDim + channel : head]) : 0.f;
+    return input_scale * (kSoftplus ? given + rate_of(params, head).excess : given);
   }
 
   DEVICE float operator()(float g, float bias) const {
-    if constexpr (!kBounded && !kSoftplus) return g * output_scale;
+    if constexpr (kActivatedDecay) return g * output_scale;
     const float x = fmaf(g, input_scale, bias);
     if constexpr (kBounded) return fast_reciprocal(fmaf(fast_exp2(x), output_scale, output_scale));
     // A minimax fit of log2(1 + e) / e on [0, 1], within 7e-5. The hardware logarithm would lose slow decays.

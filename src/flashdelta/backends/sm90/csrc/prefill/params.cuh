@@ -1,9 +1,10 @@
 // What the prefill is compiled for and launched with. `prefill.py` defines the macros and mirrors the structs.
 #pragma once
 
-#include "../variant.cuh"
+#include "../faults.cuh"
 
 constexpr bool kKeyMajor = KEY_MAJOR;
+constexpr bool kMayReflect = MAY_REFLECT;
 constexpr int kChunk = CHUNK;
 constexpr int kBlocks = kChunk / 8;
 
@@ -20,13 +21,14 @@ enum Kind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
 // One head of a run of tokens as the schedule lists it, or what is left of that.
 struct alignas(16) Job {
   int kind, token, remaining, head;
-  int source, target, first_output, unused;
+  int source, target, first_output, chunk;
 
   __device__ bool has_output() const { return token >= first_output; }
   __device__ bool has_values() const { return kind != kTransition; }
   // A whole chunk of 16-bit output leaves by TMA, from the value tile. The scan stores any other itself.
   __device__ bool has_boxed_output() const { return sizeof(Output) == 2 && remaining >= kChunk && has_output(); }
-  __device__ void advance() { token += kChunk, remaining -= kChunk; }
+  __device__ void advance() { token += kChunk, remaining -= kChunk, ++chunk; }
+  __device__ int row() const { return chunk - token / kChunk; }  // as the schedule numbers chunks
 };
 
 struct Params {
@@ -41,8 +43,12 @@ struct Params {
   Job* jobs;  // an empty job follows the last, and its `token` counts the jobs claimed
   float* carries;
   const int* snapshot_slots;  // by the token after a chunk, divided by kChunk
+  const Input *q, *k;
+  u64* mailbox;
   Strides g_strides, beta_strides, out_strides, source_strides, target_strides, snapshot_strides;
   int job_count, heads, group;
   int any_state_is_stored;  // treat each chunk as if it were its job's last
   Scalars scalars;
+  Strides q_strides, k_strides;
+  int tolerated;
 };

@@ -4,6 +4,7 @@
 
 #include "channel_decay.cuh"
 #include "inverse.cuh"
+#include "reflection.cuh"
 #include "scalar_decay.cuh"
 
 template <class Tile> DEVICE void fill_tail(Tiles& tiles, int tokens, float value) {
@@ -24,7 +25,7 @@ DEVICE void blank_tail(Tiles& tiles, int tokens) {
   fill_tail<KeyTile>(tiles, tokens, 0.f);
   fill_tail<QueryTile>(tiles, tokens, 0.f);
   fill_tail<ValueTile>(tiles, tokens, 0.f);
-  fill_tail<GateTile>(tiles, tokens, kBounded || kSoftplus ? __uint_as_float(0xff800000) : 0.f);
+  fill_tail<GateTile>(tiles, tokens, kActivatedDecay ? 0.f : __uint_as_float(0xff800000));
   fill_tail<EraseTile>(tiles, tokens, 0.f);
   fill_tail<WriteTile>(tiles, tokens, 0.f);
   __syncwarp();
@@ -42,6 +43,11 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tile
   const float key_norm = params.scalars.inverse_norm(decayed.key_squares);
   const float query_norm = params.scalars.inverse_norm(decayed.query_squares) * params.scalars.scale;
   const float strength = key_norm * (kChannelGates ? 1.f : params.scalars.erase_gate(to_float(beta)));
+  if constexpr (kMayReflect) {
+    const auto erased = [&](int i) { return decayed.products.block[i][i].top; };
+    const float erasure = (kChannelGates ? diagonal(erased) : decayed.key_squares) * key_norm * strength;
+    record.reflects = reflects(erasure, decayed.own);
+  }
   if (lane() < kChunk) {
     const float from_start = kChannelDecay ? 1.f : fast_exp2(decayed.from_start);
     record.erase[lane()] = key_norm * from_start;

@@ -36,4 +36,5 @@ struct Decayed {
   Triangles products;  // erasers times keys, over queries times keys
   float key_squares, query_squares;
   float from_start = 0.f, to_end = 0.f;  // the log2 decays that the tiles and products do not carry
+  float own = 0.f;                       // and the token's own
 };

@@ -10,7 +10,7 @@ class ScalarDecay {
 
   DEVICE void switch_head(int head) {
     const DecayGate gate(params_, head, 1.f);
-    if (lane() == 0) notes_.gate = gate, notes_.biases[0] = gate.bias(params_, head);
+    if (lane() == 0) notes_.gate = gate, notes_.biases[0] = gate.bias(params_, head, 0);
   }
 
   DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job& job) {
@@ -44,7 +44,8 @@ class ScalarDecay {
     const float sum = running_sum(lane_token() < job.remaining ? gate : 0.f);
     const float total = from_lane(sum, 31);
     if (lane() < 8) record.decay[lane()] = fast_exp2(total);
-    return {products, key_squares, query_squares, sum, total - sum};
+    if (kActivatedDecay && gate > 0.f) report(params_, kPositiveDecay, job.row());
+    return {products, key_squares, query_squares, sum, total - sum, gate};
   }
 
  private:

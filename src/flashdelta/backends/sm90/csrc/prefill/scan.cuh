@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gates.cuh"
+#include "reflection.cuh"
 #include "stage.cuh"
 #include "state.cuh"
 
@@ -142,6 +143,7 @@ DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
   const int first_value = 16 * warp;
   Cursor<kStages> stage;
   const auto acquire = [&] { wait(shared.prepared[stage.index], stage.parity); };
+  const auto reflects = [&] { return kMayReflect && shared.records[stage.index].reflects; };
   const auto release = [&] { arrive(shared.released[stage.index]), stage.advance(); };
 
   for (int stopped_preparers = 0; stopped_preparers < kPrepareWarps;) {
@@ -154,15 +156,17 @@ DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
     State state;
     load_state(state, params, job, first_value);
     if (job.remaining == 0) release();
-    for (; job.remaining > kChunk && !params.any_state_is_stored; release(), job.advance()) {
-      acquire();
-      scan_chunk<false>(state, params, job, shared.tiles[stage.index], shared.records[stage.index], first_value);
-    }
     for (; job.remaining > 0; release(), job.advance()) {
+      for (; job.remaining > kChunk && !params.any_state_is_stored; release(), job.advance()) {
+        acquire();
+        if (reflects()) break;
+        scan_chunk<false>(state, params, job, shared.tiles[stage.index], shared.records[stage.index], first_value);
+      }
       const int snapshot = snapshot_slot(params, job);
       acquire();
-      scan_chunk<true>(state, params, job, shared.tiles[stage.index], shared.records[stage.index], first_value);
-      if (snapshot >= 0) store_snapshot(state, params, snapshot, job.head, first_value);
+      if (reflects()) run_tokens(state, params, job, shared.tiles[stage.index], first_value);
+      else scan_chunk<true>(state, params, job, shared.tiles[stage.index], shared.records[stage.index], first_value);
+      if (snapshot >= 0) store_snapshot(state, params, job, snapshot, first_value);
     }
     store_state(state, params, job, first_value);
   }

@@ -99,6 +99,7 @@ struct Record {
   Mixer mixer;
   Weights<kChunk> erase, query, update;
   Weights<kChannelDecay ? kDim : 16> decay;  // a scalar decay is repeated
+  int reflects;                              // the scan must run the chunk a token at a time
 };
 
 // A preparer's own memory, through which its lanes trade values.

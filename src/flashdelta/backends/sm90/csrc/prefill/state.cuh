@@ -1,6 +1,7 @@
 // A scan warp's 16 value rows of a state, and their way in from and out to device memory.
 #pragma once
 
+#include "../dither.cuh"
 #include "fragment.cuh"
 #include "params.cuh"
 
@@ -55,6 +56,30 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
   }
 }
 
+// Stores to a pool the state before token `end`. The later parts of a split row have no source, and round to nearest.
+template <class T>
+DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const Job& job, int end, int first_value) {
+  if constexpr (kMayStall<T>) {
+    if (const Source* source = source_of(params, job); source && end > 0) {
+      State rounded;
+      load_rows<kKeyMajor, kAlignedStates>(rounded, source, first_value);
+      const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
+      const Dither<T> dither(salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}));
+      const auto round = [&](float2 x, float2 resumed, u32 offset) {
+        const u32 entry = (first_value + lane_row()) * kDim + lane_column() + offset;
+        const u32 before = pack<T>(resumed);
+        return dither.where(x, entry, [&](u32 bits, int which) { return !u16((bits ^ before) >> 16 * which); });
+      };
+#pragma unroll
+      for (int b = 0; b < kDim / 8; ++b)
+        rounded[b] = {round(state[b].top, rounded[b].top, 8 * b),
+                      round(state[b].bottom, rounded[b].bottom, 8 * (b + kDim))};
+      return store_rows<kKeyMajor, kAlignedStates>(rounded, matrix, first_value);
+    }
+  }
+  store_rows<kKeyMajor, kAlignedStates>(state, matrix, first_value);
+}
+
 DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {
   if (job.kind == kTransition) {  // transposed, as the chain reads it
     store_rows<true, true>(state, carry(params, job.target, job.head), first_value);
@@ -62,7 +87,7 @@ DEVICE void store_state(State& state, const Params& params, const Job& job, int 
     store_rows<false, true>(state, carry(params, job.target, job.head), first_value);
   } else if (job.target >= 0) {
     Target* target = params.target + params.target_strides(job.target, job.head);
-    store_rows<kKeyMajor, kAlignedStates>(state, target, first_value);
+    store_to_pool(state, target, params, job, job.token + job.remaining, first_value);
   }
 }
 
@@ -71,6 +96,7 @@ DEVICE int snapshot_slot(const Params& params, const Job& job) {
   return kSnapshots && job.has_output() && job.remaining >= kChunk ? params.snapshot_slots[job.token / kChunk + 1] : -1;
 }
 
-DEVICE void store_snapshot(State& state, const Params& params, int slot, int head, int first_value) {
-  store_rows<kKeyMajor, kAlignedStates>(state, params.snapshots + params.snapshot_strides(slot, head), first_value);
+DEVICE void store_snapshot(State& state, const Params& params, const Job& job, int slot, int first_value) {
+  Snapshot* matrix = params.snapshots + params.snapshot_strides(slot, job.head);
+  store_to_pool(state, matrix, params, job, job.token + kChunk, first_value);
 }

@@ -13,9 +13,9 @@ DEVICE float softplus(float x) {
 }
 
 // Of a gate with its bias added.
-DEVICE float log2_decay(const Params& params, float gate, float rate) {
-  if constexpr (kBounded) gate = params.scalars.lower_bound * sigmoid(rate * gate);
-  if constexpr (kSoftplus) gate = -rate * softplus(gate);
+DEVICE float log2_decay(const Params& params, float gate, const DecayRate& head) {
+  if constexpr (kBounded) gate = params.scalars.lower_bound * sigmoid(head.rate * gate);
+  if constexpr (kSoftplus) gate = -head.rate * softplus(gate + head.excess);
   return maximum(kLog2E * gate, kLog2DecayFloor);
 }
 

@@ -7,38 +7,45 @@
 struct Row {
   int first, start, length;  // tokens from `first` to `start` are padding
   bool live;
-  int home;  // the slot of its journal or its rolling history
+  int faults;  // what makes it null, unless it is padding
+  int home;    // the slot of its journal or its rolling history
   int source, target;
   int history, history_offset;  // where the inputs before it are
   u64 path;                     // a bit for each of the journal's records that the state lacks
   int first_record;             // where its own tokens are recorded, or -1
 };
 
-struct Span { int first, start, end; bool valid; };
-
 // A value that does not fit an int becomes one that is out of every range.
 template <class T> DEVICE int narrow_index(T index) {
   return index == int(index) ? int(index) : index < 0 ? -1 : 0x7fffffff;
 }
 
+// Offsets that are out of range become zeros.
+struct Offsets { int start, end; bool in_range, is_empty; };
+
+DEVICE Offsets offsets_of(const Params& params, int row) {
+  if (kOneToken) return {row, row + 1, true, false};
+  if (!kHas<Offset>) return {row * params.row_length, (row + 1) * params.row_length, true, false};
+  const Offset start = params.cu_seqlens[params.offset_strides(min(row, params.rows))];
+  const Offset end = params.cu_seqlens[params.offset_strides(min(row + 1, params.rows))];
+  const bool in_range = (row < params.rows) & (0 <= start) & (start <= end) & (end <= params.tokens);
+  return {in_range ? int(start) : 0, in_range ? int(end) : 0, in_range, start == end};
+}
+
 // Rows' spans [first, end) partition the tokens whatever the offsets hold. One more row takes the trailing padding.
+struct Span : Offsets { int first; };
+
 DEVICE Span span_of(const Params& params, int row) {
-  if (kOneToken) return {row, row, row + 1, true};
-  if (!kHas<Offset>) return {row * params.row_length, row * params.row_length, (row + 1) * params.row_length, true};
-  const auto offsets = [&](int index) {
-    const Offset start = params.cu_seqlens[params.offset_strides(min(index, params.rows))];
-    const Offset end = params.cu_seqlens[params.offset_strides(min(index + 1, params.rows))];
-    const bool in_range = (index < params.rows) & (0 <= start) & (start <= end) & (end <= params.tokens);
-    return Span{0, in_range ? int(start) : 0, in_range ? int(end) : 0, in_range};
-  };
-  const auto earlier_end = [&](int index) { return offsets(index).end * (index < row); };
-  const Span own = offsets(row);
+  const Offsets own = offsets_of(params, row);
+  if (kOneToken || !kHas<Offset>) return {own, own.start};
+  const auto earlier_end = [&](int index) { return offsets_of(params, index).end * (index < row); };
   int first = max(earlier_end(lane()), earlier_end(32 + lane()));
 #pragma unroll 1
   for (int block = 64; block < row; block += 64)
     first = max(first, max(earlier_end(block + lane()), earlier_end(block + 32 + lane())));
   first = __reduce_max_sync(kAllLanes, first);
-  return {first, own.start, row == params.rows ? params.tokens : max(first, own.end), own.valid && own.start >= first};
+  const int end = row == params.rows ? params.tokens : max(first, own.end);
+  return {{own.start, end, own.in_range && own.start >= first, own.is_empty}, first};
 }
 
 // A row's indices as they were loaded. Lanes hold a whole row of a slot table, so no load waits for `accepted`.
@@ -47,19 +54,48 @@ struct Indices {
   WriteSlot write_slot;
   Accepted accepted;
   bool has_state = true;
+
+  DEVICE int count() const { return kHas<Accepted> ? narrow_index(accepted) : kTable; }
 };
 
-DEVICE Indices fetch_indices(const Params& params, const Place& place) {
+DEVICE Indices fetch_scalars(const Params& params, int row) {
   Indices x = {};
-  if (kHas<Offset> && place.row == params.rows) return x;
+  if (kHas<WriteSlot>) x.write_slot = params.write_slots[params.write_slot_strides(row)];
+  if (kHas<Accepted>) x.accepted = params.accepted[params.accepted_strides(row)];
+  if (params.has_state) x.has_state = params.has_state[params.has_state_strides(row)];
+  return x;
+}
+
+DEVICE Indices fetch_indices(const Params& params, const Place& place) {
+  if (kHas<Offset> && place.row == params.rows) return {};
+  Indices x = fetch_scalars(params, place.row);
 #pragma unroll
   for (int half = 0; kHas<Slot> && half < 1 + kTable; ++half)
     x.columns[half] =
         params.slots[params.slot_strides(place.row, kTable ? min(32 * half + lane(), params.table_width - 1) : 0)];
-  if (kHas<WriteSlot>) x.write_slot = params.write_slots[params.write_slot_strides(place.row)];
-  if (kHas<Accepted>) x.accepted = params.accepted[params.accepted_strides(place.row)];
-  if (params.has_state) x.has_state = params.has_state[params.has_state_strides(place.row)];
   return x;
+}
+
+// With a bad count, the first column says whether the row is padding.
+DEVICE int resumed_column(const Params& params, const Indices& x) {
+  return u32(x.count()) - 1 < params.table_width ? x.count() - 1 : 0;
+}
+
+struct Slots {
+  int source, target;
+  bool is_named;  // it is not padding
+  bool is_idle;   // it is empty and would store what it loads, so its slot may be a real row's too
+  int faults;
+};
+
+DEVICE Slots slots_of(const Params& params, const Indices& x, int home, int source, const Offsets& tokens) {
+  const int target = kHas<WriteSlot> ? narrow_index(x.write_slot) : home;
+  const int least = kRolling ? min(source, home) : source, most = kRolling ? max(source, home) : source;
+  const bool stays = !kJournal & x.has_state & (least == target) & (most == target);
+  int faults = (most >= params.slot_count) * kSlot;
+  faults |= (!kVerify & (target >= params.slot_count)) * (kHas<WriteSlot> ? kWriteSlot : kSlot);
+  faults |= (kTable & (u32(x.count()) - 1 >= params.table_width)) * kAccepted;
+  return {source, target, least >= params.first_live_slot, bool(tokens.is_empty & params.pooled & stays), faults};
 }
 
 DEVICE i64* marks_of(const Params& params, const Place& place, u32 slot) {
@@ -67,40 +103,41 @@ DEVICE i64* marks_of(const Params& params, const Place& place, u32 slot) {
 }
 
 DEVICE Row locate(const Params& params, const Place& place, const Indices& x, const Span& span) {
-  auto [first, start, end, valid] = span;
-  const int accepted = kHas<Accepted> ? narrow_index(x.accepted) : kTable;
+  const int accepted = x.count(), length = span.end - span.start, resumed = resumed_column(params, x);
   const int column = kHas<Slot> ? narrow_index(x.columns[0]) : place.row;
   const int home = kTable ? from_lane(column, 0) : column;
-  const int slot = kTable ? from_lane(accepted > 32 ? narrow_index(x.columns[1]) : column, accepted - 1) : column;
-  int target = kHas<WriteSlot> ? narrow_index(x.write_slot) : home;
-
-  const auto is_live = [&](int slot) { return (slot >= params.first_live_slot) & (slot < params.slot_count); };
-  bool ok =
-      (place.row < params.rows) & is_live(slot) & (!kTable | ((accepted >= 1) & (accepted <= params.table_width)));
-  ok &= (!kRolling | is_live(home)) & (kVerify | (target < params.slot_count));
-  const bool resumes = ok & x.has_state;
-  valid &= !kVerify | (end - start <= params.longest_row);
+  const int listed = kTable ? from_lane(resumed >= 32 ? narrow_index(x.columns[1]) : column, resumed) : column;
+  auto [slot, target, is_named, is_idle, faults] = slots_of(params, x, home, listed, span);
+  is_named &= place.row < params.rows;
+  const bool has_slots = is_named & !faults, resumes = has_slots & x.has_state;
+  faults |= !span.in_range ? kOffsets : (kVerify & (length > params.longest_row)) * kTooLong;
 
   u64 path = 0;
   int first_record = -1;
-  bool stores = !kVerify && ok && target >= params.first_live_slot;
+  bool stores = !kVerify & has_slots & (target >= params.first_live_slot) & !is_idle;
   if constexpr (kJournal) {
     const i64* marks = marks_of(params, place, resumes ? home : 0);
     const int pending = resumes ? marks[0] : 0;
     const u64 lineage = resumes && accepted > 0 && accepted <= int(params.capacity) ? marks[accepted] : 0;
-    valid &= (pending >= 0) | ((accepted >= 0) & (accepted <= -pending));
+    if constexpr (kHas<Accepted>) {
+      faults |= ((pending < 0) & ((accepted < 0) | (accepted > -pending))) * kAccepted;
+    } else {
+      is_named &= (pending >= 0) | (length > 0) | !span.in_range;  // a commit leaves drafts pending
+      faults |= (pending < 0) * kPendingDrafts;
+    }
     path = pending < 0 ? lineage : (u64(1) << pending) - 1;
-    stores = !resumes | (kVerify ? path != 0 : (pending < 0) | (pending + end - start >= int(params.capacity)));
+    stores = !resumes | (kVerify ? path != 0 : (pending < 0) | (pending + length >= int(params.capacity)));
     first_record = kVerify ? 0 : stores ? -1 : pending;
   }
 
-  const bool live = ok & valid;
-  if (!live) start = end;
+  const bool live = is_named & !faults;
+  const int start = live ? span.start : span.end;
   // Without a pool the target is fresh memory, so even a row with bad offsets passes its state on.
   if (!stores | (params.pooled & !live)) target = -1;
   const int source = resumes ? slot : -1, history = resumes && kRolling ? home : source;
   const int offset = kRolling ? accepted - 1 : 0;
-  return {first, start, end - start, live, home, source, target, history, offset, path, first_record};
+  if (!is_named | span.is_empty) faults = 0;
+  return {span.first, start, span.end - start, live, faults, home, source, target, history, offset, path, first_record};
 }
 
 // The slot or buffer row, or else -1, and the column that take what is saved after a step.

@@ -1,7 +1,7 @@
 // What the step is compiled for and launched with. `step.py` defines the macros and mirrors the struct.
 #pragma once
 
-#include "../variant.cuh"
+#include "../faults.cuh"
 
 using Tap = TAP;
 using ConvBias = CONV_BIAS;
@@ -80,6 +80,7 @@ struct Params {
   i64* marks;
   History* journal_inputs;
   const u64* rounding_seed;
+  u64* mailbox;
 
   ShortStrides vector_strides[3], g_strides, beta_strides, w_strides, out_strides, gate_strides;
   ShortStrides source_strides, target_strides, offset_strides, slot_strides, write_slot_strides, accepted_strides;
@@ -92,6 +93,7 @@ struct Params {
   u32 key_heads, heads, group, channels, capacity;
   float norm_eps;
   Scalars scalars;
+  int tolerated, uses, first_spare_row;
 };
 
 // Where a thread is. The grid's axes are the shares of a key head's value heads, the key heads, and the rows.

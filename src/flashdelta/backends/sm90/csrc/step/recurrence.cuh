@@ -72,8 +72,8 @@ DEVICE void fold(State& state, const Place& place, Shared& shared, int records) 
   }
 }
 
-DEVICE void run_tokens(State& state, const Params& params, const Place& place, const Row& row, Shared& shared,
-                       const Batch& batch) {
+DEVICE void run_tokens(State& state, const Resumed& resumed, const Params& params, const Place& place,
+                       const Row& row, Shared& shared, const Batch& batch) {
   const int value = place.first_value() + lane() % 8 / kLanesPerRow;
   const bool speaks_for_row = lane() % kLanesPerRow == 0;
 #pragma unroll kUnroll
@@ -95,6 +95,6 @@ DEVICE void run_tokens(State& state, const Params& params, const Place& place, c
     if (speaks_for_row) emit(params, place, shared, batch.token + step, step, value, output);
     if (kJournal && row.first_record >= 0 && speaks_for_row)
       record_at(params, place, row, row.first_record + batch.first + step)[kDim + value] = update;
-    store_snapshot(state, params, place, token.snapshot, batch.first + step);
+    store_snapshot(state, resumed, token, params, place, batch.first + step);
   }
 }

@@ -1,38 +1,42 @@
-// Stochastic rounding of 16-bit states.
+// Readies entries for a store, which rounds to nearest.
 #pragma once
 
+#include "../dither.cuh"
 #include "vector.cuh"
 
 constexpr u32 kOwnState = 64;  // numbers the store of a row's own state, after those of its snapshots
 
-// The noise of one store of one head: a random linear function of the entry, which costs one instruction.
-template <class T> struct Dither {
-  static constexpr bool kOn = kStochastic && !kSame<T, f32>;
-  static constexpr int kDropped = kSame<T, bf16> ? 16 : 13;
-  static constexpr float kScale = kSame<T, bf16> ? 1.f : 0x1p-112f;  // lines fp16's subnormals up with fp32's
-  u32 offset = 0, slope = 0;
+// The low bytes of four resumed entries, in the order 0, 2, 1, 3. They stand for the entries in half the registers,
+// and dithering one in 256 of those that did move costs no accuracy to speak of.
+DEVICE u32 tails_of(const Narrow<Source>& x) { return __byte_perm(x.words[0], x.words[1], 0x6240); }
 
-  DEVICE Dither(const Params& params, const Place& place, u32 store) {
-    if constexpr (kOn) {
-      const u64 seed = *params.rounding_seed;
-      offset = mix(mix(seed + mix(seed >> 32)) + place.head * (kOwnState + 1) + store + 1);
-      slope = mix(offset);
+// A seed dithers every entry. Otherwise the latest key dithers those that would round back to what was resumed.
+template <class T> class Rounding {
+ public:
+  DEVICE Rounding(const Params& params, const Place& place, u32 store, const Quad& key)
+      : dither_(kSeeded ? seeded(*params.rounding_seed, place.head, store) : kMayStall<T> ? salt_of(key.at) : 0) {}
+
+  DEVICE Quad operator()(const Quad& x, u32 tails, u32 first_entry) const {
+    if constexpr (kSeeded) {
+      return Quad::of([&](int i) { return x.at[i] == x.at[i] ? dither_(x.at[i], first_entry + i) : x.at[i]; });
+    } else if constexpr (kMayStall<T>) {
+      const auto pair = [&](int i) {
+        return dither_.where({x.at[i], x.at[i + 1]}, first_entry + i, [&](u32 bits, int which) {
+          return ((bits ^ tails >> 4 * i) & 0xff << 16 * which) == 0;
+        });
+      };
+      const float2 low = pair(0), high = pair(2);
+      return {low.x, low.y, high.x, high.y};
+    } else {
+      return x;
     }
   }
 
-  // Moves each of four entries to one of the two values around it that T can hold.
-  DEVICE Quad operator()(const Quad& x, u32 first_entry) const {
-    if constexpr (!kOn) return x;
-    return Quad::of([&](int i) {
-      const u32 noise = (slope * (first_entry + i) + offset) >> (32 - kDropped);
-      const u32 bits = (__float_as_uint(x.at[i] * kScale) + noise) >> kDropped << kDropped;
-      return x.at[i] == x.at[i] ? __uint_as_float(bits) * (1 / kScale) : x.at[i];
-    });
+ private:
+  static constexpr bool kSeeded = kStochastic && !kSame<T, f32>;
+  static DEVICE u32 seeded(u64 seed, u32 head, u32 store) {
+    return mix(seed + mix(seed >> 32)) + head * (kOwnState + 1) + store + 1;
   }
 
-  static DEVICE u32 mix(u32 word) {
-    word = (word ^ word >> 16) * 0x85ebca6b;
-    word = (word ^ word >> 13) * 0xc2b2ae35;
-    return word ^ word >> 16;
-  }
+  const Dither<T> dither_;
 };

@@ -66,12 +66,27 @@ DEVICE State widen(const StoredState& stored) {
   return state;
 }
 
-template <class T> DEVICE void store_matrix(const State& state, T* matrix, const Place& place, Dither<T> dither) {
+struct Resumed { u32 tails[kRows][4]; };
+
+DEVICE Resumed remember(const StoredState& stored) {
+  Resumed resumed;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+    for (int quad = 0; quad < 4; ++quad)
+      resumed.tails[r][quad] = tails_of(stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads]);
+  }
+  return resumed;
+}
+
+template <class T>
+DEVICE void store_matrix(const State& state, const Resumed& resumed, T* matrix, const Place& place,
+                         Rounding<T> round) {
   for_each_run(matrix, place, [&](int r, int run, T* at) {
     Quad quads[kRunQuads];
 #pragma unroll
-    for (int quad = 0; quad < kRunQuads; ++quad)
-      quads[quad] = dither(state.rows[r][run * kRunQuads + quad], u32(at - matrix) + 4 * quad);
+    for (int quad = 0, held = run * kRunQuads; quad < kRunQuads; ++quad, ++held)
+      quads[quad] = round(state.rows[r][held], resumed.tails[r][held], u32(at - matrix) + 4 * quad);
     if constexpr (kAlignedStates) {
       Run<T> narrow;
 #pragma unroll
@@ -84,16 +99,19 @@ template <class T> DEVICE void store_matrix(const State& state, T* matrix, const
   });
 }
 
-DEVICE void store_state(const State& state, const Params& params, const Place& place, const Row& row) {
+// `key` is that of the latest token that the state includes.
+DEVICE void store_state(const State& state, const Resumed& resumed, KeyCells<>& key, const Params& params,
+                        const Place& place, const Row& row) {
   if (row.target < 0) return;
   Target* matrix = params.target + params.target_strides(row.target, place.head);
-  store_matrix(state, matrix, place, {params, place, kOwnState});
+  store_matrix(state, resumed, matrix, place, {params, place, kOwnState, key.own()});
 }
 
-DEVICE void store_snapshot(const State& state, const Params& params, const Place& place, const SnapshotPlace& saved,
-                           int step) {
+DEVICE void store_snapshot(const State& state, const Resumed& resumed, Token& token, const Params& params,
+                           const Place& place, int step) {
+  const SnapshotPlace& saved = token.snapshot;
   if (!kSnapshots || saved.place < 0) return;
   const u64 head = params.snapshot_strides(params.staged ? place.row : saved.place, place.head);
   Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshot_column_stride;
-  store_matrix(state, matrix, place, {params, place, u32(step)});
+  store_matrix(state, resumed, matrix, place, {params, place, u32(step), token.key().own()});
 }

@@ -78,7 +78,8 @@ DEVICE void activate_vectors(const Params& params, const Place& place, const Row
 
 DEVICE void activate_gates(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
                            const Fetched& raw) {
-  const float rate = fast_exp2(kLog2E * to_float(raw.log_rate));
+  const DecayRate rate(to_float(raw.log_rate));
+  bool grows = false;
   if (lane() < batch.count) {
     Token& token = shared.tokens[lane()];
     token.strength = params.scalars.erase_gate(to_float(raw.beta));
@@ -87,6 +88,7 @@ DEVICE void activate_gates(const Params& params, const Place& place, const Row& 
     if constexpr (!kChannelDecay) {
       const float decay = log2_decay(params, to_float(raw.gate) + to_float(raw.biases[0]), rate);
       token.log2_decay[0] = decay, token.decay.cells[0].at[0] = encode_decay(decay);
+      grows = decay > 0.f;
     }
   }
 
@@ -98,12 +100,14 @@ DEVICE void activate_gates(const Params& params, const Place& place, const Row& 
     const Quad decays =
         Quad::of([&](int i) { return log2_decay(params, gates.at[i] + to_float(raw.biases[i]), rate); });
     token.decay.own() = decays.map([](float x) { return encode_decay(x); });
+    for (const float decay : decays.at) grows |= decay > 0.f;
     if constexpr (kJournal) token.log2_decay.own() = decays;
     if constexpr (kChannelGates) {
       token.erase.own() = fetched<Beta>(&token.erase.own()).map([&](float x) { return params.scalars.erase_gate(x); });
       token.write.own() = fetched<Write>(&token.write.own()).map([](float x) { return write_gate(x); });
     }
   }
+  if (kActivatedDecay && grows) report(params, kPositiveDecay, place.row);
 }
 
 template <bool kFirstBatch = true>

@@ -48,9 +48,3 @@ template <class T> DEVICE void fetch_channels(void* cell, const T* head) {
   copy_async<sizeof(Narrow<T>)>(cell, head + 4 * lane());
 }
 template <class T> DEVICE Quad fetched(const void* cell) { return static_cast<const Narrow<T>*>(cell)->widen(); }
-
-DEVICE float warp_sum(float x) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
-  return x;
-}

@@ -1,0 +1,103 @@
+// Chunks whose tokens nearly reflect the state, which the scan runs a token at a time in fp32.
+//
+// With beta near 2 a step flips the state along its key, and so erases none of the rounding errors of bf16 products.
+// `reflection.py` has the same test.
+#pragma once
+
+#include "products.cuh"
+#include "state.cuh"
+
+// Whether the 16th powers of a chunk's negative eigenvalues sum to over a half. The arguments are per-token values.
+DEVICE bool reflects(float erasure, float log2_decay) {
+  float survives = fmaxf(erasure - 1.f, 0.f) * fast_exp2(log2_decay);
+#pragma unroll
+  for (int squaring = 0; squaring < 4; ++squaring) survives *= survives;
+  return warp_sum(survives) > 0.5f * (32 / kChunk);
+}
+
+// One token's vector over keys, spread over a warp. Of two of the state's blocks, a lane holds its own columns.
+struct Spread {
+  float2 pairs[2];
+
+  template <class F> static DEVICE Spread of(F entry) {
+    const int first = 16 * lane_row() + lane_column();
+    return {entry(first), entry(first + 1), entry(first + 8), entry(first + 9)};
+  }
+  template <class T> static DEVICE Spread load(const T* head) {
+    return of([&](int channel) { return to_float(head[channel]); });
+  }
+
+  DEVICE float2 block(int b) const {
+    const int holder = b / 2 * 4 + lane() % 4;
+    return {from_lane(pairs[b % 2].x, holder), from_lane(pairs[b % 2].y, holder)};
+  }
+  DEVICE float squares() const {
+    const float2 sums = pairs[0] * pairs[0] + pairs[1] * pairs[1];
+    return warp_sum(sums.x + sums.y);
+  }
+};
+
+// The products of this lane's top and bottom rows with a vector.
+DEVICE float2 read_state(const State& state, const Spread& vector) {
+  Stacked sums = {};
+#pragma unroll
+  for (int b = 0; b < kDim / 8; ++b) sums = sums + scale_columns(state[b], vector.block(b));
+  float2 rows = {sums.top.x + sums.top.y, sums.bottom.x + sums.bottom.y};
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2)
+    rows = rows + float2{__shfl_xor_sync(kAllLanes, rows.x, distance), __shfl_xor_sync(kAllLanes, rows.y, distance)};
+  return rows;
+}
+
+// A decay factor less 1. The factor itself would round the same way at every token.
+DEVICE float decay_change(float log2_factor) {
+  const float x = log2_factor * (1 / kLog2E);
+  return fabsf(x) < 0x1p-6f ? x + x * x * (1 / 2.f + x * (1 / 6.f)) : fast_exp2(log2_factor) - 1.f;
+}
+
+// The preparer has rounded the tiles of q, k and g, so those come from device memory again.
+DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles& tiles, int first_value) {
+  const DecayGate gate(params, job.head, 1.f);
+  const Scalars& scalars = params.scalars;
+  const int key_head = job.head / params.group, value = first_value + lane_row();
+#pragma unroll 1
+  for (int step = 0; step < min(job.remaining, kChunk); ++step) {
+    const int token = job.token + step;
+    const Spread key = Spread::load(params.k + params.k_strides(token, key_head));
+    const Spread query = Spread::load(params.q + params.q_strides(token, key_head));
+    const Gate* g = params.g + params.g_strides(token, job.head);
+    const Beta* beta = params.beta + params.beta_strides(token, job.head);
+    const Spread change = Spread::of([&](int channel) {
+      const float bias = gate.bias(params, job.head, kChannelDecay ? channel : 0);
+      return decay_change(gate(to_float(g[kChannelDecay ? channel : 0]), bias));
+    });
+    const Spread erase =
+        Spread::of([&](int channel) { return scalars.erase_gate(to_float(beta[kChannelGates ? channel : 0])); });
+    const auto written = [&](int row) {
+      const float v = to_float(*reinterpret_cast<Input*>(ValueTile::at(tiles, step, row)));
+      if constexpr (!kChannelGates) return v * erase.pairs[0].x;
+      else return v * write_gate(to_float(*reinterpret_cast<Write*>(WriteTile::at(tiles, step, row))));
+    };
+    const float2 values = {written(value), written(value + 8)};
+
+#pragma unroll
+    for (int b = 0; b < kDim / 8; ++b)
+      state[b] = state[b] + scale_columns(state[b], kChannelDecay ? change.block(b) : change.pairs[0]);
+    // An approximate norm would stretch the state the same way at every reflection, so this divides.
+    const float squares = key.squares(), divisor = scalars.l2norm ? squares + kL2Epsilon : 1.f;
+    const float2 erased = read_state(state, {key.pairs[0] * erase.pairs[0], key.pairs[1] * erase.pairs[1]});
+    const float2 update = values * scalars.inverse_norm(squares) - float2{erased.x / divisor, erased.y / divisor};
+#pragma unroll
+    for (int b = 0; b < kDim / 8; ++b) {
+      const float2 columns = key.block(b);
+      state[b] = state[b] + Stacked{columns * update.x, columns * update.y};
+    }
+
+    const float2 read = read_state(state, query) * (scalars.inverse_norm(query.squares()) * scalars.scale);
+    const int row = value + lane() % 2 * 8;
+    Output* at = job.has_boxed_output() ? reinterpret_cast<Output*>(ValueTile::at(tiles, step, row))
+                                        : params.out + params.out_strides(token, job.head) + row;
+    if (job.has_output() && lane() % 4 < 2) *at = from_float<Output>(lane() % 2 ? read.y : read.x);
+  }
+  fence_async_proxy();
+}

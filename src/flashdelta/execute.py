@@ -1,0 +1,116 @@
+"""Runs a call, and keeps a journal true across one whose kernels know only its pool.
+
+Such a call is a prefill, or any call that is given the pool itself. The slots that it resumes from are committed first,
+and those that it writes are left with nothing pending. No step of this syncs.
+"""
+
+import torch
+from torch import Tensor
+
+from .backends.torch.faults import saved_slots
+from .backends.torch.rows import Rows
+from .call import Operands, Options, Problem, replace
+from .faults import Fault, raise_earlier, report
+from .gather import gather_commit
+from .journal import Journal, journal_of, journal_over
+from .plans import describe, is_checking, is_rehearsing, plan
+from .pool import StatePool
+from .validation.core import check_tensors
+from .validation.serving import check_journal_serves
+from .validation.shapes import expect_shape
+
+
+def execute(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+    """Return the operands with the results allocated."""
+    if isinstance(x.q, Tensor):
+        raise_earlier(x.q.device)
+    if options.commit_rule:
+        return _prefill_over_journal(x, options, backend, check)
+    journal, saved = journal_of(x.target) if x.records is None else None, journal_of(x.snapshots)
+    if journal or saved:
+        return _run_beside(journal, saved, x, options, None, backend, check)
+    x, launch = plan(x, options, backend, check)
+    launch(x)
+    return x
+
+
+def _prefill_over_journal(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+    assert options.commit_rule and x.records is not None and x.marks is not None
+    pool = StatePool(
+        x.target, layout=options.layout, null_zero=options.null_zero, history=x.history, rounding_seed=x.rounding_seed
+    )
+    journal, accepted = journal_over(pool, options.commit_rule, x.records, x.marks, x.journal_inputs), x.accepted
+    x = replace(x, history=None if x.conv_weight is None else x.history, rounding_seed=None, accepted=None)
+    x = replace(x, records=None, marks=None, journal_inputs=None)
+    options = replace(options, commit_rule="")
+    problem = describe(x, options, backend)
+    check_journal_serves(journal.records, journal.inputs, problem)
+    if accepted is not None:
+        check_tensors(replace(x, accepted=accepted))
+        expect_shape("accepted", accepted, [problem.rows], "one per sequence")
+    saved = journal if x.saves_to_own_pool() else journal_of(x.snapshots)
+    return _run_beside(journal, saved, x, options, accepted, backend, check)
+
+
+def _run_beside(
+    journal: Journal | None,
+    saved: Journal | None,
+    x: Operands,
+    options: Options,
+    accepted: Tensor | None,
+    backend: str,
+    check: bool,
+) -> Operands:
+    """`journal` wraps the call's pool, and `saved` the one that takes its checkpoints or snapshots."""
+    problem = describe(x, options, backend)
+    if not problem.rows:
+        journal = saved = None
+    if journal:
+        resumed, blocked, faulty = _resumed(journal, x, problem, accepted)
+        slots = torch.arange(problem.rows, device=x.q.device) if x.slots is None else x.slots
+        x = replace(x, slots=slots.masked_fill(blocked[:, None] if problem.table_width else blocked, -1))
+        committed, commit = plan(*gather_commit(journal, resumed, accepted, 0), backend, False)
+    x, launch = plan(x, options, backend, check)
+    if is_rehearsing():
+        launch(x)
+        return x
+    if journal:
+        fault = Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
+        if not fault.value & options.tolerated:
+            report(fault, faulty, sync=check or is_checking())
+        commit(committed)
+    launch(x)
+    if journal or saved:
+        rows = Rows.of(x, problem)
+        if journal and options.phase != "verify":
+            journal.reset(torch.where(rows.stores, rows.write_slot, -1))
+        if saved:
+            saved.reset(_written_saves(x, problem, rows))
+    return x
+
+
+def _resumed(journal: Journal, x: Operands, problem: Problem, accepted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's slot to commit or else -1, whether its drafts make it null, and whether that is a fault.
+
+    Rows may fork from one slot. One of them commits it, and the others must accept as many drafts.
+    """
+    rows = Rows.of(x, problem)
+    drafts = -journal.marks[rows.read_slot, 0, 0] * rows.loads
+    rank = torch.where(rows.loads, rows.number + problem.rows * rows.is_empty, 2 * problem.rows)
+    first = rank.new_full((len(journal.pool),), 2 * problem.rows).scatter_reduce_(0, rows.read_slot, rank, "amin")
+    leader = first[rows.read_slot] % problem.rows
+    blocked = drafts > 0
+    if accepted is not None:
+        blocked &= (accepted < 0) | (accepted > drafts) | (accepted != accepted[leader])
+    commits = rows.loads & ~blocked & (leader == rows.number)
+    return torch.where(commits, rows.read_slot, -1), blocked, blocked & ~rows.is_empty
+
+
+def _written_saves(x: Operands, problem: Problem, rows: Rows) -> Tensor:
+    """The slots that get a checkpoint or a snapshot, among -1s."""
+    slots, is_due = saved_slots(x, problem, rows)
+    if x.snapshot_positions is not None:  # the last column to name a position gets it
+        positions, order = x.snapshot_positions.sort(dim=1, stable=True)
+        is_last = positions.diff(dim=1, append=positions[:, -1:] + 1) != 0
+        is_due = is_due & is_last.scatter(1, order, is_last)
+    return torch.where(is_due, slots, -1)

@@ -1,0 +1,79 @@
+"""The bad values that a case holds, worked out from its plain lists. No case here has rows that share a slot."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from ...call import MAX_DRAFTS
+from ...faults import Fault
+from ...reference import row_spans
+from .cases import Case, ModelledJournal, pool_of
+
+_LISTS = ("cu_seqlens", "slots", "write_slots", "has_state", "accepted", "parents")
+
+
+def faults_of(phase: str, case: Case) -> set[tuple[Fault, int]]:
+    """Each with its row. A call must report one of them."""
+    state, pool = case.get("state"), pool_of(case.get("state"))
+    lists = {name: case[name].tolist() for name in _LISTS if case.get(name) is not None}
+    spans: list[range | None] = [range(0)] * len(lists.get("slots", pool or ()))
+    if phase != "commit":
+        spans = row_spans(case["q"].shape[:-2], case.get("cu_seqlens"))
+    is_empty = [start == end for start, end in itertools.pairwise(lists.get("cu_seqlens", range(len(spans) + 1)))]
+    found: set[tuple[Fault, int]] = set()
+    counts: dict[int, int | None] = {}
+    for row, span in enumerate(spans):
+        own = {name: values[row] for name, values in lists.items()}
+        own.setdefault("slots", row)
+        if not is_empty[row]:
+            found |= {(fault, row) for fault in _row_faults(phase, case, row, span, own)}
+            resumes = own.get("has_state", True) and span is not None
+            drafts = phase == "prefill" and isinstance(state, ModelledJournal) and state.drafts.get(own["slots"])
+            if resumes and drafts and counts.setdefault(own["slots"], own.get("accepted")) != own.get("accepted"):
+                found.add((Fault.ACCEPTED, row))  # forks of one slot disagree
+    return found
+
+
+def _row_faults(phase: str, case: Case, row: int, span: range | None, own: dict[str, Any]) -> Iterator[Fault]:
+    state, pool, length = case.get("state"), pool_of(case.get("state")), len(span or ())
+    table = own["slots"] if isinstance(own["slots"], list) else None
+    named = [own["slots"]]
+    accepted: Any = own.get("accepted", 1 if table else None)
+    if table:
+        named = [table[accepted - 1 if 1 <= accepted <= len(table) else 0], *table[: pool.rolling]]
+    if pool is not None and min(named) < pool.null_zero:
+        return
+    if span is None:
+        yield Fault.OFFSETS
+    if table and not 1 <= accepted <= len(table):
+        yield Fault.ACCEPTED
+    if pool is not None:
+        if max(named) >= len(pool) or (table and phase == "decode" and table[0] >= len(pool)):
+            yield Fault.SLOT
+        if own.get("write_slots", -1) >= len(pool):
+            yield Fault.WRITE_SLOT
+    is_stuck = isinstance(state, ModelledJournal) and state.accepted_tokens(named[0], accepted) is None
+    if is_stuck and own.get("has_state", True) and (length or accepted is not None):
+        yield Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
+    if phase == "verify":
+        yield from _draft_faults(case, row, length, table, own.get("parents"))
+    if (checkpoints := case.get("checkpoints")) is not None:
+        valid, size = range(checkpoints.every, length + 1, checkpoints.every), len(checkpoints.pool or pool)
+        positions = valid if checkpoints.positions is None else checkpoints.positions[row].tolist()
+        if any(at in valid and slot >= size for at, slot in zip(positions, checkpoints.slots[row], strict=False)):
+            yield Fault.SAVED_SLOT
+
+
+def _draft_faults(case: Case, row: int, length: int, table: Any, parents: Any) -> Iterator[Fault]:
+    state, snapshots = case["state"], case.get("snapshots")
+    room = [MAX_DRAFTS, *(len(columns) for columns in (table, parents) if columns)]
+    room += [state.capacity] if isinstance(state, ModelledJournal) else []
+    room += [snapshots.states.size(1)] if snapshots is not None and not snapshots.newest_first else []
+    if length > min(room):
+        yield Fault.TOO_LONG
+    if parents and any(not -1 <= parent < token for token, parent in enumerate(parents[1:length], 1)):
+        yield Fault.PARENTS
+    if table and any(slot >= len(state) for slot in table[:length]):
+        yield Fault.SAVED_SLOT
+    if snapshots is not None and snapshots.rows is not None and length and snapshots.rows[row] >= len(snapshots.states):
+        yield Fault.SAVED_SLOT
