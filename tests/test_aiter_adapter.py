@@ -136,14 +136,13 @@ def test_a_batch_of_decodes_alone_changes_nothing():
     assert same_bits(state, before)
 
 
-@pytest.mark.parametrize("slots", [None, [2, 0, 1]])
-def test_no_state_is_stored_unless_the_final_one_is_asked_for(slots):
-    x, pool = draw(batch=3)
-    before, slots = pool.clone(), slots and ints(slots)
-    out, state = opt_vk(**x, initial_state=pool, initial_state_indices=slots, inplace_final_state=True)
+def test_plain_states_are_only_read_unless_the_final_ones_are_asked_for():
+    x, states = draw(batch=3)
+    before = states.clone()
+    out, state = opt_vk(**x, initial_state=states, inplace_final_state=True)
     assert state is None
-    assert same_bits(pool, before)
-    assert_close(out, fd.reference(**x, state=fd.StatePool(pool), slots=slots, l2norm=False)[0], HALF_TOLERANCE)
+    assert same_bits(states, before)
+    assert_close(out, fd.reference(**x, state=states, l2norm=False)[0], HALF_TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -203,6 +202,7 @@ def test_it_never_syncs():
         ("initial_state", lambda x: {"initial_state_indices": None, "inplace_final_state": True}, ValueError),
         ("initial_state_indices", lambda x: {"initial_state": None}, ValueError),
         ("initial_state_indices", lambda x: {"initial_state_indices": ints([1, 3, *SLOTS])}, ValueError),
+        ("initial_state_indices", lambda x: {"output_final_state": False}, ValueError),
         ("inplace_final_state", lambda x: {"inplace_final_state": False}, ValueError),
         ("head_first", lambda x: {"head_first": False}, TypeError),
     ],

@@ -49,7 +49,7 @@ def chunk_gated_delta_rule_opt_vk(
         o: Receives the output. It may be `v` itself.
         g: `[B, T, HV]`, the natural log of the decay, whatever `use_exp2` says. Required.
         beta: `[B, T, HV]`, activated. Required.
-        output_final_state: Without it no state is stored, even in place.
+        output_final_state: Store and return the final states. `initial_state_indices` needs it.
         state_dtype: That of new final states: fp32, the default, or bf16. If given, `initial_state` must have it.
         num_decodes: How many rows at the front of `cu_seqlens` to skip. Only `cu_seqlens` has those rows: the
             inputs, `o`, plain states and indices all start at the first prompt.
@@ -72,13 +72,11 @@ def chunk_gated_delta_rule_opt_vk(
     rows = q.size(0) if offsets is None else offsets.size(0) - 1
     matrices = v.size(2), v.size(3), q.size(3)
     _check_states(initial_state, initial_state_indices, inplace_final_state, state_dtype, rows, matrices)
+    if initial_state_indices is not None and not output_final_state:
+        raise ValueError("initial_state_indices needs output_final_state=True, which is what updates the pool")
 
     state: StatePool | Tensor | None = initial_state
-    write_slots = None
-    if initial_state is not None and initial_state_indices is not None:
-        state = StatePool(initial_state)
-        write_slots = None if output_final_state else torch.full_like(initial_state_indices, -1)
-    elif initial_state is not None and inplace_final_state and output_final_state:
+    if initial_state is not None and output_final_state and (inplace_final_state or initial_state_indices is not None):
         state = StatePool(initial_state)
     # Our kernels still read v after the first outputs are written. A traced call has no addresses to compare.
     overwrites_v = o is v or (o is not None and not torch.compiler.is_compiling() and o.data_ptr() == v.data_ptr())
@@ -86,7 +84,6 @@ def chunk_gated_delta_rule_opt_vk(
         *(q, k, v, g, beta),
         state=state,
         slots=initial_state_indices,
-        write_slots=write_slots,
         cu_seqlens=offsets,
         scale=scale,
         l2norm=use_qk_l2norm_in_kernel,
