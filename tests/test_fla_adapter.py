@@ -19,6 +19,7 @@ RULES = {
     "fused_recurrent_gdn2": "gdn2",
 }
 PER_CHANNEL = [name for name, rule in RULES.items() if rule != "gdn"]
+KDA = [name for name, rule in RULES.items() if rule == "kda"]
 ONE_BETA = [name for name, rule in RULES.items() if rule != "gdn2"]
 
 COMMON = "scale initial_state output_final_state use_qk_l2norm_in_kernel"
@@ -26,7 +27,7 @@ BETA = "use_beta_sigmoid_in_kernel allow_neg_eigval"
 TRAINING = "safe_gate lower_bound disable_recompute return_intermediate_states"
 PARAMETERS = {
     "chunk_gated_delta_rule": f"g beta {COMMON} {BETA} state_v_first cu_seqlens cu_seqlens_cpu chunk_indices "
-    "cp_context",
+    "cp_context return_intermediate_states disable_recompute use_graph max_num_seqs",
     "chunk_kda": f"g beta {COMMON} use_gate_in_kernel {BETA} {TRAINING} state_v_first cu_seqlens cu_seqlens_cpu "
     "cp_context use_graph max_num_seqs",
     "chunk_gdn2": f"g b w {COMMON} use_gate_in_kernel cu_seqlens cu_seqlens_cpu {TRAINING} state_v_first cp_context",
@@ -116,6 +117,13 @@ def test_softplus_gate(name, biased):
     assert_matches(got, expected(x | {"g": -rate * softplus(x["g"] + bias)}))
 
 
+@pytest.mark.parametrize("name", KDA)
+def test_kdas_softplus_gate_has_a_rate_of_one_by_default(name):
+    x, bias = draw(name), torch.randn(4, 16)
+    got = run(name, x, use_gate_in_kernel=True, dt_bias=bias.flatten())
+    assert_matches(got, expected(x | {"g": -softplus(x["g"] + bias)}))
+
+
 @pytest.mark.parametrize("with_rate", [False, True])
 @pytest.mark.parametrize("name", PER_CHANNEL)
 def test_bounded_gate(name, with_rate):
@@ -158,6 +166,7 @@ def test_recurrent_gdn_decays_key_channels_by_gk(with_g):
     ("name", "hints"),
     [
         ("chunk_gated_delta_rule", {"chunk_size": 16, "chunk_indices": torch.tensor([[0, 0], [1, 0]])}),
+        ("chunk_gated_delta_rule", {"disable_recompute": True, "use_graph": True, "max_num_seqs": 2}),
         ("chunk_kda", {"chunk_size": 32, "safe_gate": True, "use_graph": True, "max_num_seqs": 2}),
         ("chunk_gdn2", {"chunk_size": 64, "safe_gate": True, "disable_recompute": True}),
     ],
@@ -171,7 +180,7 @@ def test_hints_change_no_bit(name, hints):
 RAW = {"use_gate_in_kernel": True, "A_log": torch.zeros(4)}
 REFUSALS = [
     *((name, {"head_first": False}, TypeError, "head_first") for name in RULES),
-    *((name, {"use_gate_in_kernel": True}, ValueError, "A_log") for name in RULES),
+    *((name, {"use_gate_in_kernel": True}, ValueError, "A_log") for name in RULES if name not in KDA),
     *((name, {"state_v_first": True, "transpose_state_layout": True}, ValueError, "not both") for name in RULES),
     *((name, {"cu_seqlens": torch.tensor([0, 21, 42])}, ValueError, "cu_seqlens") for name in RULES),
     *((name, {"allow_neg_eigval": True}, ValueError, "use_beta_sigmoid_in_kernel") for name in ONE_BETA),
@@ -180,13 +189,11 @@ REFUSALS = [
     ("chunk_gated_delta_rule", {"lower_bound": -5.0}, TypeError, "lower_bound"),
     ("chunk_gated_delta_rule", {"g": torch.zeros(2, 21, 4, 16)}, ValueError, "g must have shape"),
     ("chunk_kda", {"cp_context": object()}, NotImplementedError, "cp_context"),
-    ("chunk_kda", {"return_intermediate_states": True}, NotImplementedError, "return_intermediate_states"),
     ("chunk_kda", {"chunk_size": 16}, ValueError, "chunk_size"),
     ("chunk_kda", {"g": torch.zeros(2, 21, 4)}, ValueError, "g must have shape"),
     ("chunk_kda", RAW | {"safe_gate": True}, ValueError, "lower_bound"),
     ("chunk_gdn2", RAW | {"safe_gate": True, "lower_bound": -6.0}, ValueError, "lower_bound"),
     ("chunk_gdn2", {"cp_context": object()}, NotImplementedError, "cp_context"),
-    ("chunk_gdn2", {"return_intermediate_states": True}, NotImplementedError, "return_intermediate_states"),
     ("chunk_gdn2", {"chunk_size": 32}, ValueError, "chunk_size"),
     ("fused_recurrent_gated_delta_rule", {"gv": torch.zeros(2, 21, 4, 8)}, NotImplementedError, "gv"),
     ("fused_recurrent_gated_delta_rule", RAW | {"gk": torch.zeros(2, 21, 4, 16)}, NotImplementedError, "gk"),

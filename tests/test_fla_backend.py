@@ -3,6 +3,9 @@
 import importlib
 import inspect
 import logging
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from cases import make_case, token_inputs
 from harness import DECODE_TOLERANCE, HALF_TOLERANCE, assert_close, same_bits
 
 import flashdelta as fd
+from flashdelta.adapters import fla as drop_ins
 from flashdelta.adapters import fla_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
@@ -50,8 +54,8 @@ def registered(dispatcher):
     """flashdelta, and behind it a back end that takes whatever falls through, so that FLA compiles nothing."""
     methods = dict.fromkeys(HOOKS, lambda *_, **__: FELL_THROUGH)
     catcher = type("Catcher", (dispatcher.BaseBackend,), {"backend_type": "catcher", **methods})
-    for registry in ("gated_delta_rule", find("chunk_kda"), "kda", "gdn2"):
-        dispatcher.register(registry)(catcher)
+    for registry in (*dispatcher._operation_registries.values(), *dispatcher._function_registries.values()):
+        registry.register(catcher())
     assert fla_backend.register() == HOOKS
 
 
@@ -108,6 +112,66 @@ def test_a_layers_call_is_served(name, form, device):
         assert state is None
 
 
+@pytest.mark.usefixtures("dispatcher")
+@pytest.mark.parametrize("name", [*RULES, "chunk_gdn2", "fused_recurrent_gated_delta_rule"])
+def test_a_drop_in_has_flas_parameters_in_order_with_their_defaults(name):
+    theirs, ours = (
+        [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for function in (find(name), getattr(drop_ins, name))
+    )
+    is_older = name == "chunk_gated_delta_rule" and sys.modules["fla"].__version__ == "0.6.0"
+    assert theirs == (ours[:-4] if is_older else ours)
+
+
+@pytest.mark.usefixtures("registered")
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_kda"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"return_intermediate_states": True, "chunk_size": 32},
+        {"return_intermediate_states": True, "use_graph": True, "max_num_seqs": 2},
+        {"disable_recompute": True},
+    ],
+    ids="+".join,
+)
+def test_a_prefills_options_are_served_where_this_release_has_them(name, options):
+    keywords = layer_call(name, packed=True)[0] | options
+    with torch.no_grad():
+        results, expected = find(name)(**keywords), getattr(drop_ins, name)(**keywords)
+    if "disable_recompute" in inspect.signature(find(name)).parameters:
+        assert all(same_bits(*pair) for pair in zip(results, expected, strict=True))
+    else:
+        assert results == FELL_THROUGH
+
+
+@pytest.mark.usefixtures("registered")
+@pytest.mark.parametrize("name", ["chunk_kda", "fused_recurrent_kda"])
+def test_a_kda_gate_without_a_rate_is_served(name):
+    keywords, _ = layer_call(name)
+    with torch.no_grad():
+        results, expected = (find(name)(**keywords | {"A_log": A_log}) for A_log in (None, torch.zeros(2)))
+    assert all(map(same_bits, results, expected))
+
+
+def test_a_parameter_that_a_later_release_adds_falls_through_once_it_is_used(dispatcher, monkeypatch):
+    def chunk_kda(q, k, v, g, beta, window=None, *others, **kwargs):
+        return FELL_THROUGH
+
+    signature = inspect.signature(find("chunk_kda"))
+    parameters = list(signature.parameters.values())
+    parameters.insert(5, inspect.signature(chunk_kda).parameters["window"])
+    chunk_kda.__signature__ = signature.replace(parameters=parameters)
+    monkeypatch.setattr(dispatcher, "_function_registries", dict(dispatcher._function_registries))
+    monkeypatch.setattr("fla.ops.kda.chunk.chunk_kda", dispatcher.dispatch(chunk_kda))
+    assert fla_backend.register() == HOOKS
+    keywords, case = layer_call("chunk_kda")
+    inputs = [keywords.pop(name) for name in ("q", "k", "v", "g", "beta")]
+    with torch.no_grad():
+        assert find("chunk_kda")(*inputs, 16, **keywords) == FELL_THROUGH
+        out, _ = find("chunk_kda")(*inputs, None, 0.5, **keywords)
+    assert_close(out, fd.reference(**case, scale=0.5)[0], HALF_TOLERANCE)
+
+
 @pytest.mark.usefixtures("registered")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", RULES)
@@ -127,7 +191,6 @@ def test_a_call_that_needs_gradients_falls_through(name, device):
         ("chunk_gated_delta_rule", {"v": torch.zeros(2, 70, 2, 16)}),
         ("chunk_gated_delta_rule", {"v": torch.zeros(2, 70, 2, 512).bfloat16(), "initial_state": None}),
         ("chunk_gated_delta_rule", {"g": torch.zeros(2, 70, 2, 32), "dt_bias": None}),
-        ("chunk_kda", {"return_intermediate_states": True}),
         ("chunk_kda", {"an_option_of_the_future": 1}),
         ("fused_recurrent_kda", {"beta": torch.zeros(2, 3, 2, 16)}),
         ("fused_recurrent_kda_fwd", {"ssm_state_indices": torch.tensor([1, 0])}),
@@ -179,20 +242,53 @@ def test_an_unknown_version_is_left_alone(dispatcher, monkeypatch):
     monkeypatch.setattr("fla.__version__", "0.7.0")
     with pytest.warns(UserWarning, match=r"leaves FLA 0\.7\.0"):
         assert fla_backend.register() == []
-    assert not dispatcher._operation_registries["kda"]._backends
+    registries = *dispatcher._operation_registries.values(), *dispatcher._function_registries.values()
+    assert not any(registry._backends for registry in registries)
 
 
-def test_a_disabled_dispatcher_is_left_alone(dispatcher, monkeypatch):
-    launcher = find("fused_recurrent_kda_fwd")
-    monkeypatch.setattr(f"{launcher.__module__}.{launcher.__name__}", inspect.unwrap(launcher))
-    with pytest.warns(UserWarning, match="FLA_DISABLE_BACKEND_DISPATCH"):
-        assert fla_backend.register() == []
+@pytest.mark.parametrize("name", HOOKS)
+@pytest.mark.parametrize("fate", ["undispatched", "removed"])
+def test_a_hook_that_does_not_take_is_not_reported(dispatcher, name, fate, monkeypatch):
+    function = find(name)
+    if fate == "removed":
+        monkeypatch.delattr(sys.modules[function.__module__], name)
+    else:
+        monkeypatch.setattr(sys.modules[function.__module__], name, inspect.unwrap(function))
+    with pytest.warns(UserWarning, match=f"leaves {name} to FLA"):
+        assert fla_backend.register() == [hook for hook in HOOKS if hook != name]
+
+
+def test_it_registers_while_switched_off(dispatcher, monkeypatch):
+    monkeypatch.setenv("FLA_FLASHDELTA", "0")
+    assert fla_backend.register() == HOOKS
+
+
+@pytest.mark.usefixtures("dispatcher")
+def test_a_disabled_dispatcher_is_left_alone():
+    """FLA reads the variable on import."""
+    program = "from flashdelta.adapters.fla_backend import register; print(register())"
+    environment = os.environ | {"FLA_DISABLE_BACKEND_DISPATCH": "1"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == "[]"
+    assert "FLA_DISABLE_BACKEND_DISPATCH is set" in done.stderr
 
 
 def test_a_missing_fla_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     with pytest.raises(ModuleNotFoundError, match="pip install fla-core"):
         fla_backend.register()
+
+
+@pytest.mark.gpu
+@pytest.mark.sweep
+def test_its_intermediate_states_agree_with_flas(dispatcher):
+    keywords = layer_call("chunk_kda", "cuda", packed=True)[0] | {"return_intermediate_states": True}
+    with torch.inference_mode():
+        theirs = find("chunk_kda")(**keywords)[2]
+        fla_backend.register()
+        ours = find("chunk_kda")(**keywords)[2]
+    assert ours.dtype == theirs.dtype and not same_bits(ours, theirs)
+    assert_close(ours[0], theirs[0], 2 * HALF_TOLERANCE + torch.finfo(torch.bfloat16).eps / 2)
 
 
 @pytest.mark.gpu

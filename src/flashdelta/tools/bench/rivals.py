@@ -88,6 +88,15 @@ def _fla_decode(x: Inputs) -> Call:
     return lambda slots: kernel(*inputs, ssm_state_indices=slots, **options)
 
 
+def _fla_norm(x: Inputs) -> Callable[[Tensor], Tensor]:
+    norm = x.norm
+    if norm is None:
+        return lambda out: out
+    _require(_is_installed("fla"), "its gated norm is FLA's, which is not installed")
+    kernel = _load("fla.modules.norm.fused_norm_gate", "rms_norm_gated")
+    return lambda out: kernel(out, norm.gate, norm.weight, None, norm.activation, eps=norm.eps)
+
+
 def _flashinfer_prefill(x: Inputs) -> Call:
     _require(x.case.rule == "gdn", "it is run for GDN only")
     _require_usual_heads(x.case)
@@ -178,15 +187,14 @@ def _vllm_conv(x: Inputs, **drafts: Any) -> Callable[[Tensor], Tensor]:
 
 def _vllm_decode(x: Inputs) -> Call:
     _require_gdn_step(x.case)
-    _require(x.norm is None or _is_installed("fla"), "its gated norm is FLA's, which is not installed")
+    normalise = _fla_norm(x)
     kernel = _load(f"{_VLLM_OPS}.fused_recurrent", "fused_recurrent_gated_delta_rule_packed_decode")
-    normalise = x.norm and _load("fla.modules.fused_norm_gate", "rms_norm_gated")
     convolve, out, scale = _vllm_conv(x), torch.empty_like(x.v), x.case.key_dim**-0.5
     one_token_out = out[:, None]
 
     def step(slots: Tensor) -> tuple[Tensor, Tensor]:
         kernel(convolve(slots), x.g, x.beta, x.A_log, x.dt_bias, scale, x.state, one_token_out, slots, True)
-        return normalise(out, x.norm.gate, x.norm.weight, None) if normalise and x.norm else out, x.state
+        return normalise(out), x.state
 
     return step
 

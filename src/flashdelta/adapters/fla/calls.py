@@ -1,11 +1,4 @@
-"""The delta-rule calls of flash-linear-attention (FLA) 0.6, with its arguments, defaults and results.
-
-`q` and `k` are `[B, T, H, K]` and `v` is `[B, T, HV, V]`. States are `[N, HV, K, V]`, or `[N, HV, V, K]` with
-`state_v_first`. Each call returns the output, and the fp32 final states if `output_final_state` asks for them.
-
-Hints that cannot change a result are accepted: `cu_seqlens_cpu`, `chunk_indices`, `chunk_size`, `safe_gate`,
-`disable_recompute`, `use_graph` and `max_num_seqs`. Any other option is either served or refused by name.
-"""
+"""FLA's six functions, each translated to one `prefill` or `decode`."""
 
 import warnings
 from collections.abc import Callable
@@ -13,22 +6,15 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from ..api import Result, decode, prefill
-from ..gates import Gates
-from ..validation.shapes import check_axes
+from ...api import Result, decode, prefill
+from ...gates import Gates
+from ...pool import Layout
+from ...validation.shapes import check_axes
+from .chunk_states import Chunking, ChunkStates
+from .gates import make_gates, make_kda_gates
 
-__all__ = [
-    "chunk_gated_delta_rule",
-    "chunk_gdn",
-    "chunk_gdn2",
-    "chunk_kda",
-    "fused_recurrent_gated_delta_rule",
-    "fused_recurrent_gdn",
-    "fused_recurrent_gdn2",
-    "fused_recurrent_kda",
-]
-
-_Returned = tuple[Tensor, Tensor | None]
+# The output and the final states, and then the intermediate states if they are asked for.
+_Returned = tuple[Any, ...]
 _PER_HEAD = ("B", "T", "HV")
 _PER_KEY_CHANNEL = (*_PER_HEAD, "K")
 
@@ -50,15 +36,20 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     cp_context: object = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> _Returned:
     """GDN prefill. Also takes `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size` by keyword."""
-    _check_chunk_options(kwargs.pop("chunk_size", 64), (16, 32, 64), cp_context)
+    _check_one_device(cp_context)
+    chunking = Chunking(_chunk_size(kwargs, (16, 32, 64)), cu_seqlens_cpu, chunk_indices, use_graph)
     check_axes("g", g, _PER_HEAD)
     decay = kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     gates = make_gates(*decay, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
-    return _run(prefill, (q, k, v, g, beta), gates, *common, kwargs)
+    return _run(prefill, (q, k, v, g, beta), gates, *common, kwargs, chunking if return_intermediate_states else None)
 
 
 def chunk_kda(
@@ -87,14 +78,15 @@ def chunk_kda(
     **kwargs: Any,
 ) -> _Returned:
     """KDA prefill. Also takes `A_log`, `dt_bias` and `chunk_size` by keyword."""
-    _check_chunk_options(kwargs.pop("chunk_size", 64), (32, 64), cp_context, return_intermediate_states)
+    _check_one_device(cp_context)
+    chunking = Chunking(_chunk_size(kwargs, (32, 64)), cu_seqlens_cpu, use_graph=use_graph)
     check_axes("g", g, _PER_KEY_CHANNEL)
     if safe_gate and use_gate_in_kernel:
         _check_safe_bound(lower_bound)
     decay = use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound
-    gates = make_gates(*decay, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    gates = make_kda_gates(g, *decay, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
-    return _run(prefill, (q, k, v, g, beta), gates, *common, kwargs)
+    return _run(prefill, (q, k, v, g, beta), gates, *common, kwargs, chunking if return_intermediate_states else None)
 
 
 def chunk_gdn2(
@@ -120,13 +112,14 @@ def chunk_gdn2(
     **kwargs: Any,
 ) -> _Returned:
     """GDN-2 prefill; `b` and `w` arrive activated. Also takes `A_log`, `dt_bias` and `chunk_size` by keyword."""
-    _check_chunk_options(kwargs.pop("chunk_size", 64), (64,), cp_context, return_intermediate_states)
+    _check_one_device(cp_context)
+    chunking = Chunking(_chunk_size(kwargs, (64,)), cu_seqlens_cpu)
     check_axes("b", b, _PER_KEY_CHANNEL)
     if safe_gate and use_gate_in_kernel:
         _check_safe_bound(lower_bound)
     gates = make_gates(use_gate_in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None), lower_bound)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
-    return _run(prefill, (q, k, v, g, b, w), gates, *common, kwargs)
+    return _run(prefill, (q, k, v, g, b, w), gates, *common, kwargs, chunking if return_intermediate_states else None)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -193,7 +186,8 @@ def fused_recurrent_kda(
 ) -> _Returned:
     """KDA, a token at a time."""
     check_axes("g", g, _PER_KEY_CHANNEL)
-    gates = make_gates(use_gate_in_kernel, A_log, dt_bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    decay = use_gate_in_kernel, A_log, dt_bias, lower_bound
+    gates = make_kda_gates(g, *decay, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     common = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens
     return _run(decode, (q, k, v, g, beta), gates, *common, kwargs)
 
@@ -239,6 +233,7 @@ def _run(
     state_v_first: bool,
     cu_seqlens: Tensor | None,
     leftovers: dict[str, Any],
+    chunking: Chunking | None = None,
 ) -> _Returned:
     if "transpose_state_layout" in leftovers:
         if state_v_first:
@@ -248,46 +243,32 @@ def _run(
     if leftovers:
         raise TypeError(f"flashdelta does not know the option {', '.join(leftovers)} for this call")
     check_axes("q", inputs[0], ("B", "T", "H", "K"))
+    layout: Layout = "vk" if state_v_first else "kv"
+    chunk_states = None if chunking is None else ChunkStates(inputs[1], inputs[2], layout, cu_seqlens, chunking)
     out, state = call(
         *inputs,
         gates=gates,
         state=initial_state,
-        layout="vk" if state_v_first else "kv",
+        layout=layout,
         cu_seqlens=cu_seqlens,
         scale=scale,
         l2norm=l2norm,
+        **({} if chunk_states is None else {"checkpoints": chunk_states.checkpoints}),
     )
-    return out, state if output_final_state else None
+    results = out, state if output_final_state else None
+    return results if chunk_states is None else (*results, chunk_states.finish(initial_state))
 
 
-def make_gates(
-    raw_decay: bool,
-    A_log: Tensor | None,
-    dt_bias: Tensor | None,
-    lower_bound: float | None,
-    raw_beta: bool = False,
-    allow_neg_eigval: bool = False,
-) -> Gates:
-    if allow_neg_eigval and not raw_beta:
-        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True")
-    if not raw_decay:  # as in FLA, the decay's parameters then have no effect
-        return Gates(raw_beta=raw_beta, allow_neg_eigval=allow_neg_eigval)
-    if A_log is None and lower_bound is None:
-        raise ValueError("use_gate_in_kernel=True needs A_log (or, for KDA and GDN-2, lower_bound)")
-    return Gates(
-        A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound, raw_beta=raw_beta, allow_neg_eigval=allow_neg_eigval
-    )
+def _chunk_size(keywords: dict[str, Any], allowed: tuple[int, ...]) -> int:
+    size = keywords.pop("chunk_size", 64)
+    if size not in allowed:
+        raise ValueError(f"chunk_size must be {' or '.join(map(str, allowed))} for this rule, got {size}")
+    return size
 
 
-def _check_chunk_options(
-    chunk_size: int, allowed: tuple[int, ...], cp_context: object, return_intermediate_states: bool = False
-) -> None:
-    if chunk_size not in allowed:
-        raise ValueError(f"chunk_size must be {' or '.join(map(str, allowed))} for this rule, got {chunk_size}")
+def _check_one_device(cp_context: object) -> None:
     if cp_context is not None:
         _refuse("cp_context", "a call runs on one device")
-    if return_intermediate_states:
-        _refuse("return_intermediate_states", "only final states are returned")
 
 
 def _check_safe_bound(lower_bound: float | None) -> None:
