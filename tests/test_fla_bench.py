@@ -24,7 +24,8 @@ def installed(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the benchmark sets FLA's switches
 
 
-def test_the_gated_norm_runs():
+def test_the_gated_norm_runs(monkeypatch):
+    monkeypatch.setattr("triton.runtime.autotuner.Autotuner._bench", lambda *_, **__: [0.0])  # timing needs a card
     x = Inputs.draw(dataclasses.replace(STEP, norm=True), DEVICE, rotate=False)
     expected = rms_norm(x.v.double(), [32], x.norm.weight.double(), x.norm.eps) * silu(x.norm.gate.double())
     assert_close(rivals._fla_norm(x)(x.v), expected, FP32_TOLERANCE)
