@@ -1,13 +1,22 @@
-"""Randomly initialised transformers models, small enough for a CPU."""
+"""Randomly initialised transformers models, small enough for a CPU, and what their tests share."""
 
+import importlib
+import importlib.util
 import inspect
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
+import pytest
 import torch
 import transformers
+from transformers.cache_utils import Cache, LinearAttentionLayer
+
+from flashdelta import plans
+from flashdelta.adapters.transformers import families, unpatch
 
 VOCABULARY = 64
+MODELS = ["qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear"]
 KERNELS = (
     "torch_chunk_gated_delta_rule",
     "torch_recurrent_gated_delta_rule",
@@ -89,3 +98,36 @@ def small_layer(module, name, monkeypatch, **settings):
         parameter.normal_(-3.0 if name.endswith("dt_bias") else 0.0, 0.3)
     use_pytorch_kernels(module, monkeypatch)
     return layer
+
+
+def layer_of(family, monkeypatch, **settings):
+    if importlib.util.find_spec(f"transformers.models.{family}") is None:
+        pytest.skip(f"this transformers has no {family}")
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    return small_layer(module, families.FAMILIES[family].layer, monkeypatch, **settings)
+
+
+def new_cache():
+    return Cache(layers=[LinearAttentionLayer()])
+
+
+def outputs_in_pieces(layer, hidden, cache, lengths=(2, 1, 20, 1)):
+    return torch.cat([layer(piece, cache) for piece in hidden.split(lengths, dim=1)], dim=1)
+
+
+def error(got, want):
+    return ((got - want).norm() / want.norm()).item()
+
+
+def count_calls(monkeypatch):
+    """Counts the calls that reach flashdelta, by phase and by what they fuse, and unpatches afterwards."""
+    counts, allocate = Counter(), plans.allocate
+
+    def counting(x, problem):
+        kind = "unfused " if x.conv_weight is None else "normless " if x.norm_weight is None else ""
+        counts[kind + problem.options.phase] += 1
+        return allocate(x, problem)
+
+    monkeypatch.setattr(plans, "allocate", counting)
+    yield counts
+    unpatch()

@@ -1,43 +1,36 @@
 """Patched transformers models give the stock code's results, through our kernels."""
 
 import importlib
-import importlib.util
 import json
 import logging
 import runpy
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
 
-from small_models import KERNELS, VOCABULARY, small_layer, small_model  # noqa: E402
+from small_models import (  # noqa: E402
+    KERNELS,
+    MODELS,
+    VOCABULARY,
+    count_calls,
+    error,
+    layer_of,
+    new_cache,
+    outputs_in_pieces,
+    small_model,
+)
 from transformers.cache_utils import Cache, LinearAttentionLayer  # noqa: E402
 
 import flashdelta as fd  # noqa: E402
-from flashdelta import plans  # noqa: E402
 from flashdelta.adapters.transformers import families, patch, unpatch  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-FAMILIES = ["qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear"]
 DELTA_LAYERS = 2
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Counts the calls that reach flashdelta, by phase and by whether they are fused, and unpatches afterwards."""
-    counts, allocate = Counter(), plans.allocate
-
-    def counting(x, problem):
-        is_fused = x.conv_weight is not None and x.norm_weight is not None
-        counts[("" if is_fused else "unfused ") + problem.options.phase] += 1
-        return allocate(x, problem)
-
-    monkeypatch.setattr(plans, "allocate", counting)
-    yield counts
-    unpatch()
+calls = pytest.fixture(count_calls, name="calls")
 
 
 def random_tokens(length):
@@ -58,26 +51,7 @@ def greedy(model, tokens, **options):
     return model.generate(tokens, attention_mask=(tokens != 0).long(), max_new_tokens=8, do_sample=False, **options)
 
 
-def layer_of(family, monkeypatch, **settings):
-    if importlib.util.find_spec(f"transformers.models.{family}") is None:
-        pytest.skip(f"this transformers has no {family}")
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    return small_layer(module, families.FAMILIES[family].layer, monkeypatch, **settings)
-
-
-def new_cache():
-    return Cache(layers=[LinearAttentionLayer()])
-
-
-def outputs_in_pieces(layer, hidden, cache, lengths=(2, 1, 20, 1)):
-    return torch.cat([layer(piece, cache) for piece in hidden.split(lengths, dim=1)], dim=1)
-
-
-def error(got, want):
-    return ((got - want).norm() / want.norm()).item()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MODELS)
 def test_prefill_decode_and_continuation_match_the_stock_code(family, monkeypatch, calls):
     model, lengths = small_model(family, monkeypatch).to(DEVICE), [70, 1, 1, 9, 1]
     tokens = random_tokens(sum(lengths))
@@ -137,12 +111,12 @@ def test_each_family_shares_its_cache_with_the_stock_code(family, monkeypatch, c
         assert ours.layers[0].get_seq_length() == theirs.layers[0].get_seq_length() == 48
 
 
-def test_the_cache_is_updated_in_place_in_the_fastest_layout(monkeypatch, calls):
+def test_the_cache_is_updated_in_place(monkeypatch, calls):
     layer, hidden, cache = layer_of("qwen3_5", monkeypatch), torch.randn(2, 24, 32), new_cache()
     patch()
     first = outputs_in_pieces(layer, hidden, cache)
     states, windows = cache.layers[0].recurrent_states[0], cache.layers[0].conv_states[0]
-    assert states.shape == (2, 4, 8, 16) and states.dtype == torch.float32 and states.mT.is_contiguous()
+    assert states.shape == (2, 4, 8, 16) and states.dtype == torch.float32
     cache.reset()
     assert torch.equal(outputs_in_pieces(layer, hidden, cache), first)
     assert cache.layers[0].recurrent_states[0] is states and cache.layers[0].conv_states[0] is windows
@@ -150,7 +124,63 @@ def test_the_cache_is_updated_in_place_in_the_fastest_layout(monkeypatch, calls)
         layer(hidden[:1], cache)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_a_cache_can_be_viewed_and_stored_as_the_stock_one_can(family, monkeypatch, calls):
+    layer, hidden, ours, theirs = layer_of(family, monkeypatch), torch.randn(2, 2, 24, 32), new_cache(), new_cache()
+    outputs_in_pieces(layer, hidden[0], theirs)
+    want = theirs.layers[0].recurrent_states[0].clone(), layer(hidden[1], theirs)
+    patch()
+    outputs_in_pieces(layer, hidden[0], ours)
+    tensors = {name: getattr(ours.layers[0], name)[0] for name in ("conv_states", "recurrent_states")}
+    for name, tensor in tensors.items():
+        stock = getattr(theirs.layers[0], name)[0]
+        assert (tensor.shape, tensor.stride(), tensor.dtype) == (stock.shape, stock.stride(), stock.dtype)
+    assert error(tensors["recurrent_states"].view(-1), want[0].view(-1)) < 1e-4
+
+    loaded, resumed = safetensors.load(safetensors.save(tensors)), new_cache()
+    resumed.update_conv_state(loaded["conv_states"], 0)
+    resumed.update_recurrent_state(loaded["recurrent_states"], 0)
+    assert error(layer(hidden[1], resumed), want[1]) < 1e-4
+
+
+def test_a_cache_that_says_it_has_no_state_starts_afresh(monkeypatch, calls):
+    layer, hidden, cache = layer_of("qwen3_5", monkeypatch), torch.randn(2, 9, 32), new_cache()
+    stock = layer(hidden, cache)
+    patch()
+    cache.layers[0].has_previous_state[0] = False
+    assert error(layer(hidden, cache), stock) < 1e-4
+
+
+def test_a_cache_with_its_own_way_to_store_states_keeps_it(monkeypatch, calls):
+    class Coarse(LinearAttentionLayer):
+        def update_recurrent_state(self, states, *rest, **options):
+            return super().update_recurrent_state(states.sign(), *rest, **options)
+
+    layer, hidden = layer_of("qwen3_5", monkeypatch), torch.randn(2, 24, 32)
+    stock = outputs_in_pieces(layer, hidden, Cache(layers=[Coarse()]))
+    patch()
+    assert error(outputs_in_pieces(layer, hidden, Cache(layers=[Coarse()])), stock) < 1e-4
+    assert calls == {"unfused prefill": 2, "unfused decode": 2}
+
+
+def test_heads_too_large_for_the_kernels_go_to_the_stock_code(monkeypatch, calls):
+    layer, hidden = layer_of("qwen3_5", monkeypatch, linear_value_head_dim=264), torch.randn(2, 5, 32)
+    stock = layer(hidden)
+    patch()
+    assert torch.equal(layer(hidden), stock)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+def test_autocast_gives_the_stock_result(family, monkeypatch, calls):
+    layer, hidden = layer_of(family, monkeypatch), torch.randn(2, 24, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        stock = outputs_in_pieces(layer, hidden, new_cache())
+        patch()
+        ours = outputs_in_pieces(layer, hidden, new_cache())
+    assert ours.dtype == stock.dtype and error(ours.float(), stock.float()) < 3e-2
+
+
+@pytest.mark.parametrize("family", MODELS)
 def test_a_left_padded_row_generates_what_it_does_alone(family, monkeypatch, calls):
     model, tokens = small_model(family, monkeypatch), random_tokens(20).cpu()
     model.get_input_embeddings().weight.data[0].normal_()  # padding must not be harmless just because it is zeros
@@ -216,6 +246,17 @@ def test_packed_sequences_share_neither_a_state_nor_a_window(family, monkeypatch
     patch()
     for cache in (None, new_cache()):
         assert error(layer(hidden, cache, cu_seq_lens_q=torch.tensor([0, 5, 24])), alone) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+@pytest.mark.parametrize("settings", [{}, {"linear_conv_kernel_dim": 5}], ids=["fused", "unfused"])
+def test_packed_sequences_skip_their_masked_tokens(family, settings, monkeypatch, calls):
+    layer, hidden, offsets = layer_of(family, monkeypatch, **settings), torch.randn(1, 24, 32), torch.tensor([0, 5, 24])
+    keep = ~torch.isin(torch.arange(24), torch.tensor([1, 4, 5, 9, 10, 23]))[None]
+    alone = outputs_in_pieces(layer, hidden, None, [5, 19]), outputs_in_pieces(layer, hidden[keep][None], None, [3, 15])
+    patch()
+    assert error(layer(hidden, cu_seq_lens_q=offsets), alone[0]) < 1e-4
+    assert error(layer(hidden, None, keep, cu_seq_lens_q=offsets)[keep], alone[1][0]) < 1e-4
 
 
 def test_the_delta_rule_alone_restarts_at_each_packed_sequence(calls):

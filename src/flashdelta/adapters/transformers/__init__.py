@@ -1,25 +1,34 @@
 """Runs the GDN and KDA layers of Hugging Face transformers through flashdelta.
 
-Each layer class gets a new `forward`, which makes one call from the projections to the gated norm. The two delta-rule
-functions that the stock `forward` looks up are rebound too, for the calls that the new one hands back to it.
+Each layer class gets a new `forward`, which makes one call from the projections to the gated norm. The convolution
+and the two delta-rule functions that the stock `forward` looks up are rebound too, for the calls that the new one hands
+back to it, and so is the function that makes the layers' mask.
 """
 
+import gc
 import importlib
 import importlib.util
 import logging
 import warnings
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
+
+import torch
 
 from ...api import decode, prefill
 from .families import FAMILIES
 from .forward import fused_forward
-from .rule import rule_only
+from .padding import mask_for_layers
+from .submodules import is_stock, stock_forwards
+from .tracing import is_exporting
+from .unfused import convolution_of_kept_tokens, rule_only
 
 __all__ = ["patch", "unpatch"]
 
 _OLDEST, _NEWEST = "5.17", "5.27"
+_CONVOLUTION, _MASK = "causal_conv1d_fn", "create_recurrent_attention_mask"
 _log = logging.getLogger("flashdelta")
 _stock: dict[tuple[Any, str], Callable[..., Any]] = {}
 _patched: list[str] = []
@@ -38,20 +47,29 @@ def patch() -> list[str]:
             f"flashdelta leaves transformers {version} unpatched: it knows {_OLDEST} to {_NEWEST}", stacklevel=2
         )
         return []
-    patched = []
+    torch.compiler.assume_constant_result(is_exporting)
+    patched, forwards = [], {}
     for name, family in FAMILIES.items():
         package = f"transformers.models.{name}"
         if importlib.util.find_spec(package) is None:
             continue
         module = importlib.import_module(f"{package}.modeling_{name}")
-        if missing := [part for part in (family.layer, *family.functions) if not hasattr(module, part)]:
+        parts = family.layer, *family.functions, _CONVOLUTION, _MASK
+        if missing := [part for part in parts if not hasattr(module, part)]:
             warnings.warn(f"flashdelta leaves {name} unpatched: this transformers has no {missing[0]}", stacklevel=2)
             continue
-        _replace(getattr(module, family.layer), "forward", partial(fused_forward, family, _is_patched))
+        layer = getattr(module, family.layer)
+        if is_stock(stock := layer.forward):  # another library's forward stays, and gets the delta rule alone
+            _replace(layer, "forward", partial(fused_forward, family, stock_forwards(module), _is_patched))
+            _replace(module, _CONVOLUTION, convolution_of_kept_tokens)
+            _replace(module, _MASK, mask_for_layers)
+            forwards[stock] = layer.forward
         chunked, recurrent = family.functions
         _replace(module, chunked, partial(rule_only, prefill))
         _replace(module, recurrent, partial(rule_only, decode))
         patched.append(name)
+    if forwards:
+        _rebind_kept_forwards(forwards)
     if patched != _patched:
         _patched[:] = patched
         _log.info("took over the convolution, delta rule and gated norm in transformers' %s", ", ".join(patched))
@@ -74,6 +92,14 @@ def _replace(owner: Any, name: str, wrap: Callable[..., Any]) -> None:
     if (owner, name) not in _stock:
         stock = _stock[owner, name] = getattr(owner, name)
         setattr(owner, name, wrap(stock))
+
+
+def _rebind_kept_forwards(forwards: dict[Callable[..., Any], Callable[..., Any]]) -> None:
+    """accelerate's hooks store a layer's bound `forward` on the layer, where a change to its class does not reach."""
+    for method in gc.get_referrers(*forwards):
+        if type(method) is MethodType and isinstance(layer := method.__self__, torch.nn.Module):
+            for name in [name for name, value in vars(layer).items() if value is method]:
+                setattr(layer, name, MethodType(forwards[method.__func__], layer))
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """A layer's `forward` as its projections and one call, which updates the cache's own tensors in place."""
 
 import functools
+import importlib
 import logging
 from collections.abc import Callable
 from typing import Any, Literal
@@ -10,17 +11,24 @@ from torch import Tensor
 
 from ...api import decode, prefill
 from ...fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
-from ...pool import StatePool
-from .families import Family, Projected
-from .rule import unserved
+from .cache import cache_refusal, pool_of, record_tokens
+from .families import Family
+from .padding import is_known_to_keep_all, once_a_pass, packing, step_slots
+from .submodules import Forwards, is_plain
+from .tracing import is_ordinary
+from .unfused import run_stock, unserved
 
 _Forward = Callable[..., Tensor]
 _ACTIVATIONS: dict[str, Literal["silu", "sigmoid"]] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 _log = logging.getLogger("flashdelta")
 
 
-def fused_forward(family: Family, is_patched: Callable[[], bool], stock: _Forward) -> _Forward:
+def fused_forward(family: Family, forwards: Forwards, is_patched: Callable[[], bool], stock: _Forward) -> _Forward:
     """accelerate's hooks keep the `forward` that they found, so this one may outlive the patch, and must ask."""
+    caches = importlib.import_module("transformers.cache_utils")
+    cache_types = caches.Cache, caches.LinearAttentionLayer
+    # transformers never calls conv1d. It reads the weights, once accelerate's hook has brought any that are offloaded.
+    fused = importlib.import_module("transformers.integrations.accelerate").force_accelerate_hooks("conv1d")(_fused)
 
     def forward(
         layer: Any,
@@ -30,73 +38,104 @@ def fused_forward(family: Family, is_patched: Callable[[], bool], stock: _Forwar
         **options: Any,
     ) -> Tensor:
         cache = options.pop("cache_params", cache)  # its name in older releases
-        entry = None if cache is None else cache.layers[layer.layer_idx]
-        conv, norm = layer.conv1d, getattr(layer, family.norm)
-        offsets = options.get("cu_seq_lens_q")
-        refusal = unserved(hidden_states, offsets) or _refusal(layer, conv, norm, entry, hidden_states)
-        refusal = refusal if is_patched() else "it has been unpatched"
-        if refusal:
-            if not torch.compiler.is_compiling():
-                _log_once(family.layer, refusal)
+        if not is_patched():
             return stock(layer, hidden_states, cache, attention_mask, **options)
+        entry = None if cache is None else cache.layers[layer.layer_idx]
+        mask = None if attention_mask is None or is_known_to_keep_all(attention_mask) else attention_mask
+        offsets = options.get("cu_seq_lens_q")
 
-        if attention_mask is not None:
-            # The projections have no bias, so padding gives zero keys and values, which leave a zero state alone.
-            hidden_states = hidden_states * attention_mask[:, :, None].to(hidden_states.dtype)
-        x = family.project(layer, hidden_states)
-        rows = x.q.size(0) if offsets is None else offsets.size(0) - 1
-        out, _ = (decode if x.q.size(1) == 1 else prefill)(
-            x.q,
-            x.k,
-            x.v,
-            x.g,
-            x.beta,
-            gates=x.gates,
-            state=None if entry is None else _pool(entry, x, rows, layer),
-            cu_seqlens=offsets,
-            conv=ShortConv(conv.weight, conv.bias),
-            norm=GatedNorm(
-                norm.weight, x.output_gate, eps=norm.variance_epsilon, activation=_ACTIVATIONS[norm.activation]
-            ),
-        )
-        if entry is not None:
-            entry.has_previous_state[0] = True
-            if hasattr(entry, "cumulative_length_linear"):  # newer releases count the tokens
-                entry.cumulative_length_linear += x.q.size(1)
-        return getattr(layer, family.out_proj)(out.flatten(2))
+        refusal = unserved(hidden_states, offsets, *family.head_sizes(layer))
+        refusal = refusal or _gradient_refusal(layer, entry, hidden_states)
+        served_offsets = None if refusal else offsets
+        refusal = refusal or _layer_refusal(layer, forwards)
+        if not refusal and entry is not None:
+            refusal = cache_refusal(cache, entry, layer.conv_kernel_size, cache_types)
+        if not refusal and offsets is None and options.get("seq_idx") is not None:
+            refusal = "it has seq_idx and no offsets"
+        if not refusal:
+            return fused(layer, family, forwards, hidden_states, entry, mask, offsets)
+        if not torch.compiler.is_compiling():
+            _log_once(family.layer, refusal)
+        return run_stock(stock, layer, hidden_states, cache, mask, served_offsets, options)
 
     return forward
 
 
-def _refusal(layer: Any, conv: Any, norm: Any, entry: Any, hidden: Tensor) -> str | None:
-    if torch.is_grad_enabled():
-        states = () if entry is None else (entry.conv_states[0], entry.recurrent_states[0])
-        if any(t is not None and t.requires_grad for t in (hidden, *states, *layer.parameters())):
-            return "the call needs gradients"
-    if entry is not None and entry.record_past:
-        return "the cache records past inputs"
-    if conv.weight.is_meta:
-        return "its weights are offloaded"
-    if _ACTIVATIONS.get(layer.activation) != "silu" or norm.activation not in _ACTIVATIONS:
-        return "it has an activation that is not fused"
-    return None if 2 <= layer.conv_kernel_size <= MAX_CONV_WIDTH else "its convolution has a width that is not fused"
+def _fused(
+    layer: Any,
+    family: Family,
+    forwards: Forwards,
+    hidden: Tensor,
+    entry: Any,
+    mask: Tensor | None,
+    offsets: Tensor | None,
+) -> Tensor:
+    batch, tokens, _ = hidden.shape
+    slots = order = None
+    if mask is not None:
+        mask = mask if mask.size(0) == batch else mask.expand(batch, tokens)
+        if tokens == 1 and offsets is None and entry is not None:
+            slots = once_a_pass(step_slots, mask)
+        else:
+            order = once_a_pass(packing, mask) if offsets is None else packing(mask, offsets)
+            hidden = hidden * mask[:, :, None].to(hidden.dtype)  # what a hook or an adapter sees in the stock code
+
+    x = family.project(layer, hidden, forwards)
+    pool = None if entry is None else pool_of(entry, x, batch if offsets is None else offsets.size(0) - 1, layer)
+    q, k, v, g, beta = x[:5]
+    conv, norm = layer.conv1d, getattr(layer, family.norm)
+    if order is not None:
+        q, k, v, g, beta = (order.pack(tensor) for tensor in x[:5])
+        offsets = order.offsets
+    fused_norm = None
+    if is_plain(norm, forwards) and norm.activation in _ACTIVATIONS:
+        gate = x.output_gate if order is None else order.pack(x.output_gate)
+        fused_norm = GatedNorm(norm.weight, gate, eps=norm.variance_epsilon, activation=_ACTIVATIONS[norm.activation])
+
+    out, _ = (decode if tokens == 1 else prefill)(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        gates=x.gates,
+        state=pool,
+        slots=slots,
+        cu_seqlens=offsets,
+        conv=ShortConv(conv.weight, conv.bias),
+        norm=fused_norm,
+    )
+    if entry is not None:
+        record_tokens(entry, tokens)
+    if order is not None:
+        out = order.unpack(out)
+    if fused_norm is None:
+        out = family.call_norm(norm, out, x.output_gate)
+    return getattr(layer, family.out_proj)(out.reshape(batch, tokens, x.v.size(2) * x.v.size(3)))
+
+
+def _gradient_refusal(layer: Any, entry: Any, hidden: Tensor) -> str | None:
+    if not torch.is_grad_enabled():
+        return None
+    states = () if entry is None else (entry.conv_states[0], entry.recurrent_states[0])
+    is_tracked = any(t is not None and t.requires_grad for t in (hidden, *states, *layer.parameters()))
+    return "the call needs gradients" if is_tracked else None
+
+
+def _layer_refusal(layer: Any, forwards: Forwards) -> str | None:
+    if torch.is_grad_enabled() and not all(is_plain(part, forwards) for part in layer.modules() if part is not layer):
+        return "gradients are on, and a hook or an adapter may bring in a tensor that needs them"
+    conv = layer.conv1d
+    weight = conv.weight
+    if not is_ordinary(weight) and not (weight.is_meta and hasattr(conv, "_hf_hook")):
+        return "its convolution's weight is not an ordinary tensor"
+    if _ACTIVATIONS.get(layer.activation) != "silu":
+        return "its convolution has an activation that is not fused"
+    width = weight.size(-1)
+    is_fused = width == layer.conv_kernel_size and 2 <= width <= MAX_CONV_WIDTH
+    return None if is_fused else "its convolution has a width that is not fused"
 
 
 @functools.cache
 def _log_once(layer: str, reason: str) -> None:
     _log.info("%s runs its stock forward, because %s", layer, reason)
-
-
-def _pool(entry: Any, x: Projected, rows: int, layer: Any) -> StatePool:
-    """A view of a layer's cache, which is allocated on first use. Its `reset` zeroes what it keeps."""
-    if not entry.is_conv_states_initialized[0]:
-        entry.lazy_initialization(conv_states=x.q.new_empty(rows, layer.conv_dim, layer.conv_kernel_size))
-    if not entry.is_recurrent_states_initialized[0]:
-        # The cache copies these strides: transformers sees [K, V], and the fastest step finds [V, K] in memory.
-        like = x.q.new_empty(rows, *x.v.shape[2:], x.q.size(3), dtype=torch.float32).mT
-        entry.lazy_initialization(recurrent_states=like)
-    states = entry.recurrent_states[0]
-    if states.size(0) != rows:
-        raise ValueError(f"past_key_values holds {states.size(0)} sequences, but the input has {rows}")
-    # transformers keeps W inputs, of which no convolution reads the oldest.
-    return StatePool(states.mT, history=entry.conv_states[0][:, :, 1:])
