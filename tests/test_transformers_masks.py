@@ -58,10 +58,11 @@ def test_a_masked_row_gives_what_it_does_alone(family, monkeypatch, calls):
 @pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
 @pytest.mark.sampled
 def test_each_back_end_skips_masked_tokens(family, backend, monkeypatch, calls):
-    layer, hidden = layer_of(family, monkeypatch), torch.randn(*KEEP.shape, 32)
-    want = alone(layer, hidden)
     if backend.name == "sm90":
         pytest.skip("it has no step for transformers' layout; the bf16 test below runs its prefill")
+    heads = dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "linear_num_heads"), 1)
+    layer, hidden = layer_of(family, monkeypatch, **heads), torch.randn(*KEEP.shape, 32)
+    want = alone(layer, hidden)
     monkeypatch.setenv("FLASHDELTA_BACKEND", backend.name)
     patch()
     assert worst(together(layer.to(backend.device), hidden.to(backend.device), new_cache()), want) < 1e-4

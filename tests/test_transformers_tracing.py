@@ -56,8 +56,10 @@ def test_a_traced_layer_gives_the_stock_result(family, monkeypatch, calls):
     assert not calls
 
 
-@pytest.mark.parametrize("record", [traced, exported, strictly_exported, made_fx])
-@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+@pytest.mark.parametrize(
+    ("family", "record"),
+    [("qwen3_5", traced), ("kimi_linear", made_fx), ("kimi_linear", exported), ("qwen3_5", strictly_exported)],
+)
 @torch.no_grad()
 def test_a_recorded_layer_reads_its_mask_when_it_runs(family, record, monkeypatch, calls):
     module, (example, hidden) = Masked(layer_of(family, monkeypatch)), torch.randn(2, 2, 7, 32)

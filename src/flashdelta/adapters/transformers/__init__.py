@@ -59,11 +59,13 @@ def patch() -> list[str]:
             warnings.warn(f"flashdelta leaves {name} unpatched: this transformers has no {missing[0]}", stacklevel=2)
             continue
         layer = getattr(module, family.layer)
-        if is_stock(stock := layer.forward):  # another library's forward stays, and gets the delta rule alone
+        if is_stock(stock := layer.forward):
             _replace(layer, "forward", partial(fused_forward, family, stock_forwards(module), _is_patched))
             _replace(module, _CONVOLUTION, convolution_of_kept_tokens)
             _replace(module, _MASK, mask_for_layers)
             forwards[stock] = layer.forward
+        elif (layer, "forward") not in _stock:
+            _log.info("%s keeps the forward that another library gave it, and gets the delta rule alone", family.layer)
         chunked, recurrent = family.functions
         _replace(module, chunked, partial(rule_only, prefill))
         _replace(module, recurrent, partial(rule_only, decode))

@@ -10,20 +10,22 @@ from torch.nn.modules import module as registry
 from .tracing import is_ordinary
 
 Forwards = Mapping[type, Callable[..., Any]]
+_STOCK_PACKAGES = "transformers", "kernels", "torch"  # transformers decorates its layers with the second
 
 
 def stock_forwards(modeling: ModuleType) -> Forwards:
     """The `forward` of each kind of submodule, less any that another library has already put its own code in."""
     own = [kind for name, kind in vars(modeling).items() if name.endswith(("RMSNormGated", "ForgetGate"))]
-    kinds = [kind for kind in own if isinstance(kind, type) and issubclass(kind, nn.Module)]
-    return {kind: kind.forward for kind in (*kinds, nn.Linear, nn.Conv1d) if is_stock(kind.forward)}
+    kinds: list[Any] = [kind for kind in own if isinstance(kind, type) and issubclass(kind, nn.Module)]
+    kinds += nn.Linear, nn.Conv1d
+    return {kind: kind.forward for kind in kinds if is_stock(kind.forward)}
 
 
 def is_stock(function: Any) -> bool:
-    """Whether it, and all that it wraps, was written in transformers or torch. `__module__` is copied by wrappers."""
+    """Whether it, and all that it wraps, came with transformers. `__module__` is copied by wrappers."""
     package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
     wrapped = getattr(function, "__wrapped__", None)
-    return package in ("transformers", "torch") and (wrapped is None or is_stock(wrapped))
+    return package in _STOCK_PACKAGES and (wrapped is None or is_stock(wrapped))
 
 
 def is_plain(module: Any, forwards: Forwards) -> bool:
