@@ -112,7 +112,7 @@ def test_a_changed_submodule_does_what_it_does_in_the_stock_code(family, change,
     def run():
         return outputs_in_pieces(layer, hidden, new_cache(), (5, 1))
 
-    for name in ("conv1d", "forget_gate", norm):
+    for name in ("forget_gate", norm, "conv1d"):
         if not hasattr(layer, name):
             continue
         patch()
@@ -120,7 +120,8 @@ def test_a_changed_submodule_does_what_it_does_in_the_stock_code(family, change,
         change(layer, name, request)
         calls.clear()
         changed_after_the_patch = run()
-        kind = "normless " if name == norm or change in (global_hook, global_pre_hook) else ""
+        kind = "normless " if name != "forget_gate" or change in (global_hook, global_pre_hook) else ""
+        kind = "unfused " if name == "conv1d" and change is wrap else kind
         assert calls == {kind + "prefill": 1, kind + "decode": 1}
 
         unpatch()
@@ -198,8 +199,8 @@ def test_a_compiled_step_calls_a_hooked_norm(monkeypatch, request, calls):
     assert calls == {"normless prefill": 1, "normless decode": 1}
 
 
-def generated_logits(model):
-    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+def generated_logits(model, **options):
+    options |= {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     return torch.stack(model.generate(input_ids=torch.arange(1, 19).view(2, 9), **options).logits)
 
 
@@ -218,9 +219,10 @@ def test_peft_adapters_give_the_stock_logits(family, method, monkeypatch, calls)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data.normal_(0, 0.3)
-    stock = generated_logits(model)
+    use_cache = method != "LoRA"  # with a cache, newer releases raise on a wrapped convolution
+    stock = generated_logits(model, use_cache=use_cache)
     patch()
-    assert error(generated_logits(model), stock) < 3e-4
+    assert error(generated_logits(model, use_cache=use_cache), stock) < 3e-4
     assert calls.total() == 6
 
 

@@ -7,19 +7,25 @@ import torch
 from ...pool import StatePool
 from .families import Projected
 
-_UPDATES = "update_conv_state", "update_recurrent_state"
 
-
-def cache_refusal(cache: Any, entry: Any, width: int, stock_types: tuple[type, type]) -> str | None:
-    """Why only the cache's own methods can update it. `stock_types` are transformers' cache and its entry."""
-    for owner, stock in zip((cache, entry), stock_types, strict=True):
-        kind = type(owner)
-        for name in _UPDATES:
-            if getattr(kind, name, None) is not getattr(stock, name) or name in owner.__dict__:
-                return "the cache has its own way to store states"
-    if entry.record_past or (entry.conv_states[0] is not None and entry.conv_states[0].size(2) != width):
+def cache_refusal(cache: Any, entry: Any, width: int, stock_cache: Any, stock_entry: Any) -> str | None:
+    """Why only the cache's own methods can update it. The last two arguments are transformers' classes."""
+    if not (_stores_as(cache, stock_cache) and _stores_as(entry, stock_entry)):
+        return "the cache has its own way to store states"
+    window = entry.conv_states[0]
+    if entry.record_past or (window is not None and window.shape[2] != width):
         return "the cache records past inputs"
     return None
+
+
+def _stores_as(owner: Any, stock: Any) -> bool:
+    kind, own = type(owner), owner.__dict__
+    return (
+        kind.update_conv_state is stock.update_conv_state
+        and kind.update_recurrent_state is stock.update_recurrent_state
+        and "update_conv_state" not in own
+        and "update_recurrent_state" not in own
+    )
 
 
 def pool_of(entry: Any, x: Projected, rows: int, layer: Any) -> StatePool:

@@ -26,9 +26,9 @@ _log = logging.getLogger("flashdelta")
 def fused_forward(family: Family, forwards: Forwards, is_patched: Callable[[], bool], stock: _Forward) -> _Forward:
     """accelerate's hooks keep the `forward` that they found, so this one may outlive the patch, and must ask."""
     caches = importlib.import_module("transformers.cache_utils")
-    cache_types = caches.Cache, caches.LinearAttentionLayer
+    stock_cache, stock_entry = caches.Cache, caches.LinearAttentionLayer
     # transformers never calls conv1d. It reads the weights, once accelerate's hook has brought any that are offloaded.
-    fused = importlib.import_module("transformers.integrations.accelerate").force_accelerate_hooks("conv1d")(_fused)
+    hooked = importlib.import_module("transformers.integrations.accelerate").force_accelerate_hooks("conv1d")(_fused)
 
     def forward(
         layer: Any,
@@ -42,18 +42,19 @@ def fused_forward(family: Family, forwards: Forwards, is_patched: Callable[[], b
             return stock(layer, hidden_states, cache, attention_mask, **options)
         entry = None if cache is None else cache.layers[layer.layer_idx]
         mask = None if attention_mask is None or is_known_to_keep_all(attention_mask) else attention_mask
-        offsets = options.get("cu_seq_lens_q")
+        conv, offsets = layer.conv1d, options.get("cu_seq_lens_q")
 
         refusal = unserved(hidden_states, offsets, *family.head_sizes(layer))
         refusal = refusal or _gradient_refusal(layer, entry, hidden_states)
         served_offsets = None if refusal else offsets
-        refusal = refusal or _layer_refusal(layer, forwards)
+        refusal = refusal or _layer_refusal(layer, conv, forwards)
         if not refusal and entry is not None:
-            refusal = cache_refusal(cache, entry, layer.conv_kernel_size, cache_types)
+            refusal = cache_refusal(cache, entry, layer.conv_kernel_size, stock_cache, stock_entry)
         if not refusal and offsets is None and options.get("seq_idx") is not None:
             refusal = "it has seq_idx and no offsets"
         if not refusal:
-            return fused(layer, family, forwards, hidden_states, entry, mask, offsets)
+            fused = hooked if "_hf_hook" in conv.__dict__ else _fused
+            return fused(layer, conv, family, forwards, hidden_states, entry, mask, offsets)
         if not torch.compiler.is_compiling():
             _log_once(family.layer, refusal)
         return run_stock(stock, layer, hidden_states, cache, mask, served_offsets, options)
@@ -63,6 +64,7 @@ def fused_forward(family: Family, forwards: Forwards, is_patched: Callable[[], b
 
 def _fused(
     layer: Any,
+    conv: Any,
     family: Family,
     forwards: Forwards,
     hidden: Tensor,
@@ -83,7 +85,7 @@ def _fused(
     x = family.project(layer, hidden, forwards)
     pool = None if entry is None else pool_of(entry, x, batch if offsets is None else offsets.size(0) - 1, layer)
     q, k, v, g, beta = x[:5]
-    conv, norm = layer.conv1d, getattr(layer, family.norm)
+    norm = getattr(layer, family.norm)
     if order is not None:
         q, k, v, g, beta = (order.pack(tensor) for tensor in x[:5])
         offsets = order.offsets
@@ -110,8 +112,8 @@ def _fused(
     if order is not None:
         out = order.unpack(out)
     if fused_norm is None:
-        out = family.call_norm(norm, out, x.output_gate)
-    return getattr(layer, family.out_proj)(out.reshape(batch, tokens, x.v.size(2) * x.v.size(3)))
+        out = family.call_norm(norm, out, x.output_gate).reshape(out.shape)
+    return getattr(layer, family.out_proj)(out.flatten(2))
 
 
 def _gradient_refusal(layer: Any, entry: Any, hidden: Tensor) -> str | None:
@@ -122,16 +124,17 @@ def _gradient_refusal(layer: Any, entry: Any, hidden: Tensor) -> str | None:
     return "the call needs gradients" if is_tracked else None
 
 
-def _layer_refusal(layer: Any, forwards: Forwards) -> str | None:
+def _layer_refusal(layer: Any, conv: Any, forwards: Forwards) -> str | None:
     if torch.is_grad_enabled() and not all(is_plain(part, forwards) for part in layer.modules() if part is not layer):
         return "gradients are on, and a hook or an adapter may bring in a tensor that needs them"
-    conv = layer.conv1d
+    if not isinstance(conv, torch.nn.Conv1d):
+        return "its convolution is wrapped or replaced"
     weight = conv.weight
     if not is_ordinary(weight) and not (weight.is_meta and hasattr(conv, "_hf_hook")):
         return "its convolution's weight is not an ordinary tensor"
     if _ACTIVATIONS.get(layer.activation) != "silu":
         return "its convolution has an activation that is not fused"
-    width = weight.size(-1)
+    width = weight.shape[-1]
     is_fused = width == layer.conv_kernel_size and 2 <= width <= MAX_CONV_WIDTH
     return None if is_fused else "its convolution has a width that is not fused"
 

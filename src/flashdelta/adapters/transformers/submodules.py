@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
 from .tracing import is_ordinary
@@ -37,5 +37,9 @@ def is_plain(module: Any, forwards: Forwards) -> bool:
         and "forward" not in module.__dict__
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (registry._global_forward_hooks or registry._global_forward_pre_hooks)
-        and all(parameter is None or is_ordinary(parameter) for parameter in module._parameters.values())
+        and all(map(_is_absent_or_ordinary, module._parameters.values()))
     )
+
+
+def _is_absent_or_ordinary(parameter: Tensor | None) -> bool:
+    return parameter is None or is_ordinary(parameter)

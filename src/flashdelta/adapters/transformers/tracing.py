@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.func import debug_unwrap
+from torch.overrides import has_torch_function_unary
+
+_ORDINARY = Tensor, torch.nn.Parameter
 
 
 def is_exporting() -> bool:
@@ -16,15 +20,14 @@ def needs_pytorch_operations(tensor: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return is_exporting()
     return (
-        torch.compiler.is_compiling()
+        not is_ordinary(tensor)
         or torch.jit.is_tracing()
-        or get_proxy_mode() is not None
-        or not is_ordinary(tensor)
-        or torch.func.debug_unwrap(tensor) is not tensor
+        or (has_torch_function_unary(tensor) and get_proxy_mode() is not None)  # the first is the cheaper test
+        or debug_unwrap(tensor) is not tensor
         or unpack_dual(tensor).tangent is not None
     )
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Not fake, sharded, quantised or without storage."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    """Not fake (as in an export), sharded, quantised or without storage."""
+    return type(tensor) in _ORDINARY and not tensor.is_meta
