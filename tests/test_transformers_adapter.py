@@ -72,7 +72,7 @@ def test_a_bf16_model_generates_through_the_gpu_kernels(family, monkeypatch, cal
     patch()
     tokens = greedy(model, prompt)
     assert calls == {"prefill": DELTA_LAYERS, "decode": 7 * DELTA_LAYERS}
-    assert all(fd.select_backend(phase, device=DEVICE).backend != "torch" for phase in calls)
+    assert all(fd.select_backend(phase, device=DEVICE, layout="kv").backend != "torch" for phase in calls)
 
     # bf16 logits can tie, so both arms are fed the same tokens and judged by their distance from fp32.
     lengths = [200] + [1] * 8
@@ -198,6 +198,9 @@ def test_a_left_padded_row_generates_what_it_does_alone(family, monkeypatch, cal
 )
 def test_other_ways_to_generate_give_the_stock_tokens(options, monkeypatch, calls):
     model, tokens = small_model("qwen3_5", monkeypatch), random_tokens(9).cpu()
+    tokens[0, :3] = 0
+    for user in ("padding", "forward"):  # as on a GPU, where each step gets a mask because it cannot be read
+        monkeypatch.setattr(f"flashdelta.adapters.transformers.{user}.is_known_to_keep_all", lambda mask: False)
     stock = greedy(model, tokens, **options)
     patch()
     assert torch.equal(greedy(model, tokens, **options), stock)

@@ -26,6 +26,13 @@ class Masked(torch.nn.Module):
         return self.layer(hidden, None, mask)
 
 
+class PromptAndStep(Masked):
+    def forward(self, hidden, mask):
+        cache = new_cache()
+        self.layer(hidden[:, :-1], cache, mask[:, :-1])
+        return self.layer(hidden[:, -1:], cache, mask[:, -1:]), cache.layers[0].recurrent_states[0]
+
+
 def traced(module, inputs):
     stored = io.BytesIO()
     torch.jit.save(torch.jit.trace(module, inputs, check_trace=False), stored)
@@ -68,6 +75,15 @@ def test_a_recorded_layer_reads_its_mask_when_it_runs(family, record, monkeypatc
     recorded = record(module, (example, torch.ones_like(mask)))
     assert not calls
     assert error(recorded(hidden, mask), module(hidden, mask)) < 1e-4
+
+
+@torch.no_grad()
+def test_a_trace_follows_the_cache(monkeypatch, calls):
+    module, (example, hidden) = PromptAndStep(layer_of("qwen3_5", monkeypatch)), torch.randn(2, 2, 6, 32)
+    mask = torch.tensor([[1, 1, 1, 0, 0, 1], [0, 1, 1, 1, 1, 0]])
+    patch()
+    recorded = traced(module, (example, torch.ones_like(mask)))
+    torch.testing.assert_close(recorded(hidden, mask), module(hidden, mask), atol=1e-4, rtol=1e-4)
 
 
 @torch.no_grad()

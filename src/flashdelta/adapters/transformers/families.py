@@ -47,10 +47,14 @@ def _heads(flat: Tensor, size: int) -> Tensor:
 
 def _qwen3_5(layer: Any, hidden: Tensor, _: Forwards) -> Projected:
     keys, values = layer.head_k_dim, layer.head_v_dim
-    q, k, v = layer.in_proj_qkv(hidden).split_with_sizes((layer.key_dim, layer.key_dim, layer.value_dim), -1)
+    mixed = layer.in_proj_qkv(hidden)
+    if keys == values:  # two views fewer, which an eager step notices
+        q, k, v = _heads(mixed, keys).split_with_sizes((layer.num_k_heads, layer.num_k_heads, layer.num_v_heads), 2)
+    else:
+        q, k, v = mixed.split_with_sizes((layer.key_dim, layer.key_dim, layer.value_dim), 2)
+        q, k, v = _heads(q, keys), _heads(k, keys), _heads(v, values)
     g, beta, gate = layer.in_proj_a(hidden), layer.in_proj_b(hidden), _heads(layer.in_proj_z(hidden), values)
-    gates = Gates(A_log=layer.A_log, dt_bias=layer.dt_bias)
-    return Projected(_heads(q, keys), _heads(k, keys), _heads(v, values), g, beta, gate, gates)
+    return Projected(q, k, v, g, beta, gate, Gates(A_log=layer.A_log, dt_bias=layer.dt_bias))
 
 
 def _qwen3_next(layer: Any, hidden: Tensor, _: Forwards) -> Projected:
