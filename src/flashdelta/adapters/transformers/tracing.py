@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.func import debug_unwrap
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import has_torch_function_unary
 
 _ORDINARY = Tensor, torch.nn.Parameter
@@ -21,7 +22,7 @@ def needs_pytorch_operations(tensor: Tensor) -> bool:
     return (
         not is_ordinary(tensor)
         or torch.jit.is_tracing()
-        or (has_torch_function_unary(tensor) and _is_making_fx())  # the first is the cheaper test
+        or (has_torch_function_unary(tensor) and get_proxy_mode() is not None)  # the first is the cheaper test
         or debug_unwrap(tensor) is not tensor
         or unpack_dual(tensor).tangent is not None
     )
@@ -30,9 +31,3 @@ def needs_pytorch_operations(tensor: Tensor) -> bool:
 def is_ordinary(tensor: Tensor) -> bool:
     """Not fake (as in an export), sharded, quantised or without storage."""
     return type(tensor) in _ORDINARY and not tensor.is_meta
-
-
-def _is_making_fx() -> bool:
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
-
-    return get_proxy_mode() is not None
