@@ -8,6 +8,7 @@ from .fusions import Fusions, GatedNorm, ShortConv
 from .gates import Gates
 from .journal import Journal
 from .layer import GatedDeltaLayer
+from .moving import copy_slots, export_slots, import_slots
 from .pool import StatePool
 from .reference import reference
 from .rehearsal import warmup, workspace_size
@@ -31,7 +32,10 @@ __all__ = [
     "Snapshots",
     "StatePool",
     "commit",
+    "copy_slots",
     "decode",
+    "export_slots",
+    "import_slots",
     "prefill",
     "raise_faults",
     "reference",
