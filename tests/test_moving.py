@@ -352,6 +352,8 @@ def test_a_flattened_slot_table_takes_its_rolling_history_along(route):
     last = Cache(CPU, journal=2)
     move(route, to, [[1, 2, 4]], last, [0], accepted=[3])
     last.check()
+    with pytest.raises(ValueError, match="cannot hold the 5 entries of the rolling history"):
+        transfer(route, source, [3, 0, 2], Cache(CPU, entries=5), [1, 2, 4])
 
 
 @every_route

@@ -51,7 +51,7 @@ def copy_slots(
         raise ValueError("to and state are one pool, but not one journal: pass the journal as state, and omit to")
     check_read_slots(state, source.pool, slots, accepted)
     check_per_row("write_slots", write_slots, len(slots), source.device)
-    source.check_gives(destination)
+    source.check_gives(destination, from_table=slots.ndim == 2)
 
     rows = Rows(len(slots), source.device)
     rows.drop_null(write_slots, destination.pool)

@@ -69,23 +69,32 @@ class Place:
                 f"{self.name} takes {self.heads.count} value heads, but {source} gives {heads.count}: choose as many "
                 f"with heads and {self.heads_name}"
             )
-        if (history is None) != (pool.history is None):
+        room = _entries_in_use(pool)
+        if (history is None) != (room is None):
             raise ValueError(f"{self.name} must have a history exactly when {source} has one")
-        if history is None or pool.history is None:
+        if history is None or room is None:
             return
         taken, given = sum(self.heads.channel_counts), sum(heads.channel_counts)
         if taken != given:
             raise ValueError(f"{self.name}.history has {taken} channels for these heads, but {source} has {given}")
-        taken, given = pool.history.size(2), history.size(2)
+        taken, given = room.size(2), history.size(2)
         if min(taken, WIDEST_WINDOW) != min(given, WIDEST_WINDOW):
             raise ValueError(f"{self.name}.history has {taken} entries, but {source} has {given}")
+        if given > taken:
+            raise ValueError(
+                f"{self.name} cannot hold the {given} entries of the rolling history of {source}, which may include "
+                "drafts: read it with a slot table and accepted"
+            )
 
     def check_takes_drafts(self, source: str, decays: int) -> None:
         if self.journal is not None and decays != decays_per_head(self.journal):
             raise ValueError(f"{self.name} is a journal for {self.journal.rule}, but {source} is for another rule")
 
-    def check_gives(self, destination: Self) -> None:
-        destination.check_takes(self.name, _value_major(self.pool), self.pool.history, self.heads)
+    def check_gives(self, destination: Self, *, from_table: bool) -> None:
+        history = _entries_in_use(self.pool)
+        if history is not None and from_table:
+            history = history[..., :WIDEST_WINDOW]
+        destination.check_takes(self.name, _value_major(self.pool), history, self.heads)
         if self.journal is not None:
             destination.check_takes_drafts(self.name, decays_per_head(self.journal))
 
@@ -138,8 +147,7 @@ class Place:
         store_rows(_value_major(self.pool)[:, heads.values], slots, contents.states, mask)
         history = _entries_in_use(self.pool)
         if history is not None and contents.history is not None:
-            entries = min(history.size(2), contents.history.size(2))
-            store_channels(history[..., :entries], slots, contents.history[..., :entries], mask, heads, 1)
+            store_channels(history[..., : contents.history.size(2)], slots, contents.history, mask, heads, 1)
         if self.journal is not None:
             write_pending(self.journal, slots, heads, contents.drafts, mask)
 
