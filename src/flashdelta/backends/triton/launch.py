@@ -66,10 +66,12 @@ class Launch:
             return lambda addresses, stream: None
         values = (*map(_value, self.arguments), False)
         if INTERPRETED:
+            from .interpreter import boolean_comparisons
 
             def interpret(tensors: Sequence[Any], _: int) -> None:
                 pointers = _like(self.pointers, (p and tensors[p.index] for p in self.pointers))
-                self.kernel[self.grid](*((pointers,) if is_bundle else pointers), *values)
+                with boolean_comparisons():
+                    self.kernel[self.grid](*((pointers,) if is_bundle else pointers), *values)
 
             return interpret
         # An absent pointer is a compile-time constant, so any address may stand in its place.
