@@ -159,6 +159,7 @@ def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, ta
 
     signature = dict(zip(kernel.arg_names, kind_of((*declarations, _declare(overlap)), ()), strict=True))
     options: dict[str, Any] = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if overlap else {})
+    options["enable_fp_fusion"] = True  # the default follows the environment, and is off from Triton 3.10
     if target.backend == "hip":
         options["matrix_instr_nonkdim"] = 16  # with 32, the waves of a block would repeat each other's products
     elif avoid_spills:
