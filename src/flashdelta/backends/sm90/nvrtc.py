@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from ...files import write_atomically
+from ..gpu.signals import keeping_signal_actions
 
 SOURCES = Path(__file__).with_name("csrc")
 CACHE_VARIABLE = "FLASHDELTA_CACHE_DIR"
@@ -40,7 +41,8 @@ def compile_source(source: str, macros: Macros) -> Compiled:
     flags = [*_FLAGS, f"--include-path={SOURCES}", *(f"-D{name}={value}" for name, value in macros)]
     program = _checked(nvrtc.nvrtcCreateProgram(path.read_bytes(), os.fsencode(path), 0, [], []))
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
+        with keeping_signal_actions():
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
         log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         text = log.rstrip(b"\0").decode(errors="replace")

@@ -19,6 +19,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..gpu.launch import Launcher, Pointer, Strides
+from ..gpu.signals import keeping_signal_actions
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _TYPE_NAMES = {
@@ -164,7 +165,8 @@ def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, ta
         options["matrix_instr_nonkdim"] = 16  # with 32, the waves of a block would repeat each other's products
     elif avoid_spills:
         options |= {"maxnreg": 255, "ptx_options": "--register-usage-level=0"}
-    return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+    with keeping_signal_actions():
+        return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
 
 
 @functools.cache
