@@ -1,12 +1,12 @@
 """What dispatch and tile choice know about a device. Build one by hand to ask about a card you do not have."""
 
-import functools
-import importlib.util
 import os
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+
+from .toolchain import is_installed, probe_driver, probe_nvrtc, probe_triton
 
 
 class Card(NamedTuple):
@@ -41,8 +41,10 @@ class Device:
         shared_memory: The most bytes that one thread block may use.
         wave_size: The threads of a warp.
         triton: Triton is installed.
-        nvrtc: NVRTC and cuda-bindings are installed.
+        nvrtc: cuda-bindings, which loads NVRTC, is installed.
         interpreted: Triton kernels run in Triton's interpreter (`TRITON_INTERPRET=1`).
+        triton_fault: Why Triton, although installed, cannot compile for this card. Empty if it can.
+        nvrtc_fault: Why NVRTC, although cuda-bindings is installed, cannot serve this card. Empty if it can.
     """
 
     arch: str
@@ -52,6 +54,8 @@ class Device:
     triton: bool = True
     nvrtc: bool = True
     interpreted: bool = False
+    triton_fault: str = ""
+    nvrtc_fault: str = ""
 
     def __post_init__(self) -> None:
         card = CARDS.get(self.arch, CARDS["sm_90"])
@@ -78,26 +82,24 @@ class Device:
     def of(cls, device: torch.device | str) -> Self:
         """Describe a device of this machine."""
         device = torch.device(device)
-        tools = {
-            "triton": _installed("triton"),
-            "nvrtc": _installed("cuda.bindings"),
+        tools: dict[str, Any] = {
+            "triton": is_installed("triton"),
+            "nvrtc": is_installed("cuda.bindings"),
             "interpreted": os.environ.get("TRITON_INTERPRET") == "1",
         }
         if device.type != "cuda":
             return cls(arch=device.type, **tools)
         card = torch.cuda.get_device_properties(device)
+        arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+        if arch == "sm_90" and tools["nvrtc"]:
+            tools["nvrtc_fault"] = probe_nvrtc() or probe_driver()
+        # Every Triton that we support compiles for `CARDS`.
+        if arch not in CARDS and tools["triton"] and not tools["interpreted"]:
+            tools["triton_fault"] = probe_triton(arch, card.warp_size)
         return cls(
-            arch=card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}",
+            arch=arch,
             multiprocessors=card.multi_processor_count,
             shared_memory=getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block),
             wave_size=card.warp_size,
             **tools,
         )
-
-
-@functools.cache
-def _installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # its parent package is missing
-        return False

@@ -47,17 +47,25 @@ def _triton_refusal(request: _Request) -> str | None:
         return f"it needs a GPU (or TRITON_INTERPRET=1), and the device is {device.arch}"
     if device.arch.startswith("sm_") and int(device.arch[3:]) < 80:
         return f"it needs sm_80 or newer, and the device is {device.arch}"
-    return None
+    return device.triton_fault or None
 
 
 def _sm90_refusal(request: _Request) -> str | None:
     device = request.device
     if device.arch != "sm_90":
         return f"it needs an H100 or H200 (sm_90), and the device is {device.arch}"
-    if not device.nvrtc:
-        return "NVRTC or cuda-bindings is not installed"
-    if not device.triton or device.interpreted:
-        return "its schedule needs Triton, installed and not in the interpreter"
+    if device.interpreted:
+        return "it cannot run in Triton's interpreter"
+    if request.phase == "prefill" and not device.triton:
+        return "its prefill needs Triton, which is not installed"
+    return _sm90_shape_refusal(request) or _nvrtc_fault(device)
+
+
+def _nvrtc_fault(device: Device) -> str | None:
+    return (device.nvrtc_fault or None) if device.nvrtc else "cuda-bindings is not installed"
+
+
+def _sm90_shape_refusal(request: _Request) -> str | None:
     if request.key_dim != 128 or request.value_dim != 128:
         return f"it needs K = V = 128, and the call has K = {request.key_dim}, V = {request.value_dim}"
     if request.phase == "prefill":
@@ -81,6 +89,15 @@ BACKENDS = tuple(_REFUSALS)
 def requested_backend(backend: str) -> str:
     """The argument if it names a back end, else the environment's choice, else `"auto"`."""
     return (os.environ.get(BACKEND_VARIABLE) or "auto") if backend == "auto" else backend
+
+
+def slowdown(choice: Choice, device: Device) -> str | None:
+    """What to warn of, if an automatic choice leaves a card well short of its speed."""
+    if device.is_gpu and choice.backend == "torch":
+        return f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}"
+    if (fault := _nvrtc_fault(device)) and choice.refusals.get("sm90") == fault:
+        return f"flashdelta is using Triton in place of its faster CUDA kernels: {fault}"
+    return None
 
 
 def select_backend(

@@ -91,6 +91,12 @@ class Launch:
         return configuration
 
 
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    major, rest = divmod(_checked(cuda.cuDriverGetVersion()), 1000)
+    return major, rest // 10
+
+
 @functools.cache
 def _load_function(source: str, macros: nvrtc.Macros, shared_bytes: int, device_index: int) -> Any:
     """Load a kernel into the current context, which must be that device's."""

@@ -57,7 +57,7 @@ def compile_source(source: str, macros: Macros) -> Compiled:
 
 def cached_binary(source: str, macros: Macros) -> bytes:
     """The binary from the disk cache, compiled and stored first if its entry is missing or damaged."""
-    key = repr((_sources_digest(), (SOURCES / source).read_bytes(), macros, _FLAGS, nvrtc.nvrtcVersion()[1:]))
+    key = repr((_sources_digest(), (SOURCES / source).read_bytes(), macros, _FLAGS, version()))
     entry = cache_directory() / f"{Path(source).stem}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
     with contextlib.suppress(OSError):
         stored = entry.read_bytes()
@@ -70,8 +70,14 @@ def cached_binary(source: str, macros: Macros) -> bytes:
         entry.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(entry, _header(binary) + binary)
     except OSError as error:
-        warnings.warn(f"flashdelta cannot cache its kernels ({error}); set {CACHE_VARIABLE}", stacklevel=1)
+        cause = f"{entry.parent}: {error.strerror}"  # the same for every kernel, so it is shown once
+        warnings.warn(f"flashdelta cannot cache its kernels ({cause}); set {CACHE_VARIABLE}", stacklevel=1)
     return binary
+
+
+def version() -> tuple[int, int]:
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
 
 
 def cache_directory() -> Path:
