@@ -14,6 +14,7 @@ from ..device import CARDS, Device
 from ..dispatch import select_backend
 from ..pool import Layout
 from ..tiling.table import user_entries
+from ..toolchain import probe_nvrtc
 from ..tools.bench.cases import RULES
 from ..tools.inspection.calls import CALLS, HEAD_SIZE, blank_call, launches, received
 from ..tools.inspection.parallel import in_parallel
@@ -36,10 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_extra("triton", "triton")
-    card = dataclasses.replace(Device.named(args.target), nvrtc=Device.of("cpu").nvrtc)
+    card = Device.named(args.target)
     user_entries(card)  # a bad table is one error here, not one in each process
-    if card.arch == "sm_90" and not card.nvrtc:
-        print("leaving out the CUDA kernels: NVRTC or cuda-bindings is not installed", file=sys.stderr)
+    if card.arch == "sm_90" and (fault := probe_nvrtc()):
+        card = dataclasses.replace(card, nvrtc_fault=fault)
+        print(f"leaving out the CUDA kernels: {fault}", file=sys.stderr)
 
     tasks = [(rule, call, args.layout, card) for rule, call in itertools.product(args.rule, args.call)]
     variants: dict[tuple[Any, ...], dict[str, Any]] = {}
