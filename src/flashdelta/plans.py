@@ -15,7 +15,7 @@ import torch
 from .backends.gpu.runner import build_runner
 from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
-from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
+from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend, slowdown
 from .environment import is_switched_on
 from .pool import memory_layout
 from .validation.audit import audit
@@ -187,8 +187,6 @@ def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
         tree=x.parents is not None,
         backend=backend,
     )
-    if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":
-        warnings.warn(
-            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=8
-        )
+    if requested_backend(backend) == "auto" and (warning := slowdown(choice, device)):
+        warnings.warn(warning, stacklevel=8)
     return choice.backend, device
