@@ -4,10 +4,12 @@ Triton's own launcher specialises a kernel on the values it is given (1, multipl
 new lengths and batch sizes. Here a kernel is specialised only on what its arguments declare.
 """
 
+import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Iterable, Sequence
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +24,8 @@ from ..gpu.launch import Launcher, Pointer, Strides
 from ..gpu.signals import keeping_signal_actions
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# These releases' private launchers take the same arguments, and cost less host time than the public one.
+_KNOWS_LAUNCHER = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -77,7 +81,13 @@ class Launch:
             return interpret
         # An absent pointer is a compile-time constant, so any address may stand in its place.
         pick = operator.itemgetter(*(0 if p is None else p.index for p in self.pointers))
-        kernel = _loaded(*self.binary_key, torch.cuda.current_device())
+        with _explaining_needs():
+            kernel = _loaded(*self.binary_key, torch.cuda.current_device())
+            public = kernel[width, height, 1]  # this builds the launcher and loads the binary
+        if not _KNOWS_LAUNCHER:
+            if is_bundle:
+                return lambda addresses, stream: public(pick(addresses), *values, stream=stream)
+            return lambda addresses, stream: public(*pick(addresses), *values, stream=stream)
         run, handles = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)  # no launch hooks
         if is_bundle:
             return lambda addresses, stream: run(width, height, 1, stream, *handles, pick(addresses), *values)
@@ -167,6 +177,20 @@ def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, ta
         options |= {"maxnreg": 255, "ptx_options": "--register-usage-level=0"}
     with keeping_signal_actions():
         return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+
+
+@contextlib.contextmanager
+def _explaining_needs() -> Iterator[None]:
+    """Triton builds C modules as it starts, and passes every binary through its cache."""
+    try:
+        yield
+    except (OSError, subprocess.CalledProcessError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise RuntimeError(
+            "this call runs Triton kernels, which need a C compiler (gcc or clang, or set CC), Python's headers, and "
+            f"room to write in {triton.knobs.cache.dir} (or set TRITON_CACHE_DIR). Triton reported: {error}"
+        ) from error
 
 
 @functools.cache
