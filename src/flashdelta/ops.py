@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.compiler import is_compiling
 
 from .backends.torch.rows import slots_in_use
@@ -149,7 +148,7 @@ def _commit_operation(
     _commit(journal_over(pool, rule, records, marks, journal_inputs), slots, accepted, backend, check)
 
 
-def _functionalize(mode: FunctionalTensorMode, operation: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+def _functionalize(mode: Any, operation: Any, types: Any, arguments: Any, keywords: Any) -> Any:
     """Refuse the one kind of view that the compiler cannot follow back to its buffer.
 
     It would copy the whole buffer on every call, and Inductor's copy is wrong if the view starts past its first byte.
@@ -167,6 +166,14 @@ def _functionalize(mode: FunctionalTensorMode, operation: Any, types: Any, argum
     return mode.__torch_dispatch__(operation, types, arguments, keywords)
 
 
+@functools.cache
+def _watch_views(name: str) -> None:
+    """An operation's first trace calls this, so that importing depends on nothing private to torch."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    torch.library.register_torch_dispatch(f"flashdelta::{name}", FunctionalTensorMode, _functionalize, lib=_library)
+
+
 def _define(name: str, parameters: dict[str, Any], body: Callable[..., None]) -> None:
     declared: list[str] = []
     for parameter, annotation in parameters.items():
@@ -177,8 +184,7 @@ def _define(name: str, parameters: dict[str, Any], body: Callable[..., None]) ->
     tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
     _library.define(f"{name}({', '.join(declared)}) -> ()", tags=tags)
     _library.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"flashdelta::{name}", lambda *_: None, lib=_library)
-    torch.library.register_torch_dispatch(f"flashdelta::{name}", FunctionalTensorMode, _functionalize, lib=_library)
+    torch.library.register_fake(f"flashdelta::{name}", lambda *_: _watch_views(name), lib=_library)
 
 
 def _define_all() -> None:

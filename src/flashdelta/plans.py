@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ import torch
 from .backends.gpu.runner import build_runner
 from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
-from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend, slowdown
+from .dispatch import requested_backend, select_backend, slowdown
 from .environment import is_switched_on
 from .pool import memory_layout
 from .validation.audit import audit
@@ -23,9 +22,6 @@ from .validation.core import check_no_gradients, check_out_is_apart, check_tenso
 
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
 _MAX_PLANS = 4096
-# `os.environ.get` raises and catches two exceptions for an unset variable, so calls read the dict behind it.
-_environment: dict[Any, Any] = vars(os.environ)["_data"]
-_BACKEND, _CHECK = map(os.environ.encodekey, (BACKEND_VARIABLE, CHECK_VARIABLE))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +64,7 @@ def plan(x: Operands, options: Options, backend: str, check: bool) -> tuple[Oper
         return x, _zero_results
     if known is None:
         known = _build(signature, x, problem, backend)
-    if check or (_CHECK in _environment and is_switched_on(CHECK_VARIABLE, default=False)):
+    if check or is_switched_on(CHECK_VARIABLE, default=False):
         audit(x, problem)
     return x, known.run
 
@@ -130,7 +126,7 @@ def _signature(x: Operands, options: Options, backend: str) -> tuple[Any, ...]:
             x.q.device,
             options,
             backend,
-            _environment.get(_BACKEND),
+            requested_backend(backend),
             *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x],
         )
     except (AttributeError, TypeError):
