@@ -1,8 +1,11 @@
 """The disk cache of CUDA binaries."""
 
 import contextlib
+import errno
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -97,6 +100,17 @@ def test_an_unwritable_directory_warns_and_still_gives_the_binary(source, cache)
     cache.write_text("a file in the way stops root too, as permissions would not")
     with pytest.warns(UserWarning, match=nvrtc.CACHE_VARIABLE):
         assert binary_of(source).startswith(b"\x7fELF")
+
+
+def test_a_full_disk_warns_leaves_no_part_of_an_entry_and_still_gives_the_binary(source, cache, monkeypatch):
+    def write_a_part(path, content):
+        path.write_text("a part")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "write_bytes", write_a_part)
+    with pytest.warns(UserWarning, match=f"No space left.*{nvrtc.CACHE_VARIABLE}"):
+        assert binary_of(source).startswith(b"\x7fELF")
+    assert not list(cache.iterdir())
 
 
 def test_a_failed_compile_shows_its_log_and_stores_nothing(source, cache):

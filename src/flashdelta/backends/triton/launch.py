@@ -25,7 +25,7 @@ from ..gpu.signals import keeping_signal_actions
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # These releases' private launchers take the same arguments, and cost less host time than the public one.
-_KNOWS_LAUNCHER = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_KNOWN_LAUNCHERS = ("3.6.", "3.7.", "3.8.", "3.9.")
 _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -84,7 +84,7 @@ class Launch:
         with _explaining_needs():
             kernel = _loaded(*self.binary_key, torch.cuda.current_device())
             public = kernel[width, height, 1]  # this builds the launcher and loads the binary
-        if not _KNOWS_LAUNCHER:
+        if not triton.__version__.startswith(_KNOWN_LAUNCHERS):
             if is_bundle:
                 return lambda addresses, stream: public(pick(addresses), *values, stream=stream)
             return lambda addresses, stream: public(*pick(addresses), *values, stream=stream)
