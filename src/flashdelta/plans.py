@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ import torch
 from .backends.gpu.runner import build_runner
 from .call import Operands, Options, Problem, Runner, replace
 from .device import Device
-from .dispatch import BACKEND_VARIABLE, requested_backend, select_backend
+from .dispatch import requested_backend, select_backend, slowdown
 from .environment import is_switched_on
 from .faults import mailbox
 from .pool import memory_layout
@@ -25,9 +24,6 @@ from .validation.overlap import overlap_check
 
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
 _MAX_PLANS = 4096
-# `os.environ.get` raises and catches two exceptions for an unset variable, so calls read the dict behind it.
-_environment: dict[Any, Any] = vars(os.environ)["_data"]
-_BACKEND, _CHECK = map(os.environ.encodekey, (BACKEND_VARIABLE, CHECK_VARIABLE))
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +95,7 @@ def rehearsing(observe: Observer) -> Iterator[None]:
 
 
 def is_checking() -> bool:
-    return _CHECK in _environment and is_switched_on(CHECK_VARIABLE, default=False)
+    return is_switched_on(CHECK_VARIABLE, default=False)
 
 
 def is_rehearsing() -> bool:
@@ -143,7 +139,7 @@ def _signature(x: Operands, options: Options, backend: str) -> tuple[Any, ...]:
             x.q.device,
             options,
             backend,
-            _environment.get(_BACKEND),
+            requested_backend(backend),
             *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x],
         )
     except (AttributeError, TypeError):
@@ -202,8 +198,6 @@ def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
         tree=x.parents is not None,
         backend=backend,
     )
-    if device.is_gpu and choice.backend == "torch" and requested_backend(backend) == "auto":
-        warnings.warn(
-            f"flashdelta is using its slow torch back end on a GPU: {choice.refusals['triton']}", stacklevel=8
-        )
+    if requested_backend(backend) == "auto" and (warning := slowdown(choice, device)):
+        warnings.warn(warning, stacklevel=8)
     return choice.backend, device

@@ -4,10 +4,12 @@ Triton's own launcher specialises a kernel on the values it is given (1, multipl
 new lengths and batch sizes. Here a kernel is specialised only on what its arguments declare.
 """
 
+import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Iterable, Sequence
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,8 +21,11 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..gpu.launch import Launcher, Pointer, Strides
+from ..gpu.signals import keeping_signal_actions
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# These releases' private launchers take the same arguments, and cost less host time than the public one.
+_KNOWN_LAUNCHERS = ("3.6.", "3.7.", "3.8.", "3.9.")
 _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -66,15 +71,23 @@ class Launch:
             return lambda addresses, stream: None
         values = (*map(_value, self.arguments), False)
         if INTERPRETED:
+            from .interpreter import boolean_comparisons
 
             def interpret(tensors: Sequence[Any], _: int) -> None:
                 pointers = _like(self.pointers, (p and tensors[p.index] for p in self.pointers))
-                self.kernel[self.grid](*((pointers,) if is_bundle else pointers), *values)
+                with boolean_comparisons():
+                    self.kernel[self.grid](*((pointers,) if is_bundle else pointers), *values)
 
             return interpret
         # An absent pointer is a compile-time constant, so any address may stand in its place.
         pick = operator.itemgetter(*(0 if p is None else p.index for p in self.pointers))
-        kernel = _loaded(*self.binary_key, torch.cuda.current_device())
+        with _explaining_needs():
+            kernel = _loaded(*self.binary_key, torch.cuda.current_device())
+            public = kernel[width, height, 1]  # this builds the launcher and loads the binary
+        if not triton.__version__.startswith(_KNOWN_LAUNCHERS):
+            if is_bundle:
+                return lambda addresses, stream: public(pick(addresses), *values, stream=stream)
+            return lambda addresses, stream: public(*pick(addresses), *values, stream=stream)
         run, handles = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)  # no launch hooks
         if is_bundle:
             return lambda addresses, stream: run(width, height, 1, stream, *handles, pick(addresses), *values)
@@ -157,11 +170,27 @@ def _compile(kernel: Any, declarations: tuple[Any, ...], settings: _Settings, ta
 
     signature = dict(zip(kernel.arg_names, kind_of((*declarations, _declare(overlap)), ()), strict=True))
     options: dict[str, Any] = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if overlap else {})
+    options["enable_fp_fusion"] = True  # the default follows the environment, and is off from Triton 3.10
     if target.backend == "hip":
         options["matrix_instr_nonkdim"] = 16  # with 32, the waves of a block would repeat each other's products
     elif avoid_spills:
         options |= {"maxnreg": 255, "ptx_options": "--register-usage-level=0"}
-    return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+    with keeping_signal_actions():
+        return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+
+
+@contextlib.contextmanager
+def _explaining_needs() -> Iterator[None]:
+    """Triton builds C modules as it starts, and passes every binary through its cache."""
+    try:
+        yield
+    except (OSError, subprocess.CalledProcessError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise RuntimeError(
+            "this call runs Triton kernels, which need a C compiler (gcc or clang, or set CC), Python's headers, and "
+            f"room to write in {triton.knobs.cache.dir} (or set TRITON_CACHE_DIR). Triton reported: {error}"
+        ) from error
 
 
 @functools.cache
