@@ -651,8 +651,6 @@ def test_bad_arguments_are_named():
         ({"state": pool.tensor}, TypeError, "state must be a flashdelta.StatePool or Journal"),
         ({"to": pool.tensor}, TypeError, "to must be a flashdelta.StatePool or Journal"),
         ({"to": meta_pool()}, ValueError, "to is on device meta"),
-        ({"to": journal.pool}, ValueError, "to and state are one pool"),
-        ({"state": journal.pool, "to": journal}, ValueError, "to and state are one pool"),
         ({"to": expanded}, ValueError, "to.history must not be an expanded view"),
         ({"state": odd, "heads": range(1)}, ValueError, "heads needs a history of 2 H K"),
         ({"slots": [1]}, TypeError, "slots must be a torch.Tensor"),
@@ -671,3 +669,23 @@ def test_bad_arguments_are_named():
         fd.import_slots(pool, one.repeat(2), fd.export_slots(pool, one))
     with pytest.raises(TypeError, match=r"^exported must be a dict"):
         fd.import_slots(pool, one, pool.tensor)
+
+
+def test_a_pool_s_journal_is_found_without_being_named():
+    case = make_case(lengths=[2, 1], slots=[1, 2], journal=4)
+    journal = case["state"]
+    fd.decode(**case)
+    expected = fd.export_slots(journal, torch.tensor([1]))
+    fd.copy_slots(journal.pool, torch.tensor([1]), torch.tensor([2]), to=fd.StatePool(journal.pool.tensor))
+    assert journal.marks[:, 0, 0].tolist() == [0, 2, 0, 0]
+    assert same_bits(journal.pool.tensor[2:3], expected["states"])
+
+
+@pytest.mark.parametrize("route", ["copy", "export"])
+def test_tokens_that_are_folded_into_16_bits_keep_their_slow_decay(route):
+    case, slot = make_case(lengths=[2], dims=(128, 128), state_dtype=torch.bfloat16, journal=4), torch.tensor([1])
+    states = case["state"].pool.tensor.fill_(1)
+    fd.decode(**case | {"g": torch.full_like(case["g"], -2.5e-4), "beta": torch.zeros_like(case["beta"])})
+    fd.copy_slots(case["state"], slot, slot + 1)
+    moved = states[2] if route == "copy" else fd.export_slots(case["state"], slot)["states"]
+    assert 1 - moved.double().mean().item() == pytest.approx(5e-4, rel=0.1)

@@ -39,7 +39,7 @@ _MESSAGES = {
     Fault.TOO_LONG: "cu_seqlens gives row {} more drafts than there is room for",
     Fault.ACCEPTED: "accepted is out of range in row {}",
     Fault.PARENTS: "parents gives a token of row {} a parent that is neither -1 nor an earlier token",
-    Fault.PENDING_DRAFTS: "accepted must be given: row {} resumes from a slot with drafts pending",
+    Fault.PENDING_DRAFTS: "accepted must be given: row {} would lose the drafts that are pending in its slot",
     Fault.POSITIVE_DECAY: "g is positive in row {}: it must be a log decay, or a raw gate that comes with gates=",
 }
 ROW_BITS = 32  # a report is a row's faults above its number

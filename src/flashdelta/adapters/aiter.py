@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..api import prefill
+from ..faults import Fault
 from ..pool import StatePool
 from ..validation.shapes import check_axes, expect_shape
 
@@ -78,6 +79,8 @@ def chunk_gated_delta_rule_opt_vk(
     state: StatePool | Tensor | None = initial_state
     if initial_state is not None and output_final_state and (inplace_final_state or initial_state_indices is not None):
         state = StatePool(initial_state)
+    elif initial_state is not None and output_final_state and initial_state.dtype == state_dtype == torch.bfloat16:
+        state = StatePool(initial_state.clone(memory_format=torch.contiguous_format))  # a pool keeps slow decay
     # Our kernels still read v after the first outputs are written. A traced call has no addresses to compare.
     overwrites_v = o is v or (o is not None and not torch.compiler.is_compiling() and o.data_ptr() == v.data_ptr())
     out, final = prefill(
@@ -88,6 +91,7 @@ def chunk_gated_delta_rule_opt_vk(
         scale=scale,
         l2norm=use_qk_l2norm_in_kernel,
         out=None if overwrites_v else o,
+        tolerate=Fault.POSITIVE_DECAY,  # AITER applies any decay
     )
     if o is not None and overwrites_v:
         out = o.copy_(out)

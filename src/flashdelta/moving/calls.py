@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..faults import Fault, mailbox
+from ..faults import Fault, raise_earlier
 from ..journal import Journal
 from ..pool import StatePool
 from .arguments import check_per_row, check_read_slots
@@ -42,13 +42,11 @@ def copy_slots(
     """
     source = Place.of("state", state, "heads", heads)
     destination = Place.of("state" if to is None else "to", state if to is None else to, "write_heads", write_heads)
-    _raise_earlier_fault(source.device)
+    raise_earlier(source.device)
     if destination.device != source.device:
         raise ValueError(
             f"to is on device {destination.device}, but state is on {source.device}: use export_slots and import_slots"
         )
-    if destination.pool.tensor is source.pool.tensor and destination.journal is not source.journal:
-        raise ValueError("to and state are one pool, but not one journal: pass the journal as state, and omit to")
     check_read_slots(state, source.pool, slots, accepted)
     check_per_row("write_slots", write_slots, len(slots), source.device)
     source.check_gives(destination, from_table=slots.ndim == 2)
@@ -76,7 +74,7 @@ def export_slots(
         device: Where the tensors go; by default the pool's device. The entry `"version"` is always on the CPU.
     """
     source = Place.of("state", state, "heads", heads)
-    _raise_earlier_fault(source.device)
+    raise_earlier(source.device)
     check_read_slots(state, source.pool, slots, accepted)
 
     rows = Rows(len(slots), source.device)
@@ -105,7 +103,7 @@ def import_slots(
     """
     destination = Place.of("state", state, "write_heads", write_heads)
     device = destination.device
-    _raise_earlier_fault(device)
+    raise_earlier(device)
     check_export(exported)
     states, history = exported["states"], exported.get("history")
     check_per_row("slots", slots, len(states), device)
@@ -121,8 +119,3 @@ def import_slots(
     rows.keep(live)
     rows.drop_null(slots, destination.pool)
     destination.write(slots, Fault.SLOT, contents if accepted is None else settled(contents, accepted, rows), rows)
-
-
-def _raise_earlier_fault(device: torch.device) -> None:
-    if device.type != "cpu":
-        mailbox(device).raise_report()

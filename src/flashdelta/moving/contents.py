@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..backends.torch.rounding import dither_unmoved
 from .indexing import is_on_host
 
 
@@ -54,14 +55,26 @@ class Contents(NamedTuple):
     states: Tensor  # [N, HV, V, K]
     history: Tensor | None  # [N, C, entries]
     drafts: Tokens | None
+    stored: Tensor | None = None  # the states before any token was folded in
+    key: Tensor | None = None  # [N, HV, K]: that of the last such token
 
     def advanced(self, tokens: Tokens, accepted: Tensor) -> Self:
         """After the path that ends in token `accepted - 1`, with unrounded states."""
-        path = tokens.paths()[torch.arange(len(accepted), device=accepted.device), accepted]
+        row = torch.arange(len(accepted), device=accepted.device)
+        path = tokens.paths()[row, accepted]
         history = self.history
         if history is not None and tokens.inputs is not None:
             history = _history_after(history, tokens.inputs, path)
-        return self._replace(states=_states_after(self.states, tokens, path), history=history)
+        key = tokens.keys[row, (accepted - 1).clamp_min(0)]
+        key = key if self.key is None else torch.where(accepted[:, None, None] > 0, key, self.key)
+        stored = self.states if self.stored is None else self.stored
+        return self._replace(states=_states_after(self.states, tokens, path), history=history, stored=stored, key=key)
+
+    def states_for(self, dtype: torch.dtype) -> Tensor:
+        """Rounded as a commit would round them."""
+        if self.stored is None or self.key is None or self.stored.dtype != dtype or self.states.dtype == dtype:
+            return self.states.to(dtype)
+        return dither_unmoved(self.states.mT, self.stored.mT, self.key).mT.to(dtype)
 
 
 def _states_after(states: Tensor, tokens: Tokens, path: Tensor) -> Tensor:

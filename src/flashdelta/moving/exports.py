@@ -17,7 +17,7 @@ _DRAFT_ENTRIES = ("draft_counts", "draft_parents", "draft_keys", "draft_updates"
 
 def pack(contents: Contents, live: Tensor, dtype: torch.dtype, device: torch.device | str) -> dict[str, Tensor]:
     """Drafts are packed end to end, which takes a sync."""
-    entries = {"live": live, "states": torch.where(live[:, None, None, None], contents.states.to(dtype), 0.0)}
+    entries = {"live": live, "states": torch.where(live[:, None, None, None], contents.states_for(dtype), 0.0)}
     if contents.history is not None:
         entries["history"] = torch.where(live[:, None, None], contents.history, 0.0)
     if contents.drafts is not None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..faults import Fault
-from ..journal import Journal
+from ..journal import Journal, journal_of
 from ..pool import StatePool
 from .arguments import WIDEST_WINDOW, checked_pool
 from .contents import Contents, Tokens
@@ -30,6 +30,7 @@ class Place:
     @classmethod
     def of(cls, name: str, state: Journal | StatePool, heads_name: str, heads: range | None) -> Self:
         pool, journal = checked_pool(name, state), state if isinstance(state, Journal) else None
+        journal = journal or journal_of(pool.tensor)
         return cls(name, heads_name, pool, journal, Heads.of(heads_name, heads, _value_major(pool), pool.history))
 
     @property
@@ -144,7 +145,7 @@ class Place:
         return None if history is None else heads.take_channels(load_rows(history, slots), 1)
 
     def _store(self, slots: Tensor, heads: Heads, contents: Contents, mask: Tensor) -> None:
-        store_rows(_value_major(self.pool)[:, heads.values], slots, contents.states, mask)
+        store_rows(_value_major(self.pool)[:, heads.values], slots, contents.states_for(self.pool.tensor.dtype), mask)
         history = _entries_in_use(self.pool)
         if history is not None and contents.history is not None:
             store_channels(history[..., : contents.history.size(2)], slots, contents.history, mask, heads, 1)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from ...api import Result, decode, prefill
+from ...faults import Fault
 from ...gates import Gates
 from ...pool import Layout
 from ...validation.shapes import check_axes
@@ -253,6 +254,7 @@ def _run(
         cu_seqlens=cu_seqlens,
         scale=scale,
         l2norm=l2norm,
+        tolerate=Fault.POSITIVE_DECAY,  # FLA applies any decay
         **({} if chunk_states is None else {"checkpoints": chunk_states.checkpoints}),
     )
     results = out, state if output_final_state else None

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...api import decode
 from ...call import Phase, Rule
 from ...dispatch import select_backend
+from ...faults import Fault
 from ...gates import Gates
 from ...gather import gather
 from ...plans import describe
@@ -78,6 +79,7 @@ class Route:
             scale=given["scale"],
             l2norm=given["use_qk_l2norm_in_kernel"],
             out=given["out"],
+            tolerate=Fault.POSITIVE_DECAY,
         )
         return out, state if given["output_final_state"] or given["inplace_final_state"] else None
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...api import decode, prefill
+from ...faults import Fault
 from ...fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from .cache import cache_refusal, pool_of, record_tokens
 from .families import Family
@@ -106,6 +107,7 @@ def _fused(
         cu_seqlens=offsets,
         conv=ShortConv(conv.weight, conv.bias),
         norm=fused_norm,
+        tolerate=Fault.POSITIVE_DECAY,  # a hooked gate may give any decay, and the stock code applies it
     )
     if entry is not None:
         record_tokens(entry, tokens)

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from ...api import Result
 from ...call import MAX_HEAD_DIM
+from ...faults import Fault
 from ...pool import FLOAT_DTYPES
 from .tracing import needs_pytorch_operations
 
@@ -128,7 +129,8 @@ def rule_only(call: Callable[..., Result], stock: _Kernel) -> _Kernel:
             out, state = stock(query, key, value, g=g, beta=beta, **options)
         else:
             l2norm = options.get("use_qk_l2norm_in_kernel", False)
-            out, state = call(*inputs, state=initial_state, layout="kv", cu_seqlens=offsets, l2norm=l2norm)
+            settings = {"layout": "kv", "cu_seqlens": offsets, "l2norm": l2norm, "tolerate": Fault.POSITIVE_DECAY}
+            out, state = call(*inputs, state=initial_state, **settings)
             state = state if options.get("output_final_state") else None
         return out if keep is None else _zero_masked(out, keep), state
 
