@@ -42,7 +42,7 @@ def main() -> None:
         for seeded, deferred in ((False, False), (True, False), (False, True), (True, True)):
             state = decoded(inputs, start.to(dtype), seeded=seeded, deferred=deferred)
             errors = (state - exact).norm(dim=(2, 3))[0] / exact.norm(dim=(2, 3))[0]
-            rounding = ("Stochastic" if seeded else "Nearest") + (", journal of 8" if deferred else "")
+            rounding = ("Seeded" if seeded else "Default") + (", journal of 8" if deferred else "")
             print(f"| {name} | {rounding} | {' | '.join(f'{error:.1%}' for error in errors)} |")
 
 

@@ -80,9 +80,8 @@ class StatePool:
             further entries are left alone, unless it is `rolling`.
         rolling: A `verify` over a slot table keeps all its drafts' inputs in the history of the row's first slot, as
             vLLM does. That needs `W - 2 + M` entries. Otherwise each snapshot's slot gets its own window.
-        rounding_seed: One int64 on the pool's device. With it, `decode`, `verify` and `commit` round bf16 and fp16
-            states stochastically, so that slow decay is not lost. Each adds 1 to it. `prefill` rounds to nearest, so
-            give rows of one token to `decode`.
+        rounding_seed: One int64 on the pool's device. With it, `decode`, `verify` and `commit` round every entry of
+            a bf16 or fp16 state stochastically, and add 1 to it. By default only entries that would not move are.
     """
 
     tensor: Tensor

@@ -40,7 +40,7 @@ class Snapshots:
     Attributes:
         states: `[R, M, HV, V, K]`, in the pool's layout. The first three axes may have any strides.
         history: `[R, M, C, W - 1]`, for the convolution's window after each token.
-        rows: `[N]`. Sequence n writes to `states[rows[n]]`, by default `states[n]`. One out of range writes nothing.
+        rows: `[N]`. Sequence n writes to `states[rows[n]]`, by default `states[n]`. A negative one writes nothing.
         newest_first: Column m gets the state m tokens before the last, so rows may be longer than M. Otherwise it
             gets the state after token m.
     """
