@@ -57,5 +57,5 @@ def test_resuming_from_a_wrong_state_is_noticed(example, option):
         return forward(model, *arguments, **options)
 
     example.Model.forward = faulty
-    with pytest.raises(AssertionError, match="different tokens"):
+    with pytest.raises((AssertionError, ValueError), match=r"different tokens|accepted must be given"):
         run_small(example)

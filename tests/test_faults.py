@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from cases import LAYER, RULES, fork, indices, make_case, slot_table, with_checkpoints, with_side_buffer
-from harness import assert_same_bits, assert_same_buffers, same_bits
+from harness import Kernel, assert_same_bits, assert_same_buffers, same_bits
 
 import flashdelta as fd
 from flashdelta import Fault
@@ -58,7 +58,7 @@ SHARED = {
     "slots": ({"slots": [1, 2, 1]}, {0, 2}),
     "write_slots": ({"write_slots": [0, 4, 4]}, {1, 2}),
     "read_and_written": ({"slots": [1, 2, 3], "write_slots": [0, 3, 4]}, {1, 2}),
-    "cleared_by_an_empty_row": ({"lengths": [2, 1, 0], "slots": [1, 2, 1], "has_state": [True, True, False]}, {0, 2}),
+    "filled_by_an_empty_row": ({"lengths": [2, 1, 0], "slots": [1, 2, 3], "write_slots": [1, 2, 1]}, {0, 2}),
 }
 
 
@@ -135,6 +135,29 @@ def test_padding_may_hold_anything(kernel):
     alone = fork(padded) | {"slots": indices(padded, [3, -1, -1, -1, -1, 1, -1])}
     assert_same_bits(kernel.run(padded), kernel.check(alone))
     assert kernel.reported() is None
+
+
+def test_an_empty_row_clears_no_slot_that_a_real_row_names(kernel):
+    kernel.check(kernel.case(lengths=[0, 2, 0], slots=[1, 1, 2], has_state=[False, True, False]))
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
+def test_empty_rows_settle_a_journal_s_slot_once_and_only_if_it_is_theirs(backend, phase):
+    drafts = Kernel(backend, "verify").case(lengths=[2, 2], slots=[1, 0], journal=4)
+    Kernel(backend, "verify").check(drafts)
+    kernel = Kernel(backend, phase)
+    case = kernel.case(lengths=[0, 2, 0, 0, 0], slots=[1, 1, 1, 0, 0], accepted=[0, 2, 1, 1, 2], journal=4, seed=1)
+    kernel.check(case | {"state": drafts["state"]})
+
+
+@pytest.mark.gpu
+def test_a_journal_s_slot_that_many_rows_name_hangs_nothing(verify):
+    case = verify.case(shape=(256, 4), heads=(16, 32), slots=[1] * 256, pool_slots=2, journal=16, **LAYER)
+    for _ in range(200):
+        case["state"].reset()
+        verify.call(case)
+        assert verify.reported().fault in (Fault.SHARED_SLOT, Fault.PENDING_DRAFTS)
+    verify.check(verify.case(lengths=[2]))
 
 
 @pytest.mark.gpu

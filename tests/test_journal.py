@@ -325,6 +325,19 @@ def test_a_call_on_the_pool_itself_keeps_its_journal_true(backend, phase):
     assert requests.pending() == [0] * 5
 
 
+def test_part_of_a_journal_s_pool_is_refused_and_the_rest_of_its_buffer_is_not():
+    case = make_case(lengths=[16], pool_slots=6)
+    states = case["state"].tensor
+    journal = fd.Journal(fd.StatePool(states[:4]), rule="gdn")
+    assert fd.Journal(journal.pool, rule="gdn").nbytes  # one that comes and goes does not hide it
+    with pytest.raises(ValueError, match=r"^state is part of a pool that a journal wraps"):
+        fd.decode(**case | {"state": fd.StatePool(states[:3])})
+    outside = case | {"state": fd.StatePool(states[4:])}
+    with pytest.raises(ValueError, match="checkpoints is part of a pool that a journal wraps"):
+        fd.prefill(**outside, checkpoints=fd.Checkpoints(indices(case, [[0]]), pool=fd.StatePool(states[2:4])))
+    fd.prefill(**outside)
+
+
 def test_a_call_on_the_pool_itself_reports_pending_drafts():
     case = make_case(lengths=[2], journal=4)
     fd.verify(**case)

@@ -78,6 +78,15 @@ def test_by_default_slow_decay_survives_thousands_of_calls(backend, route):
     assert state[1].double().mean().item() == pytest.approx(0.66392, rel=0.01)
 
 
+@pytest.mark.heavy
+def test_by_default_slow_decay_survives_a_run_of_one_token(kernel):
+    case = only_decaying(kernel.case(shape=(1, 1), dims=(128, 128), heads=(1, 1), state_dtype=torch.bfloat16), -1e-4)
+    state = case["state"].tensor.fill_(1)
+    for _ in range(4096):
+        kernel.call(case)
+    assert state[1].double().mean().item() == pytest.approx(0.66392, rel=0.01)
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize("route", ["decode", "commit", "prefill", "checkpoint", "table"])
 @pytest.mark.parametrize("kind", ["bf16-vk", "fp16-vk", "bf16-kv"])
@@ -112,7 +121,7 @@ def test_by_default_every_back_end_dithers_the_same_entries(decode, log_decay):
 
 @pytest.mark.heavy
 @HALVES
-def test_with_a_seed_slow_decay_survives_even_a_run_of_one_token(decode, dtype):
+def test_with_a_seed_slow_decay_survives_thousands_of_steps(decode, dtype):
     case = only_decaying(decode.case(shape=(1,), heads=(1, 1), state_dtype=dtype), -1e-4)
     case["state"].tensor.fill_(1)
     case = seeded(case)

@@ -15,9 +15,11 @@ from .gather import gather_commit
 from .journal import Journal, journal_of, journal_over
 from .plans import describe, is_checking, is_rehearsing, plan
 from .pool import StatePool
-from .validation.core import check_tensors
+from .validation.core import PUBLIC_NAMES, check_tensors
 from .validation.serving import check_journal_serves
 from .validation.shapes import expect_shape
+
+_SAVED = PUBLIC_NAMES["snapshots"]
 
 
 def execute(x: Operands, options: Options, backend: str, check: bool) -> Operands:
@@ -26,7 +28,7 @@ def execute(x: Operands, options: Options, backend: str, check: bool) -> Operand
         raise_earlier(x.q.device)
     if options.commit_rule:
         return _prefill_over_journal(x, options, backend, check)
-    journal, saved = journal_of(x.target) if x.records is None else None, journal_of(x.snapshots)
+    journal, saved = journal_of("state", x.target) if x.records is None else None, journal_of(_SAVED, x.snapshots)
     if journal or saved:
         return _run_beside(journal, saved, x, options, None, backend, check)
     x, launch = plan(x, options, backend, check)
@@ -48,7 +50,7 @@ def _prefill_over_journal(x: Operands, options: Options, backend: str, check: bo
     if accepted is not None:
         check_tensors(replace(x, accepted=accepted))
         expect_shape("accepted", accepted, [problem.rows], "one per sequence")
-    saved = journal if x.saves_to_own_pool() else journal_of(x.snapshots)
+    saved = journal if x.saves_to_own_pool() else journal_of(_SAVED, x.snapshots)
     return _run_beside(journal, saved, x, options, accepted, backend, check)
 
 

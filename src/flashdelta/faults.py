@@ -60,14 +60,13 @@ class FaultError(ValueError):
 class Mailbox:
     """One device's two words of host memory. Kernels store to the first, and the host clears it.
 
-    PyTorch can only copy to the host, whether or not there is news. So it keeps its latest report on the device, with
-    a count, and copies that to the second word.
+    PyTorch can only copy to the host, whether or not there is news. So it fetches the second word, replaces it with a
+    counted report if it has one, and copies it back. Nothing stays on the device, where a graph's pool might own it.
     """
 
     def __init__(self, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.words = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-            self._latest = torch.zeros((), dtype=torch.int64, device=device)
         self._cells = (ctypes.c_int64 * 2).from_address(self.words.data_ptr())
         self._raised = 0
 
@@ -75,9 +74,9 @@ class Mailbox:
         """Report one of the rows that have a fault, if any does, without waiting for the device."""
         if faults.numel() and not faults.is_meta:
             fault, row = faults.long().max(0)
-            serial = (self._latest >> _SERIAL_BITS) + 1
-            self._latest.copy_(torch.where(fault > 0, serial << _SERIAL_BITS | fault << ROW_BITS | row, self._latest))
-            self.words[1].copy_(self._latest, non_blocking=True)
+            latest = self.words[1].to(faults.device, non_blocking=True)
+            news = ((latest >> _SERIAL_BITS) + 1) << _SERIAL_BITS | fault << ROW_BITS | row
+            self.words[1].copy_(torch.where(fault > 0, news, latest), non_blocking=True)
 
     def raise_report(self) -> None:
         if report := self._cells[0]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .call import MAX_DRAFTS, Rule, check_rule
+from .extents import Extent, share_bytes
 from .fusions import MAX_CONV_WIDTH, ShortConv
 from .pool import StatePool
 
@@ -49,7 +50,8 @@ class Journal:
         self._register()
 
     def _register(self) -> None:
-        _journals[_identity(self.pool.tensor)] = self
+        storage = self.pool.tensor.untyped_storage()
+        _journals[storage] = [*(known for known in _journals.get(storage, ()) if known()), weakref.ref(self)]
 
     @property
     def capacity(self) -> int:
@@ -87,16 +89,23 @@ class Journal:
 
 
 # A call on a bare pool has to find the journal that wraps it, or later calls would replay stale records.
-_journals: weakref.WeakValueDictionary[tuple[Any, ...], Journal] = weakref.WeakValueDictionary()
+_journals: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Journal]]] = weakref.WeakKeyDictionary()
 
 
-def journal_of(states: Tensor | None) -> Journal | None:
-    """The latest journal made for these states, if it is still in use."""
-    return _journals.get(_identity(states)) if _journals and isinstance(states, Tensor) else None
-
-
-def _identity(states: Tensor) -> tuple[Any, ...]:
-    return states.device, states.data_ptr(), states.shape[:2], states.stride()[:2]
+def journal_of(name: str, states: Tensor | None) -> Journal | None:
+    """The latest live journal over these states. Any other view of its memory is refused."""
+    if not (_journals and isinstance(states, Tensor)):
+        return None
+    for known in reversed(_journals.get(states.untyped_storage(), ())):
+        if (journal := known()) is None:
+            continue
+        own = journal.pool.tensor
+        distance = (states.storage_offset() * states.itemsize) - (own.storage_offset() * own.itemsize)
+        if (distance, states.ndim, states.shape[:2], states.stride()[:2]) == (0, 4, own.shape[:2], own.stride()[:2]):
+            return journal
+        if states.numel() and own.numel() and share_bytes(Extent.of(own), Extent.of(states), distance):
+            raise ValueError(f"{name} is part of a pool that a journal wraps: pass that journal or its whole pool")
+    return None
 
 
 def journal_over(pool: StatePool, rule: Rule, records: Tensor, marks: Tensor, inputs: Tensor | None) -> Journal:

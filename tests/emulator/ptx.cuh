@@ -119,6 +119,16 @@ inline void __syncthreads() {
   meetings[emulator::fiber / blockDim.x].attend(blockDim.x);
 }
 
+inline bool __syncthreads_or(bool x) {
+  static bool votes[emulator::kMostThreads];
+  const bool* own = votes + emulator::fiber / blockDim.x * blockDim.x;
+  votes[emulator::fiber] = x;
+  __syncthreads();
+  const bool any = std::count(own, own + blockDim.x, true);
+  __syncthreads();
+  return any;
+}
+
 // numeric.cuh
 
 template <class T> float widen(u16 x) {

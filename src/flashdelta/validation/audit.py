@@ -144,7 +144,7 @@ class _Audit:
         x, options, source, target = self.x, self.options, self.source(row), self.target(row)
         stores = options.phase != "verify" or x.marks is not None
         sources = [source, self.columns(row)[0]] if options.rolling else [source]
-        stays = x.marks is None and self.resumes[row] and all(use.slot == target.slot for use in sources)
+        stays = all(use.slot == target.slot for use in sources)
         is_idle = self.is_empty(row) and (stays or not stores or target.slot < options.null_zero)
         if self.resumes[row] and not is_idle:
             self.reads += sources

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...call import MAX_DRAFTS
 
@@ -19,26 +20,34 @@ def dither_all(states: Tensor, dtype: torch.dtype, seed: Tensor, token: int | No
         return states
     seed, head = seed.reshape(()), torch.arange(states.size(1), device=states.device)
     store = head * (MAX_DRAFTS + 1) + (MAX_DRAFTS if token is None else token) + 1
-    return _dither(states, dtype, _mix(seed + _mix(seed >> 32)) + store, _entries(states))
+    return _dither(states, dtype, _linear_noise(states, (_mix(seed + _mix(seed >> 32)) + store)[:, None, None]))
 
 
 def dither_unmoved(states: Tensor, resumed: Tensor, key: Tensor) -> Tensor:
-    """The same for each entry that would round back to its `resumed` value. `key`, `[rows, HV, K]`, is the seed."""
+    """The same for each entry that would round back to its `resumed` value.
+
+    The seed is the latest `key`, `[rows, HV, K]`, plus the resumed bits of each 8 value rows. These change the noise
+    where a key repeats.
+    """
     channel = torch.arange(key.size(2), device=key.device)
     salt = ((key.float().view(torch.int32) >> 16 & 0xFFFF) * (2 * channel + 1)).sum(2)
-    dithered = _dither(states, resumed.dtype, salt, _entries(states) + resumed.float().view(torch.int32))
+    by_value = functional.pad((resumed.view(torch.int16).int() & 0xFFFF).sum(2), (0, -resumed.size(3) % 8))
+    sums = by_value.unflatten(2, (-1, 8)).sum(3).repeat_interleave(8, dim=2)[..., : resumed.size(3)]
+    noise = _linear_noise(states, (salt[..., None] + sums)[:, :, None]) & _WORD
+    # A linear function now and then skips the few values that move an entry, and then the sums would never change.
+    dithered = _dither(states, resumed.dtype, (noise ^ (noise >> 16)) * 0x85EBCA6B)
     return torch.where(states.to(resumed.dtype).view(torch.int16) == resumed.view(torch.int16), dithered, states)
 
 
-def _entries(states: Tensor) -> Tensor:
+def _linear_noise(states: Tensor, salt: Tensor) -> Tensor:
     key, value = (torch.arange(size, device=states.device) for size in states.shape[2:])
-    return value * len(key) + key[:, None]
+    offset = _mix(salt)
+    return _mix(offset) * (value * len(key) + key[:, None]) + offset
 
 
-def _dither(states: Tensor, dtype: torch.dtype, salt: Tensor, entries: Tensor) -> Tensor:
+def _dither(states: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     dropped, scale = _FORMATS[dtype]
-    offset = _mix(salt)[..., None, None]
-    noise = ((_mix(offset) * entries + offset) & _WORD) >> (32 - dropped)
+    noise = (noise & _WORD) >> (32 - dropped)
     bits = ((states * scale).view(torch.int32) + noise.int()) >> dropped << dropped
     return torch.where(states.isnan(), states, bits.view(torch.float32) * (1 / scale))
 

@@ -20,6 +20,7 @@ class Rows(NamedTuple):
     loads: Tensor
     stores: Tensor
     is_empty: Tensor  # by its offsets
+    stays: Tensor  # it is empty and names one slot, which as padding it may share
     faults: Tensor  # the bits of those that make it null, unless it is padding
 
     @classmethod
@@ -47,6 +48,9 @@ class Rows(NamedTuple):
             write = x.write_slots.long()
             bad[Fault.WRITE_SLOT] = write >= size
         is_padding = (read < first_live) | (home < first_live)
+        stays = is_empty & (read == write) & (home == write) & options.pooled
+        if x.cu_seqlens is not None and (x.marks is not None or x.has_state is not None):
+            is_padding = is_padding | stays & _gives_way(number, torch.stack((read, write)), stays, is_padding, size)
         if x.marks is not None:
             drafts = -x.marks[read.clamp(0, size - 1), 0, 0] * resumes
             if x.accepted is None:
@@ -59,13 +63,13 @@ class Rows(NamedTuple):
             faults.masked_fill_(rows, fault.value)
         live = (faults == 0) & ~is_padding
         if options.pooled:
-            # An empty row that would store what it loaded may share its slot with a real one.
-            is_idle = is_empty & resumes & (read == write) & (home == write) & (x.marks is None)
+            is_idle = stays & resumes & (x.marks is None)
             has_slot, stores = live, live & (write >= first_live) & ~is_idle
         else:
             has_slot = stores = torch.ones_like(live)
         loads, faults = has_slot & resumes, faults * ~(is_padding | is_empty)
-        return cls(number, start * live, length * live, read * loads, write * stores, loads, stores, is_empty, faults)
+        spans = number, start * live, length * live
+        return cls(*spans, read * loads, write * stores, loads, stores, is_empty, stays, faults)
 
     def take(self, which: slice | Tensor) -> Self:
         return type(self)(*(column[which] for column in self))
@@ -88,6 +92,14 @@ def _spans(x: Operands, problem: Problem, number: Tensor) -> tuple[Tensor, Tenso
     in_range = (start >= 0) & (start <= end) & (end <= problem.tokens)
     claimed = torch.cat((end.new_zeros(1), (end * in_range)[:-1])).cummax(0).values
     return start, end - start, in_range & (start >= claimed)
+
+
+def _gives_way(number: Tensor, slots: Tensor, stays: Tensor, is_padding: Tensor, size: int) -> Tensor:
+    """Whether a real row, or an earlier empty one, names the first of each row's two slots."""
+    places = torch.where(is_padding | (slots < 0), size, slots.clamp_max(size))
+    ranks = torch.where(stays, number, -1).repeat(2)
+    first = number.new_full((size + 1,), len(number)).scatter_reduce_(0, places.flatten(), ranks, "amin")
+    return first[places[0]] < number
 
 
 def _has_bad_parents(x: Operands, length: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Slots(NamedTuple):
     is_named: tl.tensor  # it is not padding
     faults: tl.tensor
     has_state: tl.tensor
-    is_idle: tl.tensor  # it is empty and would store what it loads, so its slot may be a real row's too
+    stays: tl.tensor  # it is empty and names one slot, which as padding it may share
 
 
 @triton.jit
@@ -60,22 +60,37 @@ def slots_of(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, FORM: tl.c
         faults |= tl.where(in_table, 0, ACCEPTED)
     target = home if x.write_slots is None else tl.load(x.write_slots + index * s.write_slots[0], is_row, -1)
     is_named, is_outside = is_row & (source >= n.first_live_slot), source >= n.slot_count
-    is_idle = is_empty_row(x, s, n, index) & (source == target) & (FORM.pooled and x.marks is None)
+    stays = is_empty_row(x, s, n, index) & (source == target) & FORM.pooled
     if FORM.rolling:
         is_named &= home >= n.first_live_slot
         is_outside |= home >= n.slot_count
-        is_idle &= home == target
+        stays &= home == target
     faults |= tl.where(is_outside, SLOT, 0)
     if not FORM.verifies:
         faults |= tl.where(target >= n.slot_count, SLOT if x.write_slots is None else WRITE_SLOT, 0)
     has_state = is_row if x.has_state is None else tl.load(x.has_state + index * s.has_state[0], is_row, 0) != 0
-    return Slots(home, source, target, accepted, is_named, faults, has_state, is_idle & has_state)
+    return Slots(home, source, target, accepted, is_named, faults, has_state, stays)
+
+
+@triton.jit
+def _gives_way(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, own: Slots, FORM: tl.constexpr) -> tl.tensor:
+    """Whether an empty row leaves its slot to a real row, or an earlier empty one, that names it too."""
+    rivals = tl.zeros([32], tl.int32)
+    for block in range(0, tl.where(own.stays & own.is_named, n.rows, 0), 32):
+        rows = block + tl.arange(0, 32)
+        other = slots_of(x, s, n, rows, FORM)
+        names_it = (other.source == own.source) | (other.target == own.source)
+        rivals |= (other.is_named & names_it & (~other.stays | (rows < index))).to(tl.int32)
+    return tl.max(rivals) > 0
 
 
 @triton.jit
 def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.tensor, FORM: tl.constexpr) -> Row:
     index = tl.cast(index, tl.int32)
-    home, slot, target, accepted, is_named, faults, has_state, is_idle = slots_of(x, s, n, index, FORM)
+    own = slots_of(x, s, n, index, FORM)
+    home, slot, target, accepted, is_named, faults, has_state, stays = own
+    if x.cu_seqlens is not None and (x.marks is not None or x.has_state is not None):
+        is_named &= ~_gives_way(x, s, n, index, own, FORM)
     has_slots = is_named & (faults == 0)
     resumes = has_slots & has_state
 
@@ -90,7 +105,7 @@ def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.ten
         faults |= tl.max(tl.where((parents < -1) | (parents >= drafts), PARENTS, 0))
 
     path, first_record = tl.full([], 0, tl.int64), tl.full([], -1, tl.int32)
-    stores = has_slots & (target >= n.first_live_slot) & ~is_idle & (not FORM.verifies)
+    stores = has_slots & (target >= n.first_live_slot) & ~(stays & has_state) & (not FORM.verifies)
     if x.marks is not None:
         marks = at(x.marks, s.marks, home, head)
         pending = tl.load(marks, resumes, 0)

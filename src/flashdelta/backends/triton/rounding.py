@@ -18,14 +18,18 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _dither(state: tl.tensor, salt: tl.tensor, rows: tl.tensor, rest: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Move each entry to one of the two values around it that `DTYPE` can hold. Its number is `rows + rest`."""
-    DROPPED: tl.constexpr = 16 if DTYPE.is_bf16() else 13
-    SCALE: tl.constexpr = 1.0 if DTYPE.is_bf16() else 2.0**-112  # lines fp16's subnormals up with fp32's
+def _linear_noise(salt: tl.tensor, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
     offset = _mix(salt)
     slope = _mix(offset)
-    noise = (slope * rest + (slope * rows + offset)) >> (32 - DROPPED)  # a tile of sums would be held between tokens
-    bits = ((state * SCALE).to(tl.uint32, bitcast=True) + noise) >> DROPPED << DROPPED
+    return slope * keys[None, :] + (slope * rows + offset)  # a tile of indices would be held between tokens
+
+
+@triton.jit
+def _dither(state: tl.tensor, noise: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Move each entry to one of the two values around it that `DTYPE` can hold."""
+    DROPPED: tl.constexpr = 16 if DTYPE.is_bf16() else 13
+    SCALE: tl.constexpr = 1.0 if DTYPE.is_bf16() else 2.0**-112  # lines fp16's subnormals up with fp32's
+    bits = ((state * SCALE).to(tl.uint32, bitcast=True) + (noise >> (32 - DROPPED))) >> DROPPED << DROPPED
     return bits.to(tl.float32, bitcast=True) * (1 / SCALE)
 
 
@@ -43,7 +47,8 @@ def rounded(
 ) -> tl.tensor:
     """Ready some rows for a store to `states`, which rounds to nearest.
 
-    A seed dithers every entry. Otherwise the latest key dithers those that would round back to what was resumed.
+    A seed dithers every entry. Otherwise those that would round back to what was resumed are dithered, by the latest
+    key and the resumed bits of each 8 rows. These change the noise where a key repeats.
     """
     DTYPE: tl.constexpr = states.dtype.element_ty
     if not DTYPE.is_fp32():
@@ -51,13 +56,13 @@ def rounded(
         if seed is not None:
             word = tl.load(seed)
             salt = _mix(word + _mix(word >> 32)) + (head * (OWN_STATE + 1) + store + 1).to(tl.uint32)
-            state = tl.where(state == state, _dither(state, salt, rows, keys[None, :], DTYPE), state)
+            state = tl.where(state == state, _dither(state, _linear_noise(salt, rows, keys), DTYPE), state)
         elif resumed.dtype == DTYPE:
             salt = tl.sum((key.to(tl.float32).to(tl.uint32, bitcast=True) >> 16) * (2 * keys + 1))
-            nearest = narrow(state, DTYPE)
-            dithered = _dither(
-                state, salt, rows, keys[None, :] + nearest.to(tl.float32).to(tl.uint32, bitcast=True), DTYPE
-            )
-            is_unmoved = nearest.to(tl.uint16, bitcast=True) == resumed.to(tl.uint16, bitcast=True)
+            sums = tl.sum(resumed.to(tl.uint16, bitcast=True).to(tl.uint32), axis=1).reshape(values.shape[0] // 8, 8)
+            salt += (tl.zeros_like(sums) + tl.sum(sums, axis=1, keep_dims=True)).reshape(values.shape[0], 1)
+            noise = _linear_noise(salt, rows, keys)
+            dithered = _dither(state, (noise ^ (noise >> 16)) * 0x85EBCA6B, DTYPE)
+            is_unmoved = narrow(state, DTYPE).to(tl.uint16, bitcast=True) == resumed.to(tl.uint16, bitcast=True)
             state = tl.where(is_unmoved & (state == state), dithered, state)
     return state

@@ -24,8 +24,8 @@ def _uses(x: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, FORM: tl.const
     row, place = tl.where(use < n.rows * n.uses, use % n.rows, n.rows), use // n.rows
     named = slots_of(x, s, n, row, FORM)
     start, end, is_live = row_offsets(x, s, n, row, row < n.rows)
-    is_live &= named.is_named & (named.faults == 0) & (end - start <= n.longest_row)
-    stores = is_live & (named.target >= n.first_live_slot) & ~named.is_idle & (not FORM.verifies or x.marks is not None)
+    is_live &= named.is_named & ~named.stays & (named.faults == 0) & (end - start <= n.longest_row)
+    stores = is_live & (named.target >= n.first_live_slot) & (not FORM.verifies or x.marks is not None)
     loads = is_live & named.has_state & (stores | ~is_empty_row(x, s, n, row))
     slot = tl.where(loads & (place == _SOURCE), named.source, tl.where(stores & (place == _TARGET), named.target, -1))
     is_outside = place < 0
@@ -59,7 +59,9 @@ def find_shared_slots(x: tl.tuple, s: tl.tuple, n: tl.tuple, worker: tl.tensor, 
             matches = writes & (tl.gather(others, lane, 0) == slot)
             other_row, other_place = (tile * _TILE + lane) % n.rows, (tile * _TILE + lane) // n.rows
             # A row may write the slot that it resumes from, but not with a checkpoint.
-            is_rival = tl.where(other_place == _SOURCE, (place != _TARGET) & (not FORM.verifies), other_place != place)
+            is_rival = (other_place != place) & (other_place != _SOURCE)
+            if not FORM.verifies:
+                is_rival |= (other_place == _SOURCE) & (place != _TARGET)
             is_real = ~is_empty_row(x, s, n, tl.where(matches, row, n.rows))
             is_real |= ~is_empty_row(x, s, n, tl.where(matches, other_row, n.rows))
             found |= tl.where(matches & is_real & (is_rival | (other_row != row)), SHARED_SLOT, 0)

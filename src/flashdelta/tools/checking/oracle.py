@@ -90,6 +90,7 @@ class Expectation:
         spans = row_spans(token_shape, case.get("cu_seqlens"))
         self.out: Tensor = torch.zeros_like(self.tokens["v"][0], dtype=torch.float64)
         self.slots = self._listed("slots", range(len(spans)))
+        self.offsets = self._listed("cu_seqlens", ())
         self.has_table = "slots" in case and case["slots"].ndim == 2
         self.is_rolled = self.has_table and self.window > 0 and self.pool.rolling
         self.write_slots = self._listed("write_slots", [row[0] for row in self.slots] if self.has_table else self.slots)
@@ -99,6 +100,8 @@ class Expectation:
             self.states: Tensor = self._zeros().state.repeat(len(spans), 1, 1, 1)
             if case.get("state") is not None:
                 self.states.copy_(case["state"])
+        if self.pool is not None and "cu_seqlens" in case:
+            spans = [None if self._gives_way(row) else span for row, span in enumerate(spans)]
         if self.journal is not None and phase == "prefill":
             spans = self._settle(spans)
             self.journal = None
@@ -106,6 +109,21 @@ class Expectation:
             if span is not None:
                 (self._verify if phase == "verify" else self._run)(row, span)
         self.out = self.out.view(case["v"].shape)
+
+    def _gives_way(self, row: int) -> bool:
+        """Whether an empty row leaves its slot to a real row, or an earlier empty one, that names it too."""
+
+        def named(row: int) -> tuple[int, int, bool]:
+            source, target, (start, end) = self.slots[row], self.write_slots[row], self.offsets[row : row + 2]
+            if self.has_table:
+                source = source[self.accepted[row] - 1 if 1 <= self.accepted[row] <= len(source) else 0]
+            return source, target, start == end and source == target
+
+        slot, _, stays = named(row)
+        return stays and any(
+            source >= self.pool.null_zero and slot in (source, target) and (other < row or not is_empty)
+            for other, (source, target, is_empty) in enumerate(map(named, range(len(self.slots))))
+        )
 
     def _settle(self, spans: list[range | None]) -> list[range | None]:
         """Commit the slots that a prefill resumes from and empty those that it writes. Return its live rows."""

@@ -17,6 +17,10 @@ DEVICE u32 salt_of(const float (&key)[4]) {
   return __reduce_add_sync(kAllLanes, sum);
 }
 
+// Both halves of a word. The sum of the resumed bits of each 8 value rows joins the salt, to change the noise where a
+// key repeats.
+DEVICE u32 sum_of_halves(u32 word) { return (word & 0xffff) + (word >> 16); }
+
 // The noise of one store of one head: a random linear function of the entry, which costs one instruction.
 template <class T> struct Dither {
   static constexpr int kDropped = kSame<T, bf16> ? 16 : 13;
@@ -26,17 +30,22 @@ template <class T> struct Dither {
   DEVICE explicit Dither(u32 salt) : offset(mix(salt)), slope(mix(offset)) {}
 
   // Moves a number to one of the two values around it that T can hold.
-  DEVICE float operator()(float x, u32 entry) const {
-    const u32 noise = (slope * entry + offset) >> (32 - kDropped);
-    return __uint_as_float((__float_as_uint(x * kScale) + noise) >> kDropped << kDropped) * (1 / kScale);
-  }
+  DEVICE float operator()(float x, u32 entry) const { return add(x, slope * entry + offset); }
 
-  // The same, but only for those of two neighbouring entries whose nearest values pass unmoved(bits, which).
+  // The same, but only for those of two neighbouring entries whose nearest values pass unmoved(bits, which). A linear
+  // function now and then skips the few values that move an entry, and then the salt would never change.
   template <class F> DEVICE float2 where(float2 x, u32 entry, F unmoved) const {
     const u32 bits = pack<T>(x);
-    const float2 nearest = unpack<T>(bits);
-    return {unmoved(bits, 0) && x.x == x.x ? (*this)(x.x, entry + __float_as_uint(nearest.x)) : x.x,
-            unmoved(bits, 1) && x.y == x.y ? (*this)(x.y, entry + 1 + __float_as_uint(nearest.y)) : x.y};
+    const auto round = [&](float value, int which) {
+      const u32 noise = slope * (entry + which) + offset;
+      return unmoved(bits, which) && value == value ? add(value, (noise ^ noise >> 16) * 0x85ebca6b) : value;
+    };
+    return {round(x.x, 0), round(x.y, 1)};
+  }
+
+  static DEVICE float add(float x, u32 noise) {
+    const u32 bits = __float_as_uint(x * kScale) + (noise >> (32 - kDropped));
+    return __uint_as_float(bits >> kDropped << kDropped) * (1 / kScale);
   }
 };
 

@@ -24,9 +24,9 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
   const Fetched fetched = fetch_tokens(params, place, shared, batch);
   const Row row = locate(params, place, indices, span);
   const StoredState stored = fetch_state(params, place, row);
+  if (row.faults && place.head == 0 && threadIdx.x == 0) report(params, row.faults, place.row);
   if (!row.live || row.first < row.start) {
     zero_padding(params, place, row);
-    if (place.head == 0 && threadIdx.x == 0) report(params, row.faults, place.row);
     if (!row.live && (kOneToken || row.target < 0)) return await_copies();
   }
   if (!kOneToken && !row.live) batch.count = 0;
@@ -35,18 +35,18 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
   int records = fetch_records(params, place, row, shared, path);
   activate_tokens(params, place, row, shared, batch, fetched);
   activate_records(place, shared, records);
-  __syncthreads();
+  bool has_more = meet_block(path);
 
   State state = widen(stored);
-  const Resumed resumed = remember(stored);
+  const Resumed resumed = kReloads ? Resumed{} : remember(stored);
   for (;;) {
-    if (kClustered && !path) meet_cluster();
+    if (kClustered && !has_more) meet_cluster();
     fold(state, place, shared, records);
-    if (!kJournal || !path) break;
+    if (!has_more) break;
     __syncthreads();
     records = fetch_records(params, place, row, shared, path);
     activate_records(place, shared, records);
-    __syncthreads();
+    has_more = meet_block(path);
   }
   KeyCells<>& folded_key = shared.records[max(records, 1) - 1].key;
   if (kVerify && kJournal) store_state(state, resumed, folded_key, params, place, row);
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
     if (!kVerify && is_last) store_state(state, resumed, key, params, place, row);
     save_inputs(params, place, row, shared, batch, is_last);
     write_records(params, place, row, shared, batch);
-    finish_norm(params, place, shared, batch, lap);
+    finish_norm(params, place, row, shared, batch, lap);
     if (is_last) return;
 
     slide_window(place, shared);

@@ -64,16 +64,22 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
       State rounded;
       load_rows<kKeyMajor, kAlignedStates>(rounded, source, first_value);
       const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
-      const Dither<T> dither(salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}));
-      const auto round = [&](float2 x, float2 resumed, u32 offset) {
-        const u32 entry = (first_value + lane_row()) * kDim + lane_column() + offset;
-        const u32 before = pack<T>(resumed);
-        return dither.where(x, entry, [&](u32 bits, int which) { return !u16((bits ^ before) >> 16 * which); });
-      };
+      const u32 salt = salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])});
 #pragma unroll
-      for (int b = 0; b < kDim / 8; ++b)
-        rounded[b] = {round(state[b].top, rounded[b].top, 8 * b),
-                      round(state[b].bottom, rounded[b].bottom, 8 * (b + kDim))};
+      for (int half = 0; half < 2; ++half) {
+        const auto of = [&](Stacked& block) -> float2& { return half ? block.bottom : block.top; };
+        u32 sum = 0;
+#pragma unroll
+        for (Stacked& block : rounded) sum += sum_of_halves(pack<T>(of(block)));
+        const Dither<T> dither(salt + __reduce_add_sync(kAllLanes, sum));
+        const u32 entry = (first_value + 8 * half + lane_row()) * kDim + lane_column();
+#pragma unroll
+        for (int b = 0; b < kDim / 8; ++b) {
+          const u32 before = pack<T>(of(rounded[b]));
+          const auto unmoved = [&](u32 bits, int which) { return !u16((bits ^ before) >> 16 * which); };
+          of(rounded[b]) = dither.where(of(state[b]), entry + 8 * b, unmoved);
+        }
+      }
       return store_rows<kKeyMajor, kAlignedStates>(rounded, matrix, first_value);
     }
   }

@@ -37,6 +37,13 @@ DEVICE void activate_records(const Place& place, Shared& shared, int count) {
   }
 }
 
+// A barrier that says whether records are left. Warps that read marks as they changed would otherwise disagree.
+DEVICE bool meet_block(u64 path) {
+  if constexpr (kJournal) return __syncthreads_or(path != 0);
+  __syncthreads();
+  return false;
+}
+
 // The keys and decays, which all of a head's blocks hold. Each block writes the updates of its own rows.
 DEVICE void write_records(const Params& params, const Place& place, const Row& row, Shared& shared,
                           const Batch& batch) {
@@ -51,7 +58,7 @@ DEVICE void write_records(const Params& params, const Place& place, const Row& r
 }
 
 DEVICE void write_marks(const Params& params, const Place& place, const Row& row) {
-  if (!kJournal || place.share > 0) return;
+  if (!kJournal || place.share > 0 || row.is_muted()) return;
   i64* marks = marks_of(params, place, row.home);
   if (threadIdx.x == 0) marks[0] = kVerify ? -row.length : row.first_record < 0 ? 0 : row.first_record + row.length;
   if (kVerify && threadIdx.x < row.length) marks[1 + threadIdx.x] = (u64(2) << threadIdx.x) - 1;

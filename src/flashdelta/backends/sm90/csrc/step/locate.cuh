@@ -12,7 +12,12 @@ struct Row {
   int source, target;
   int history, history_offset;  // where the inputs before it are
   u64 path;                     // a bit for each of the journal's records that the state lacks
-  int first_record;             // where its own tokens are recorded, or -1
+  int first_record;             // where its own tokens are recorded, or negative
+
+  // Its journal's marks make it null. Another row that names its slot may change them as they are read, so its blocks
+  // might disagree. It therefore runs all the same, with zeros for output and no stores.
+  static constexpr int kMuted = -2;
+  DEVICE bool is_muted() const { return first_record == kMuted; }
 };
 
 // A value that does not fit an int becomes one that is out of every range.
@@ -84,18 +89,37 @@ DEVICE int resumed_column(const Params& params, const Indices& x) {
 struct Slots {
   int source, target;
   bool is_named;  // it is not padding
-  bool is_idle;   // it is empty and would store what it loads, so its slot may be a real row's too
+  bool stays;     // it is empty and names one slot, which as padding it may share
   int faults;
 };
 
 DEVICE Slots slots_of(const Params& params, const Indices& x, int home, int source, const Offsets& tokens) {
   const int target = kHas<WriteSlot> ? narrow_index(x.write_slot) : home;
   const int least = kRolling ? min(source, home) : source, most = kRolling ? max(source, home) : source;
-  const bool stays = !kJournal & x.has_state & (least == target) & (most == target);
+  const bool stays = tokens.is_empty & bool(params.pooled) & (least == target) & (most == target);
   int faults = (most >= params.slot_count) * kSlot;
   faults |= (!kVerify & (target >= params.slot_count)) * (kHas<WriteSlot> ? kWriteSlot : kSlot);
   faults |= (kTable & (u32(x.count()) - 1 >= params.table_width)) * kAccepted;
-  return {source, target, least >= params.first_live_slot, bool(tokens.is_empty & params.pooled & stays), faults};
+  return {source, target, least >= params.first_live_slot, stays, faults};
+}
+
+// Of any row, which may differ from lane to lane.
+DEVICE Slots slots_at(const Params& params, int row, const Indices& x, const Offsets& tokens) {
+  const auto column = [&](int at) {
+    return kHas<Slot> ? narrow_index(params.slots[params.slot_strides(row, at)]) : row;
+  };
+  return slots_of(params, x, column(0), column(kTable ? resumed_column(params, x) : 0), tokens);
+}
+
+// Whether an empty row leaves its slot to a real row, or an earlier empty one, that names it too.
+DEVICE bool gives_way(const Params& params, int row, int slot) {
+  bool is_alone = true;
+#pragma unroll 1
+  for (int other = lane(); other < params.rows; other += 32) {
+    const Slots named = slots_at(params, other, fetch_scalars(params, other), offsets_of(params, other));
+    is_alone &= !(named.is_named && (named.source == slot || named.target == slot) && (!named.stays || other < row));
+  }
+  return !__all_sync(kAllLanes, is_alone);
 }
 
 DEVICE i64* marks_of(const Params& params, const Place& place, u32 slot) {
@@ -107,33 +131,31 @@ DEVICE Row locate(const Params& params, const Place& place, const Indices& x, co
   const int column = kHas<Slot> ? narrow_index(x.columns[0]) : place.row;
   const int home = kTable ? from_lane(column, 0) : column;
   const int listed = kTable ? from_lane(resumed >= 32 ? narrow_index(x.columns[1]) : column, resumed) : column;
-  auto [slot, target, is_named, is_idle, faults] = slots_of(params, x, home, listed, span);
+  auto [slot, target, is_named, stays, faults] = slots_of(params, x, home, listed, span);
   is_named &= place.row < params.rows;
+  if (is_named && stays && (kJournal || !x.has_state)) is_named = !gives_way(params, place.row, slot);
   const bool has_slots = is_named & !faults, resumes = has_slots & x.has_state;
   faults |= !span.in_range ? kOffsets : (kVerify & (length > params.longest_row)) * kTooLong;
 
+  const bool live = is_named & !faults;
+  bool is_muted = false;
   u64 path = 0;
   int first_record = -1;
-  bool stores = !kVerify & has_slots & (target >= params.first_live_slot) & !is_idle;
+  bool stores = !kVerify & has_slots & (target >= params.first_live_slot) & !(stays & x.has_state);
   if constexpr (kJournal) {
     const i64* marks = marks_of(params, place, resumes ? home : 0);
     const int pending = resumes ? marks[0] : 0;
     const u64 lineage = resumes && accepted > 0 && accepted <= int(params.capacity) ? marks[accepted] : 0;
-    if constexpr (kHas<Accepted>) {
-      faults |= ((pending < 0) & ((accepted < 0) | (accepted > -pending))) * kAccepted;
-    } else {
-      is_named &= (pending >= 0) | (length > 0) | !span.in_range;  // a commit leaves drafts pending
-      faults |= (pending < 0) * kPendingDrafts;
-    }
-    path = pending < 0 ? lineage : (u64(1) << pending) - 1;
+    is_muted = (pending < 0) & (!kHas<Accepted> | (accepted < 0) | (accepted > -pending));
+    faults |= is_muted * (kHas<Accepted> ? kAccepted : (length > 0) * kPendingDrafts);  // a commit leaves them pending
+    path = is_muted ? 0 : pending < 0 ? lineage : (u64(1) << pending) - 1;
     stores = !resumes | (kVerify ? path != 0 : (pending < 0) | (pending + length >= int(params.capacity)));
-    first_record = kVerify ? 0 : stores ? -1 : pending;
+    first_record = is_muted ? Row::kMuted : kVerify ? 0 : stores ? -1 : pending;
   }
 
-  const bool live = is_named & !faults;
   const int start = live ? span.start : span.end;
   // Without a pool the target is fresh memory, so even a row with bad offsets passes its state on.
-  if (!stores | (params.pooled & !live)) target = -1;
+  if (!stores | is_muted | (params.pooled & !live)) target = -1;
   const int source = resumes ? slot : -1, history = resumes && kRolling ? home : source;
   const int offset = kRolling ? accepted - 1 : 0;
   if (!is_named | span.is_empty) faults = 0;

@@ -30,7 +30,8 @@ DEVICE void emit(const Params& params, const Place& place, Shared& shared, int t
   else send(shared.tokens[step].output[value], output, shared.outputs_landed, kConv ? blockIdx.x - place.share : 0);
 }
 
-DEVICE void finish_norm(const Params& params, const Place& place, Shared& shared, const Batch& batch, int lap) {
+DEVICE void finish_norm(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
+                        int lap) {
   if (!kNorm || place.share > 0) return;
   await_copies();
   if constexpr (kShares == 1) {
@@ -47,6 +48,6 @@ DEVICE void finish_norm(const Params& params, const Place& place, Shared& shared
     const Quad gate =
         fetched<NormGate>(&token.gate.own()).map([&](float z) { return sigmoid(z) * (params.norm_silu ? z : 1.f); });
     const float scale = fast_rsqrt(warp_sum(raw.dot(raw)) * (1.f / kDim) + params.norm_eps);
-    store_channels(output_at(params, place, batch.token + step), raw * scale * weight * gate);
+    store_channels(output_at(params, place, batch.token + step), row.is_muted() ? Quad{} : raw * scale * weight * gate);
   }
 }

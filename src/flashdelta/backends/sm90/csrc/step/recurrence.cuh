@@ -92,7 +92,7 @@ DEVICE void run_tokens(State& state, const Resumed& resumed, const Params& param
     write_state(state, token.key(), updates);
 
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });
-    if (speaks_for_row) emit(params, place, shared, batch.token + step, step, value, output);
+    if (speaks_for_row) emit(params, place, shared, batch.token + step, step, value, row.is_muted() ? 0.f : output);
     if (kJournal && row.first_record >= 0 && speaks_for_row)
       record_at(params, place, row, row.first_record + batch.first + step)[kDim + value] = update;
     store_snapshot(state, resumed, token, params, place, batch.first + step);

@@ -13,8 +13,10 @@ DEVICE u32 tails_of(const Narrow<Source>& x) { return __byte_perm(x.words[0], x.
 // A seed dithers every entry. Otherwise the latest key dithers those that would round back to what was resumed.
 template <class T> class Rounding {
  public:
-  DEVICE Rounding(const Params& params, const Place& place, u32 store, const Quad& key)
-      : dither_(kSeeded ? seeded(*params.rounding_seed, place.head, store) : kMayStall<T> ? salt_of(key.at) : 0) {}
+  DEVICE Rounding(const Params& params, const Place& place, u32 store, const Quad& key, u32 sum)
+      : dither_(kSeeded        ? seeded(*params.rounding_seed, place.head, store)
+                : kMayStall<T> ? salt_of(key.at) + sum
+                               : 0) {}
 
   DEVICE Quad operator()(const Quad& x, u32 tails, u32 first_entry) const {
     if constexpr (kSeeded) {

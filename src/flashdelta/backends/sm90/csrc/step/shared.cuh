@@ -56,6 +56,7 @@ struct Shared {
   Cells<kConv> earlier[3][kWindow];  // the inputs before the batch, oldest first
   Cells<kNorm> norm_weight[kWarps];
   Barrier outputs_landed;
+  u32 resumed_sums[kDim / kShares / 8];  // for rounding, by 8 value rows
 };
 
 struct Batch { int token, first, count; };  // `first` counts from the start of the row

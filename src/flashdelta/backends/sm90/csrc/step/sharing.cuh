@@ -12,15 +12,13 @@ struct Use { int row, place, slot; bool is_empty, is_outside; };
 DEVICE Use use_at(const Params& params, int tile) {
   const int index = 32 * tile + lane(), row = index % params.rows, place = index / params.rows;
   if (place >= params.uses) return {row, place, -1};
-  const auto column = [&](int at) {
-    return kHas<Slot> ? narrow_index(params.slots[params.slot_strides(row, at)]) : row;
-  };
   const Indices x = fetch_scalars(params, row);
   const Offsets tokens = offsets_of(params, row);
   const int length = tokens.end - tokens.start;
-  const Slots named = slots_of(params, x, column(0), kTable ? column(resumed_column(params, x)) : column(0), tokens);
-  const bool is_live = named.is_named && !named.faults && tokens.in_range && length <= params.longest_row;
-  const bool stores = is_live && named.target >= params.first_live_slot && !named.is_idle && (!kVerify || kJournal);
+  const Slots named = slots_at(params, row, x, tokens);
+  const bool is_live =
+      named.is_named && !named.stays && !named.faults && tokens.in_range && length <= params.longest_row;
+  const bool stores = is_live && named.target >= params.first_live_slot && (!kVerify || kJournal);
   const bool loads = is_live && x.has_state && (stores || !tokens.is_empty);
 
   Use use = {row, place, -1, tokens.is_empty};

@@ -66,16 +66,29 @@ DEVICE State widen(const StoredState& stored) {
   return state;
 }
 
+// A journal's fold has no registers to spare beside four rows. It saves no snapshot, so its source is still there.
+constexpr bool kReloads = kJournal && kRows == 4 && kMayStall<Target> && !kStochastic;
+
 struct Resumed { u32 tails[kRows][4]; };
 
+DEVICE u32& resumed_sum() { return static_shared_memory<Shared>().resumed_sums[threadIdx.x * kRows / 64]; }
+
 DEVICE Resumed remember(const StoredState& stored) {
-  Resumed resumed;
+  Resumed resumed = {};
+  if (kStochastic || !kMayStall<Target>) return resumed;
+  u32 sum = 0;
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-    for (int quad = 0; quad < 4; ++quad)
-      resumed.tails[r][quad] = tails_of(stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads]);
+    for (int quad = 0; quad < 4; ++quad) {
+      const Narrow<Source>& x = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads];
+      resumed.tails[r][quad] = tails_of(x), sum += sum_of_halves(x.words[0]) + sum_of_halves(x.words[1]);
+    }
   }
+#pragma unroll
+  for (int distance = 32 / kRows; distance > 0; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  if (lane() % (64 / kRows) == 0) resumed_sum() = sum;  // there is no register for it
+  __syncwarp();
   return resumed;
 }
 
@@ -104,7 +117,8 @@ DEVICE void store_state(const State& state, const Resumed& resumed, KeyCells<>& 
                         const Place& place, const Row& row) {
   if (row.target < 0) return;
   Target* matrix = params.target + params.target_strides(row.target, place.head);
-  store_matrix(state, resumed, matrix, place, {params, place, kOwnState, key.own()});
+  const Resumed before = kReloads ? remember(fetch_state(params, place, row)) : resumed;
+  store_matrix(state, before, matrix, place, {params, place, kOwnState, key.own(), resumed_sum()});
 }
 
 DEVICE void store_snapshot(const State& state, const Resumed& resumed, Token& token, const Params& params,
@@ -113,5 +127,5 @@ DEVICE void store_snapshot(const State& state, const Resumed& resumed, Token& to
   if (!kSnapshots || saved.place < 0) return;
   const u64 head = params.snapshot_strides(params.staged ? place.row : saved.place, place.head);
   Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshot_column_stride;
-  store_matrix(state, resumed, matrix, place, {params, place, u32(step), token.key().own()});
+  store_matrix(state, resumed, matrix, place, {params, place, u32(step), token.key().own(), resumed_sum()});
 }
