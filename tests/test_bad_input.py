@@ -36,7 +36,7 @@ BAD_ARGUMENTS = {
     "v_length": ({"v": half(T + 1, HV, V)}, ValueError, "^v must have shape"),
     "v_heads": ({"v": half(T, 3, V)}, ValueError, "^v has 3 heads"),
     "key_dim_257": ({"q": half(T, H, 257), "k": half(T, H, 257)}, ValueError, "^q has head size 257"),
-    "value_dim_257": ({"v": half(T, HV, 257)}, ValueError, "^v has head size 257"),
+    "value_dim_513": ({"v": half(T, HV, 513)}, ValueError, "^v has head size 513"),
     "value_dim_0": ({"v": half(T, HV, 0)}, ValueError, "^v has head size 0"),
     "g_per_key_head": ({"g": half(T, H)}, ValueError, "^g must have shape"),
     "beta_per_channel_without_w": ({"beta": half(T, HV, K)}, ValueError, "^beta must have shape"),

@@ -216,7 +216,7 @@ def test_a_chart_needs_its_extra(cli, monkeypatch):
         ("bench --prefill 8x", 2, "positive integer"),
         ("bench --seconds -1", 2, "zero or more"),
         ("bench --prefill 8 --heads 2:3", 1, "not a multiple"),
-        ("bench --prefill 8 --head-size 16:300", 1, "at most 256"),
+        ("bench --prefill 8 --head-size 16:600", 1, "512 for values"),
         ("bench --rule kda", 1, "--rule needs --prefill, --decode or --verify"),
         ("bench --prefill 8 --conv", 1, "--conv needs --decode or --verify"),
         ("bench --verify 2x65", 1, "at most 64 tokens"),

@@ -189,7 +189,7 @@ def test_a_call_that_needs_gradients_falls_through(name, device):
         ("chunk_gated_delta_rule", {"head_first": True}),
         ("chunk_gated_delta_rule", {"g": None}),
         ("chunk_gated_delta_rule", {"v": torch.zeros(2, 70, 2, 16)}),
-        ("chunk_gated_delta_rule", {"v": torch.zeros(2, 70, 2, 512).bfloat16(), "initial_state": None}),
+        ("chunk_gated_delta_rule", {"v": torch.zeros(2, 70, 2, 513).bfloat16(), "initial_state": None}),
         ("chunk_gated_delta_rule", {"g": torch.zeros(2, 70, 2, 32), "dt_bias": None}),
         ("chunk_kda", {"an_option_of_the_future": 1}),
         ("fused_recurrent_kda", {"beta": torch.zeros(2, 3, 2, 16)}),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .call import MAX_HEAD_DIM, Phase
+from .call import MAX_KEY_DIM, MAX_PROVEN_HEAD_DIM, MAX_VALUE_DIM, Phase
 from .device import Device
 from .pool import FLOAT_DTYPES, Layout, check_layout
 
@@ -37,6 +37,7 @@ class _Request(NamedTuple):
     layout: Layout
     tree: bool
     device: Device
+    backend: str  # the one that is forced, or "auto"
 
 
 def _triton_refusal(request: _Request) -> str | None:
@@ -47,7 +48,16 @@ def _triton_refusal(request: _Request) -> str | None:
         return f"it needs a GPU (or TRITON_INTERPRET=1), and the device is {device.arch}"
     if device.arch.startswith("sm_") and int(device.arch[3:]) < 80:
         return f"it needs sm_80 or newer, and the device is {device.arch}"
-    return device.triton_fault or None
+    return device.triton_fault or _triton_size_refusal(request)
+
+
+def _triton_size_refusal(request: _Request) -> str | None:
+    if request.value_dim <= MAX_PROVEN_HEAD_DIM or request.backend == "triton" or not request.device.is_gpu:
+        return None
+    return (
+        f"the Triton kernels have never run on a card with V > {MAX_PROVEN_HEAD_DIM}, and the call has "
+        f'V = {request.value_dim}; backend="triton" forces them'
+    )
 
 
 def _sm90_refusal(request: _Request) -> str | None:
@@ -125,14 +135,14 @@ def select_backend(
     check_layout(layout)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
-    for name, size in (("key_dim", key_dim), ("value_dim", value_dim)):
-        if not 1 <= size <= MAX_HEAD_DIM:
-            raise ValueError(f"{name} must be from 1 to {MAX_HEAD_DIM}, got {size}")
+    for name, size, most in (("key_dim", key_dim, MAX_KEY_DIM), ("value_dim", value_dim, MAX_VALUE_DIM)):
+        if not 1 <= size <= most:
+            raise ValueError(f"{name} must be from 1 to {most}, got {size}")
     device = device if isinstance(device, Device) else Device.of(device)
-    request = _Request(phase, dtype, key_dim, value_dim, group, layout, tree, device)
+    forced = requested_backend(backend)
+    request = _Request(phase, dtype, key_dim, value_dim, group, layout, tree, device, forced)
     refusals = {name: reason for name, refusal in _REFUSALS.items() if (reason := refusal(request))}
 
-    forced = requested_backend(backend)
     if forced != "auto":
         origin = BACKEND_VARIABLE if backend == "auto" else "backend"
         if forced not in BACKENDS:

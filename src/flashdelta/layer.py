@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import api
-from .call import MAX_HEAD_DIM, Rule, check_rule
+from .call import MAX_KEY_DIM, MAX_VALUE_DIM, Rule, check_rule
 from .fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from .gates import Gates
 from .journal import Journal
@@ -182,7 +182,7 @@ class GatedDeltaLayer(nn.Module):
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
         if self.value_heads % self.key_heads:
             raise ValueError(f"value_heads must be a multiple of {self.key_heads} key heads, got {self.value_heads}")
-        limits = {"key_dim": (1, MAX_HEAD_DIM), "value_dim": (1, MAX_HEAD_DIM), "conv_width": (2, MAX_CONV_WIDTH)}
+        limits = {"key_dim": (1, MAX_KEY_DIM), "value_dim": (1, MAX_VALUE_DIM), "conv_width": (2, MAX_CONV_WIDTH)}
         for name, (least, most) in limits.items():
             if not isinstance(size := getattr(self, name), int) or not least <= size <= most:
                 raise ValueError(f"{name} must be from {least} to {most}, got {size!r}")

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from ..call import MAX_HEAD_DIM, RULES
+from ..call import MAX_KEY_DIM, MAX_VALUE_DIM, RULES
 from ..device import Device
 from ..files import write_atomically
 from ..pool import FLOAT_DTYPES, Layout
@@ -27,8 +27,8 @@ _FORMAT, _VERSION = "flashdelta tiles", 1
 _CHOICES: dict[str, Any] = {
     "rule": RULES,
     "kernel": KERNELS,
-    "key_dim": range(1, MAX_HEAD_DIM + 1),
-    "value_dim": range(1, MAX_HEAD_DIM + 1),
+    "key_dim": range(1, MAX_KEY_DIM + 1),
+    "value_dim": range(1, MAX_VALUE_DIM + 1),
     "dtype": [str(dtype).removeprefix("torch.") for dtype in FLOAT_DTYPES],
     "layout": get_args(Layout),
 }

@@ -6,7 +6,7 @@ import numbers
 import torch
 from torch import Tensor
 
-from ..call import MAX_HEAD_DIM, Operands, Options, Problem, Rule
+from ..call import MAX_KEY_DIM, MAX_VALUE_DIM, Operands, Options, Problem, Rule
 from ..pool import FLOAT_DTYPES, check_layout, check_matrices
 from .serving import check_serving, conv_width, longest_row, snapshot_count, table_width
 from .shapes import expect_shape
@@ -55,9 +55,9 @@ def validate(x: Operands, options: Options) -> Problem:
     if x.v.shape[:-2] != token_shape:
         raise ValueError(f"v must have shape {[*token_shape, 'HV', 'V']} to match q, got {list(x.v.shape)}")
     value_heads, value_dim = x.v.shape[-2:]
-    for name, size in (("q", key_dim), ("v", value_dim)):
-        if not 1 <= size <= MAX_HEAD_DIM:
-            raise ValueError(f"{name} has head size {size}; it must be from 1 to {MAX_HEAD_DIM}")
+    for name, size, most in (("q", key_dim, MAX_KEY_DIM), ("v", value_dim, MAX_VALUE_DIM)):
+        if not 1 <= size <= most:
+            raise ValueError(f"{name} has head size {size}; it must be from 1 to {most}")
     if not 0 < key_heads <= value_heads or value_heads % key_heads:
         raise ValueError(f"v has {value_heads} heads, which is not a positive multiple of q's {key_heads}")
     if x.out is not None:

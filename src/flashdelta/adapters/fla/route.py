@@ -59,7 +59,7 @@ class Route:
             return False, str(refusal)
         if problem.rule != self._rule or problem.token_axes != 2:
             return False, f"the shapes are not those of {self._rule} over [B, T] tokens"
-        reason = _why_slow(x.q.device) if x.q.device.type != "cpu" else None
+        reason = _why_slow(x.q.device, problem.value_dim) if x.q.device.type != "cpu" else None
         return reason is None, reason
 
     def serve(self, *positional: Any, **keywords: Any) -> tuple[Tensor | None, ...]:
@@ -113,6 +113,6 @@ def _state(given: _Arguments) -> StatePool | Tensor | None:
 
 
 @functools.cache
-def _why_slow(device: torch.device) -> str | None:
+def _why_slow(device: torch.device, value_dim: int) -> str | None:
     """FLA's kernels beat the torch back end, which is all that a card without our Triton kernels would get."""
-    return select_backend("decode", device=device, backend="torch").refusals.get("triton")
+    return select_backend("decode", device=device, value_dim=value_dim, backend="torch").refusals.get("triton")

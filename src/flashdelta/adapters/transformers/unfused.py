@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...api import Result
-from ...call import MAX_HEAD_DIM
+from ...call import MAX_PROVEN_HEAD_DIM
 from ...faults import Fault
 from ...pool import FLOAT_DTYPES
 from .tracing import needs_pytorch_operations
@@ -38,8 +38,8 @@ def unserved(batch: Tensor, offsets: Tensor | None, *head_sizes: int) -> str | N
         return "it is being traced, exported or transformed"
     if batch.dtype not in FLOAT_DTYPES:
         return f"its dtype is {batch.dtype}"
-    if max(head_sizes) > MAX_HEAD_DIM:
-        return f"its heads are larger than {MAX_HEAD_DIM}"
+    if max(head_sizes) > MAX_PROVEN_HEAD_DIM:
+        return f"its heads are larger than {MAX_PROVEN_HEAD_DIM}"
     return "it has offsets for a batch of several rows" if offsets is not None and batch.size(0) > 1 else None
 
 

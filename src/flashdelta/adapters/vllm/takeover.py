@@ -10,7 +10,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from ...call import MAX_DRAFTS, MAX_HEAD_DIM
+from ...call import MAX_DRAFTS, MAX_PROVEN_HEAD_DIM
 from ...fusions import MAX_CONV_WIDTH, ShortConv
 from ...gates import Gates
 from ...pool import StatePool
@@ -42,8 +42,8 @@ class Takeover(GatedDeltaNetAttention):
 
     def _refusal(self) -> str | None:
         *_, value_dim, key_dim = self.get_state_shape()[1]
-        if max(key_dim, value_dim) > MAX_HEAD_DIM:
-            return f"its heads are larger than {MAX_HEAD_DIM}"
+        if max(key_dim, value_dim) > MAX_PROVEN_HEAD_DIM:
+            return f"its heads are larger than {MAX_PROVEN_HEAD_DIM}"
         if not 2 <= self.conv1d.weight.size(-1) <= MAX_CONV_WIDTH:
             return f"its convolution's width is not from 2 to {MAX_CONV_WIDTH}"
         if self.num_spec >= MAX_DRAFTS:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from ...call import MAX_DRAFTS, MAX_HEAD_DIM, Rule
+from ...call import MAX_DRAFTS, MAX_KEY_DIM, MAX_VALUE_DIM, Rule
 
 Kind = Literal["prefill", "decode", "verify", "accuracy"]
 TIMED_KINDS: tuple[Kind, ...] = ("prefill", "decode", "verify")
@@ -56,8 +56,8 @@ class Case:
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
             raise ValueError(f"{self.value_heads} value heads are not a multiple of {self.key_heads} key heads")
-        if max(self.key_dim, self.value_dim) > MAX_HEAD_DIM:
-            raise ValueError(f"a head size can be at most {MAX_HEAD_DIM}")
+        if self.key_dim > MAX_KEY_DIM or self.value_dim > MAX_VALUE_DIM:
+            raise ValueError(f"a head size can be at most {MAX_KEY_DIM} for keys and {MAX_VALUE_DIM} for values")
         if self.journal > MAX_DRAFTS:
             raise ValueError(f"a journal holds at most {MAX_DRAFTS} tokens")
         if self.kind == "verify" and (self.ragged or self.width > (self.journal or MAX_DRAFTS)):
