@@ -30,11 +30,12 @@ def device(backend, monkeypatch):
 
 def exact(layer, hidden):
     """`[B, T, hidden]` from zero states, with torch's own convolution and norm."""
-    layer, is_gdn = copy.deepcopy(layer).double(), layer.rule == "gdn"
+    layer = copy.deepcopy(layer).double()
     heads, keys, values = layer.value_heads, layer.key_heads * layer.key_dim, layer.value_heads * layer.value_dim
-    widths = {"gdn": [values, heads, heads], "kda": [layer.value_dim] * 2 + [heads]}
-    widths["gdn2"] = [layer.value_dim] * 2 + [heads * layer.key_dim, values]
-    mixed, gate, g, beta, *w = layer.in_proj(hidden.double()).split([2 * keys + values, *widths[layer.rule]], dim=-1)
+    decays = heads if layer.rule == "gdn" else heads * layer.key_dim
+    widths = [layer.value_dim] * 2 if layer.bottleneck else [values, decays]
+    widths += [decays, values] if layer.rule == "gdn2" else [heads]
+    mixed, gate, g, beta, *w = layer.in_proj(hidden.double()).split([2 * keys + values, *widths], dim=-1)
     padded = functional.pad(mixed.mT, (layer.conv_width - 1, 0))
     mixed = functional.silu(
         functional.conv1d(padded, layer.conv_weight[:, None], layer.conv_bias, groups=mixed.size(2))
@@ -46,13 +47,18 @@ def exact(layer, hidden):
     settings = {name: getattr(layer, name) for name in ("A_log", "dt_bias", "lower_bound", "allow_neg_eigval")}
     out, _ = fd.reference(q, k, v, g, beta, *w, gates=fd.Gates(**settings))
     out = functional.rms_norm(out, [layer.value_dim], layer.norm_weight, layer.norm_eps)
-    return layer.out_proj((out * (functional.silu(gate) if is_gdn else gate.sigmoid())).flatten(2))
+    return layer.out_proj((out * getattr(functional, layer.gate_activation)(gate)).flatten(2))
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"conv_width": 2, "conv_bias": True, "lower_bound": -5.0, "allow_neg_eigval": True, "norm_eps": 1e-3}],
-    ids=["default", "other"],
+    [
+        {},
+        {"conv_width": 2, "conv_bias": True, "lower_bound": -5.0, "allow_neg_eigval": True, "norm_eps": 1e-3},
+        {"bottleneck": True, "gate_bias": True, "gate_activation": "sigmoid"},
+        {"bottleneck": False, "gate_activation": "silu"},
+    ],
+    ids=["default", "other", "bottleneck", "full_rank"],
 )
 @pytest.mark.parametrize("rule", RULES)
 def test_forward_equals_the_definition(rule, settings):
@@ -100,6 +106,20 @@ def test_initial_decays_span_short_and_long_memories():
     assert 1e-3 <= steps.min() < 2e-3 and 5e-2 < steps.max() <= 1e-1
 
 
+@pytest.mark.parametrize(
+    ("rule", "rows", "decays", "activation"),
+    [("gdn", 68, 2, "silu"), ("kda", 66, 32, "sigmoid"), ("gdn2", 112, 32, "sigmoid")],
+)
+def test_the_defaults_keep_the_format_of_saved_state_dicts(rule, rows, decays, activation):
+    shapes = {"in_proj.weight": (rows, HIDDEN), "out_proj.weight": (HIDDEN, 16), "conv_weight": (48, 4)}
+    shapes |= {"norm_weight": (8,), "A_log": (2,), "dt_bias": (decays,)}
+    if rule != "gdn":
+        shapes |= {"gate_proj.weight": (16, 8), "decay_proj.weight": (32, 8)}
+    layer = make_layer(rule)
+    assert {name: tensor.shape for name, tensor in layer.state_dict().items()} == shapes
+    assert layer.gate_activation == activation
+
+
 def test_a_state_dict_restores_a_layer_built_without_memory():
     layer, hidden = make_layer("gdn2", conv_bias=True), torch.randn(1, 5, HIDDEN)
     restored = make_layer("gdn2", conv_bias=True, device="meta")
@@ -115,7 +135,10 @@ def test_a_state_dict_restores_a_layer_built_without_memory():
         {"value_heads": 3, "key_heads": 2},
         {"key_dim": 257},
         {"value_dim": 0},
+        {"value_dim": 513},
         {"conv_width": 5},
+        {"gate_bias": True},
+        {"gate_activation": "tanh"},
         {"lower_bound": 1.0},
         {"norm_eps": -1.0},
     ],

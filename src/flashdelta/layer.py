@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from .call import MAX_KEY_DIM, MAX_VALUE_DIM, Rule, check_rule
 from .fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from .gates import Gates
 from .journal import Journal
+from .layer_loading import read_layer
 from .pool import StatePool, new_rounding_seed
 
 # Initial decay rates are uniform in the first range, and time steps log-uniform in the second.
@@ -24,12 +25,14 @@ class GatedDeltaLayer(nn.Module):
 
     `prefill`, `decode` and `verify` share one cache. Each takes `hidden` with the token axes of its namesake's `q` and
     returns that shape. Their `options` are the namesake's keywords, less those that the layer sets itself: `gates`,
-    `state`, `scale`, `l2norm`, `out`, `conv` and `norm`. Calling the layer is a `prefill`.
+    `state`, `scale`, `l2norm`, `out`, `conv` and `norm`. Calling the layer is a `prefill`. `from_module` makes one
+    from a layer of transformers or FLA.
 
     Args:
-        rule: GDN's output gate is a SiLU. KDA's and GDN-2's is a sigmoid, and they project it and the decay through a
-            bottleneck of `value_dim`.
         value_heads: A multiple of `key_heads`, and by default the same.
+        bottleneck: Project the output gate and the decay through `value_dim` channels. By default, all rules but GDN.
+        gate_bias: Give the output gate's second projection a bias. It needs the bottleneck.
+        gate_activation: The output gate's. By default a SiLU for GDN, and a sigmoid for KDA and GDN-2.
         lower_bound: As in `Gates`.
         allow_neg_eigval: As in `Gates`.
         dtype: Of the weights. `A_log` and `dt_bias` are fp32, and stay so when the layer is cast.
@@ -46,6 +49,9 @@ class GatedDeltaLayer(nn.Module):
         value_dim: int = 128,
         conv_width: int = 4,
         conv_bias: bool = False,
+        bottleneck: bool | None = None,
+        gate_bias: bool = False,
+        gate_activation: Literal["silu", "sigmoid"] | None = None,
         lower_bound: float | None = None,
         allow_neg_eigval: bool = False,
         norm_eps: float = 1e-6,
@@ -57,22 +63,21 @@ class GatedDeltaLayer(nn.Module):
         self.hidden_size, self.rule, self.key_heads, self.value_heads = hidden_size, rule, key_heads, heads
         self.key_dim, self.value_dim, self.conv_width = key_dim, value_dim, conv_width
         self.lower_bound, self.allow_neg_eigval, self.norm_eps = lower_bound, allow_neg_eigval, norm_eps
+        self.bottleneck, self.gate_bias = rule != "gdn" if bottleneck is None else bottleneck, gate_bias
+        self.gate_activation: Literal["silu", "sigmoid"] = gate_activation or ("silu" if rule == "gdn" else "sigmoid")
         self._check_settings()
 
         keys, values, decays = key_heads * key_dim, heads * value_dim, heads if rule == "gdn" else heads * key_dim
-        gates = {
-            "gdn": (values, decays, heads),
-            "kda": (value_dim, value_dim, heads),
-            "gdn2": (value_dim, value_dim, decays, values),
-        }
-        self._widths = (keys, keys, values, *gates[rule])  # q, k, v, the output gate, g, beta and any w
+        gates = (value_dim, value_dim) if self.bottleneck else (values, decays)
+        strengths = (decays, values) if rule == "gdn2" else (heads,)
+        self._widths = (keys, keys, values, *gates, *strengths)  # q, k, v, the output gate, g, beta and any w
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
 
-        def widen(size: int) -> nn.Module:
-            return nn.Identity() if rule == "gdn" else nn.Linear(value_dim, size, bias=False, **factory)
+        def widen(size: int, *, bias: bool) -> nn.Module:
+            return nn.Linear(value_dim, size, bias=bias, **factory) if self.bottleneck else nn.Identity()
 
         self.in_proj = nn.Linear(hidden_size, sum(self._widths), bias=False, **factory)
-        self.gate_proj, self.decay_proj = widen(values), widen(decays)
+        self.gate_proj, self.decay_proj = widen(values, bias=gate_bias), widen(decays, bias=False)
         self.out_proj = nn.Linear(values, hidden_size, bias=False, **factory)
         self.conv_weight = nn.Parameter(torch.empty(2 * keys + values, conv_width, **factory))
         self.conv_bias = nn.Parameter(torch.empty(2 * keys + values, **factory)) if conv_bias else None
@@ -81,6 +86,21 @@ class GatedDeltaLayer(nn.Module):
         self.dt_bias = nn.Parameter(torch.empty(decays, device=device, dtype=torch.float32))
         self.reset_parameters()
         self.requires_grad_(False)
+
+    @classmethod
+    def from_module(cls, module: nn.Module) -> Self:
+        """A layer that gives the results of a GDN, KDA or GDN-2 layer of transformers or FLA.
+
+        It has copies of the module's weights, on their device and in their dtypes, and a cache format of its own.
+
+        Raises:
+            TypeError: The module's class is not a known one.
+            ValueError: It has a part or an option that this layer cannot reproduce.
+        """
+        settings, weights = read_layer(module)
+        layer = cls(**settings, device="meta")
+        layer.load_state_dict(weights, assign=True)
+        return layer
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -150,12 +170,11 @@ class GatedDeltaLayer(nn.Module):
         q, k, v, gate, g, beta, *w = self.in_proj(hidden).split(self._widths, dim=-1)
         keys, values, decays = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim), (-1, self.key_dim)
         gate, g = self.gate_proj(gate).unflatten(-1, values), self.decay_proj(g)
-        is_gdn = self.rule == "gdn"
         return {
             "q": q.unflatten(-1, keys),
             "k": k.unflatten(-1, keys),
             "v": v.unflatten(-1, values),
-            "g": g if is_gdn else g.unflatten(-1, decays),
+            "g": g if self.rule == "gdn" else g.unflatten(-1, decays),
             "beta": beta.unflatten(-1, decays) if w else beta,
             "w": w[0].unflatten(-1, values) if w else None,
             "gates": Gates(
@@ -165,7 +184,7 @@ class GatedDeltaLayer(nn.Module):
                 allow_neg_eigval=self.allow_neg_eigval,
             ),
             "conv": ShortConv(self.conv_weight, self.conv_bias),
-            "norm": GatedNorm(self.norm_weight, gate, eps=self.norm_eps, activation="silu" if is_gdn else "sigmoid"),
+            "norm": GatedNorm(self.norm_weight, gate, eps=self.norm_eps, activation=self.gate_activation),
             "state": cache,
             "scale": None,
             "l2norm": True,
@@ -186,6 +205,10 @@ class GatedDeltaLayer(nn.Module):
         for name, (least, most) in limits.items():
             if not isinstance(size := getattr(self, name), int) or not least <= size <= most:
                 raise ValueError(f"{name} must be from {least} to {most}, got {size!r}")
+        if self.gate_bias and not self.bottleneck:
+            raise ValueError("gate_bias needs bottleneck=True: it belongs to the output gate's second projection")
+        if self.gate_activation not in ("silu", "sigmoid"):
+            raise ValueError(f"gate_activation must be 'silu' or 'sigmoid', got {self.gate_activation!r}")
         if not 0 <= self.norm_eps < math.inf:
             raise ValueError(f"norm_eps must be finite and not negative, got {self.norm_eps}")
         Gates(lower_bound=self.lower_bound)  # refuses a bad bound
