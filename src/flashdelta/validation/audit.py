@@ -41,7 +41,21 @@ def audit(x: Operands, problem: Problem, *, strict: bool) -> None:
 
 
 def findings(x: Operands, problem: Problem) -> Iterator[Finding]:
-    return _Audit(x, problem).run()
+    return iter(()) if _is_plainly_sound(x, problem) else _Audit(x, problem).run()
+
+
+def _is_plainly_sound(x: Operands, problem: Problem) -> bool:
+    """A quick test that most calls pass, and none with a finding. It only spares `_Audit`, which has the rules."""
+    options = problem.options
+    if options.phase == "verify" or problem.table_width or not (x.marks is x.snapshots is x.write_slots is None):
+        return False
+    if x.cu_seqlens is not None and (bounds := [0, *x.cu_seqlens.tolist(), problem.tokens]) != sorted(bounds):
+        return False
+    if x.slots is not None:  # otherwise row n has slot n, which validation has found in the pool
+        live = [slot for slot in x.slots.tolist() if slot >= options.null_zero]
+        if len(set(live)) < len(live) or max(live, default=-1) >= x.target.size(0):
+            return False
+    return x.A_log is not None or options.lower_bound is not None or not problem.tokens or x.g.max().item() <= 0
 
 
 class _Audit:

@@ -1,7 +1,5 @@
 """The PyTorch back end, for CPUs and any other device. Off the CPU it never reads a value back from the device."""
 
-import contextlib
-
 import torch
 
 from ...call import Operands, Problem, Runner
@@ -10,6 +8,7 @@ from ...faults import mailbox
 from . import chunked, recurrent
 from .drafts import Drafts
 from .faults import find_faults
+from .host_schedule import HostSchedule
 from .schedule import Schedule
 
 # Token-heads in flight at once. It bounds the scratch: a CPU wants it in cache, other devices want few launches.
@@ -22,24 +21,29 @@ def build(x: Operands, problem: Problem, device: Device) -> Runner:
     schedule = _schedule(x, problem, on_host=on_host)
     device_type = x.q.device.type
     has_autocast = torch.amp.is_autocast_available(device_type)
+    has_no_work = problem.rows == 0 or len(x.target) == 0
 
     def run(x: Operands) -> None:
-        if problem.rows == 0 or len(x.target) == 0:
+        if has_no_work:
             x.out.zero_()
-        else:
-            if not on_host:
-                mailbox(x.q.device).post(find_faults(x, problem))
-            with torch.autocast(device_type, enabled=False) if has_autocast else contextlib.nullcontext():
+            return
+        if not on_host:
+            mailbox(x.q.device).post(find_faults(x, problem))
+        if has_autocast and torch.is_autocast_enabled(device_type):
+            with torch.autocast(device_type, enabled=False):
                 schedule.run(x)
+        else:
+            schedule.run(x)
 
     return run
 
 
-def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | Drafts:
+def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | HostSchedule | Drafts:
     phase, window = problem.options.phase, _CPU_WINDOW if on_host else _DEVICE_WINDOW
-    if phase == "prefill":
-        step = problem.longest_chunk(chunked.CHUNK)
-        return Schedule(problem, advance=chunked.advance, step=step, window=window, on_host=on_host)
-    if phase == "decode" and x.records is None:
-        return Schedule(problem, advance=recurrent.advance, step=1, window=window, on_host=on_host)
-    return Drafts(problem, window=window, on_host=on_host)
+    if phase == "verify" or x.records is not None:
+        return Drafts(problem, window=window, on_host=on_host)
+    advance = chunked.advance if phase == "prefill" else recurrent.advance
+    step = problem.longest_chunk(chunked.CHUNK) if phase == "prefill" else 1
+    if on_host:
+        return HostSchedule(x, problem, advance=advance, step=step, window=window)
+    return Schedule(problem, advance=advance, step=step, window=window)

@@ -31,26 +31,33 @@ class Carry(NamedTuple):
             states = x.source[rows.read_slot].float().contiguous()
             if not (on_host and rows.loads.all()):
                 states.masked_fill_(~rows.loads[:, None, None, None], 0.0)
-        states, window = swap_layout(states, problem), _load_window(x, problem, rows) if problem.conv_width else None
+        return cls.of(states, load_window(x, problem, rows) if problem.conv_width else None, x, problem)
+
+    @classmethod
+    def of(cls, loaded: Tensor, window: Tensor | None, x: Operands, problem: Problem) -> Self:
+        """`loaded` is an fp32 copy of the rows' states, in the caller's layout."""
+        states = swap_layout(loaded, problem)
         if x.source is None or x.source.dtype == torch.float32:
             return cls(states, window, None, None)
         return cls(states, window, states.to(x.source.dtype), states.new_zeros(states.shape[:3]))
 
     def note_key(self, key: Tensor, rows: Tensor | None = None) -> None:
+        """`key` is `[rows * HV, K]`, or has the two axes apart."""
         if self.key is not None:
+            key = key.view_as(self.key)
             self.key.copy_(key if rows is None else torch.where(rows[:, None, None], key, self.key))
 
     def write_back(self, x: Operands, problem: Problem, rows: Rows, mask: Tensor, *, on_host: bool) -> None:
-        self._rounded(x, x.target, None)._store(x.target, x.history, problem, (rows.write_slot,), mask, on_host)
+        self.rounded(x, x.target, None)._store(x.target, x.history, problem, (rows.write_slot,), mask, on_host)
 
     def save(
         self, x: Operands, problem: Problem, index: tuple[Tensor, ...], mask: Tensor, *, token: int = 0, on_host: bool
     ) -> None:
         """As a checkpoint, or as the snapshot after a draft token."""
         assert x.snapshots is not None
-        self._rounded(x, x.snapshots, token)._store(x.snapshots, x.snapshot_history, problem, index, mask, on_host)
+        self.rounded(x, x.snapshots, token)._store(x.snapshots, x.snapshot_history, problem, index, mask, on_host)
 
-    def _rounded(self, x: Operands, destination: Tensor, token: int | None) -> Self:
+    def rounded(self, x: Operands, destination: Tensor, token: int | None) -> Self:
         if x.rounding_seed is not None:
             return self._replace(states=dither_all(self.states, destination.dtype, x.rounding_seed, token))
         if self.resumed is None or self.key is None or self.resumed.dtype != destination.dtype:
@@ -71,7 +78,7 @@ class Carry(NamedTuple):
             store(history[..., : self.window.size(1)], index, self.window.mT, mask, on_host=on_host)
 
 
-def _load_window(x: Operands, problem: Problem, rows: Rows) -> Tensor:
+def load_window(x: Operands, problem: Problem, rows: Rows) -> Tensor:
     size = problem.conv_width - 1
     if x.history is None:
         return x.v.new_zeros(len(rows.loads), size, problem.channels, dtype=torch.float32)

@@ -23,7 +23,7 @@ CHUNK = 32
 
 def advance(tokens: Tokens, state: Tensor) -> Tensor:
     """Update `state`, `[rows * HV, K, V]`, in place, and return the unscaled output, `[rows * HV, T, V]`."""
-    length = tokens.q.shape[2]
+    length = tokens.q.shape[1]
     size = min(CHUNK, 1 << (length - 1).bit_length())
     q, k, v, log2_decay, erase, write = (_in_chunks(term, size) for term in tokens)
     readers = torch.stack((q, erase * k), dim=2)
@@ -44,10 +44,10 @@ def advance(tokens: Tokens, state: Tensor) -> Tensor:
 
 
 def _in_chunks(term: Tensor, size: int) -> Tensor:
-    """`[rows, HV, T, channels]` as `[rows * HV, chunks, size, channels]`, padded with tokens that do nothing."""
-    if padding := -term.shape[2] % size:
+    """`[rows * HV, T, channels]` as `[rows * HV, chunks, size, channels]`, padded with tokens that do nothing."""
+    if padding := -term.shape[1] % size:
         term = functional.pad(term, (0, 0, 0, padding))
-    return term.flatten(0, 1).unflatten(1, (-1, size))
+    return term.unflatten(1, (-1, size))
 
 
 def _decay_per_head(readers: Tensor, k: Tensor, log2_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:

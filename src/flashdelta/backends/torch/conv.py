@@ -36,16 +36,21 @@ def tap_entries(parents: Tensor, width: int) -> Tensor:
     return torch.stack(taps, dim=2)
 
 
+def convolve_chain(window: Tensor, inputs: Inputs, x: Operands) -> tuple[Inputs, Tensor]:
+    """`convolve` for tokens that each follow the one before. Also return their trail."""
+    trail, length = trail_of(window, inputs), inputs.q.size(1)
+    return convolve(inputs, trail.unfold(1, length, 1).permute(1, 0, 3, 2).unbind(), x), trail
+
+
 def convolve(inputs: Inputs, taps: Iterable[Tensor], x: Operands) -> Inputs:
     """Replace q, k and v. `taps` are the W tensors, each `[rows, T, C]`, that the weight's columns multiply."""
     assert x.conv_weight is not None
-    weight = x.conv_weight.flatten(1).T.float().contiguous()
-    total = weight.new_zeros(*inputs.q.shape[:2], weight.size(1))
-    if x.conv_bias is not None:
-        total += x.conv_bias
-    for tap, column in zip(taps, weight, strict=True):
+    columns = x.conv_weight.flatten(1).T.float().contiguous().unbind()
+    (tap, column), *later = zip(taps, columns, strict=True)
+    total = tap * column if x.conv_bias is None else torch.addcmul(x.conv_bias.float().contiguous(), tap, column)
+    for tap, column in later:
         total.addcmul_(tap, column)
-    shapes = [t.shape[2:] for t in inputs[:3]]
-    parts = functional.silu(total, inplace=True).split([shape.numel() for shape in shapes], dim=2)
-    q, k, v = (part.unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True))
-    return inputs._replace(q=q, k=k, v=v)
+    q, k, v, *gates = inputs
+    keys, values = q.size(2) * q.size(3), v.size(2) * v.size(3)
+    parts = functional.silu(total, inplace=True).split_with_sizes((keys, keys, values), 2)
+    return Inputs._make((parts[0].view_as(q), parts[1].view_as(k), parts[2].view_as(v), *gates))

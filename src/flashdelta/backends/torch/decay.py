@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from .scalars import scalar
+
 # Smaller factors become zero. A product of two survivors is still a normal number, and CPUs crawl on subnormal ones.
 _NEGLIGIBLE_LOG2 = -60
 _NEGLIGIBLE = 2.0**_NEGLIGIBLE_LOG2
@@ -17,7 +19,7 @@ def floored(log2_decay: Tensor) -> Tensor:
 
 
 def factor(log2_decay: Tensor) -> Tensor:
-    return torch.threshold_(floored(log2_decay).exp2_(), _NEGLIGIBLE, 0.0)
+    return torch.threshold(log2_decay, _NEGLIGIBLE_LOG2, -math.inf).exp2_()
 
 
 def flush_(decayed: Tensor) -> Tensor:
@@ -30,8 +32,8 @@ def split_factor(log2_decay: Tensor) -> tuple[Tensor, Tensor]:
 
     A factor near 1 rounds the same way at every step, and the error piles up. `1 + expm1` keeps its low bits.
     """
-    slow = log2_decay > _SLOW_LOG2
-    return factor(log2_decay).masked_fill_(slow, 1.0), torch.where(slow, (log2_decay * math.log(2)).expm1_(), 0.0)
+    slow = torch.threshold(log2_decay, _SLOW_LOG2, 0.0)
+    return factor(log2_decay - slow), slow.mul_(scalar(math.log(2))).expm1_()
 
 
 def decay_(state: Tensor, whole: Tensor, rest: Tensor) -> None:

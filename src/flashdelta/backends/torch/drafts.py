@@ -34,7 +34,7 @@ class _Token(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Drafts:
-    """How one problem is cut up. `window` and `on_host` are as in `Schedule`."""
+    """How one problem is cut up. `window` is as in `Schedule`. `on_host`, offsets and slots may be read."""
 
     problem: Problem
     _: KW_ONLY
@@ -123,8 +123,8 @@ class Drafts:
             result, update = (t.view(*heads, -1) for t in step.apply(states.view(-1, *states.shape[2:])))
             out[:, index] = result
             window = None if trail is None else conv.entries(trail, taps[:, index, 1:])
-            carry.note_key(key := tokens.k[:, :, index], group.real[:, index])
-            yield _Token(carry._replace(window=window), (key, update, tokens.log2_decay[:, :, index]))
+            carry.note_key(key := tokens.k[:, index].unflatten(0, heads), group.real[:, index])
+            yield _Token(carry._replace(window=window), (key, update, tokens.log2_decay[:, index].unflatten(0, heads)))
 
 
 def _parents(x: Operands, rows: Rows, token: Tensor, real: Tensor) -> Tensor:

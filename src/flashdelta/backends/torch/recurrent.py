@@ -1,6 +1,6 @@
 """The recurrence as it is defined, a token at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -22,18 +22,39 @@ class Step(NamedTuple):
 
     def apply(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Update `state`, `[rows * HV, K, V]`, in place. Return the unscaled output, and the update under the key."""
-        decay_(state, self.whole.mT, self.rest.mT)
-        update = self.written - self.erased @ state
-        state.addcmul_(self.key.mT, update)
-        return self.query @ state, update
+        decay_(state, _column(self.whole), _column(self.rest))
+        update = self.written - torch.bmm(self.erased, state)
+        state.addcmul_(_column(self.key), update)
+        return torch.bmm(self.query, state), update
 
 
-def steps(tokens: Tokens) -> Iterator[Step]:
-    q, k, v, log2_decay, erase, write = (term.flatten(0, 1) for term in tokens)
-    terms = (q, k, erase * k, write * v, *split_factor(log2_decay))
-    return map(Step, *(term.split(1, dim=1) for term in terms))
+def steps(tokens: Tokens) -> Iterable[Step]:
+    return _split(_terms(tokens), 1, dim=1)
 
 
-def advance(tokens: Tokens, state: Tensor) -> Tensor:
-    """Update `state`, `[rows * HV, K, V]`, in place, and return the unscaled output, `[rows * HV, T, V]`."""
-    return torch.cat([step.apply(state)[0] for step in steps(tokens)], dim=1)
+def advance(tokens: Tokens, *blocks: Tensor) -> Tensor:
+    """Update the states in place, and return the unscaled output, `[rows * HV, T, V]`.
+
+    The states, `[rows * HV, K, V]`, may come in blocks of one size, each of which takes all its tokens in turn.
+    """
+    parts = zip(_split(_terms(tokens), blocks[0].size(0), dim=0), blocks, strict=True)
+    outputs = [_join([step.apply(block)[0] for step in _split(part, 1, dim=1)], dim=1) for part, block in parts]
+    return _join(outputs, dim=0)
+
+
+def _terms(tokens: Tokens) -> Step:
+    """Those of all the steps, side by side."""
+    q, k, v, log2_decay, erase, write = tokens
+    return Step(q, k, erase * k, write * v, *split_factor(log2_decay))
+
+
+def _split(terms: Step, size: int, dim: int) -> Iterable[Step]:
+    return (terms,) if terms.query.size(dim) == size else map(Step, *(term.split(size, dim) for term in terms))
+
+
+def _join(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _column(row: Tensor) -> Tensor:
+    return row if row.size(2) == 1 else row.mT

@@ -1,4 +1,4 @@
-"""Feeds a call's rows to the recurrence, a bounded window of tokens at a time."""
+"""Feeds a call's rows to the recurrence, a bounded window of tokens at a time. Shapes alone steer it."""
 
 import itertools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from ...call import Operands, Problem
 from . import checkpoints, conv
 from .carry import Carry
 from .rows import Rows
-from .tokens import STATE_TOKENS, Inputs, Tokens, activate, as_batch, finish, with_two_token_axes
+from .tokens import STATE_TOKENS, Inputs, Tokens, activate, finish, token_major, with_two_token_axes
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,6 @@ class Schedule:
         advance: Runs a window of tokens, updates the states in place and returns the unscaled output.
         step: The tokens that `advance` takes at once. Rows are cut only at multiples of it.
         window: The token-heads to hand to `advance` in one call.
-        on_host: Offsets and slots may be read. Otherwise control flow depends on shapes alone.
     """
 
     problem: Problem
@@ -30,15 +29,12 @@ class Schedule:
     advance: Callable[[Tokens, Tensor], Tensor]
     step: int
     window: int
-    on_host: bool
 
     def run(self, x: Operands) -> None:
         problem = self.problem
         rows, inputs, out = Rows.of(x, problem), Inputs.of(x, problem), with_two_token_axes(x.out, problem)
         if problem.row_tokens is not None:
             self._run_batch(x, rows, inputs, out)
-        elif self.on_host:
-            self._run_packed_as_batches(x, rows, inputs, out)
         else:
             self._run_packed_by_pieces(x, rows, inputs, out)
 
@@ -52,33 +48,15 @@ class Schedule:
             batch = slice(first, first + group)
             members = rows.take(batch)
             null = (members.length == 0)[:, None, None, None]
-            may_be_null = not self.on_host or bool(null.any())
-            carry = Carry.load(x, problem, members, on_host=self.on_host)
-            stops = checkpoints.possible_positions(x, problem, members, length, on_host=self.on_host)
+            carry = Carry.load(x, problem, members, on_host=False)
+            stops = checkpoints.possible_positions(x, problem, members, length, on_host=False)
             for start, end in itertools.pairwise(sorted({*range(0, length, span), *stops, length})):
                 result, carry = self._advance(x, inputs.at(batch, slice(start, end)), carry)
-                out[batch, start:end] = result.masked_fill_(null, 0.0) if may_be_null else result
+                out[batch, start:end] = result.masked_fill_(null, 0.0)
                 if end in stops:
                     position = torch.full_like(members.length, end)
-                    checkpoints.save(x, problem, members, position, carry, on_host=self.on_host)
-            carry.write_back(x, problem, members, members.stores, on_host=self.on_host)
-
-    def _run_packed_as_batches(self, x: Operands, rows: Rows, inputs: Inputs, out: Tensor) -> None:
-        """Read the offsets, and run each stretch of rows of one length as a batch."""
-        starts, lengths = rows.start.tolist(), rows.length.tolist()
-        # Rows of one length lie back to back exactly when they agree on where row 0 would start.
-        stretches = [
-            (length, start - row * length) for row, (start, length) in enumerate(zip(starts, lengths, strict=True))
-        ]
-        first = written = 0
-        for (length, _), stretch in itertools.groupby(stretches):
-            count = len(list(stretch))
-            start = starts[first] if length else written
-            out[:, written:start] = 0
-            members, place = rows.take(slice(first, first + count)), (start, count, length)
-            self._run_batch(x, members, inputs.as_batch(*place), as_batch(out, *place))
-            first, written = first + count, start + count * length
-        out[:, written:] = 0
+                    checkpoints.save(x, problem, members, position, carry, on_host=False)
+            carry.write_back(x, problem, members, members.stores, on_host=False)
 
     def _run_packed_by_pieces(self, x: Operands, rows: Rows, inputs: Inputs, out: Tensor) -> None:
         """Without reading the offsets, run as many one-step pieces as any offsets could need."""
@@ -112,11 +90,10 @@ class Schedule:
         """Return the output, `[rows, T, HV, V]`, and the carry after the `real` tokens. States change in place."""
         problem, states, window, length = self.problem, carry.states, carry.window, inputs.q.size(1)
         if window is not None:
-            trail = conv.trail_of(window, inputs)
-            inputs = conv.convolve(inputs, (trail[:, tap : tap + length] for tap in range(problem.conv_width)), x)
+            inputs, trail = conv.convolve_chain(window, inputs, x)
             window = trail[:, length:] if real is None else conv.window_after(trail, real.sum(1), window.size(1))
         tokens = activate(inputs, x, problem)
         result = self.advance(tokens if real is None else tokens.masked(real), states.view(-1, *states.shape[2:]))
-        carry.note_key(tokens.k[:, :, -1] if real is None else tokens.k[:, :, real.sum(1) - 1][:, :, 0])
-        out = finish(result.unflatten(0, states.shape[:2]).transpose(1, 2), inputs, x, problem)
+        carry.note_key(tokens.k[:, -1] if real is None else tokens.k[:, real.sum(1) - 1][:, 0])
+        out = finish(token_major(result, problem.value_heads), inputs, x, problem)
         return out, carry._replace(window=window)

@@ -10,13 +10,14 @@ from torch.nn import functional
 
 from ...call import L2_EPSILON, LOG_RATES, Operands, Options, Problem
 from .decay import floored
+from .scalars import scalar
 
 # A state costs about as much memory as this many tokens.
 STATE_TOKENS = 32
 
 
 class Inputs(NamedTuple):
-    """The caller's per-token tensors as `[B, T, heads, channels]`. Packed input has B = 1."""
+    """The caller's per-token tensors as `[B, T, heads, channels]`, or `[B, T, heads]`. Packed input has B = 1."""
 
     q: Tensor
     k: Tensor
@@ -29,7 +30,7 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, x: Operands, problem: Problem) -> Self:
         given = cls(x.q, x.k, x.v, x.g, x.beta, x.w, x.norm_gate)
-        return given._map(lambda t: with_two_token_axes(t if t.ndim == x.q.ndim else t[..., None], problem))
+        return given if problem.token_axes == 2 else given._map(lambda t: with_two_token_axes(t, problem))
 
     def at(self, rows: slice | Tensor, tokens: slice | Tensor) -> Self:
         return self._map(lambda t: t[rows, tokens])
@@ -38,11 +39,11 @@ class Inputs(NamedTuple):
         return self._map(lambda t: as_batch(t, start, count, length))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return type(self)._make(None if t is None else change(t) for t in self)
+        return type(self)._make([None if t is None else change(t) for t in self])
 
 
 class Tokens(NamedTuple):
-    """Each term is `[rows, HV, T, channels]`, with one channel for a gate that is a scalar.
+    """Each term is `[rows * HV, T, channels]`, with one channel for a gate that is a scalar.
 
     A token whose terms are all zero leaves the state as it is.
     """
@@ -56,61 +57,90 @@ class Tokens(NamedTuple):
 
     def masked(self, real: Tensor) -> Self:
         """With the tokens outside `real`, `[rows, T]`, doing nothing."""
-        return type(self)._make(torch.where(real[:, None, :, None], term, 0.0) for term in self)
+        by_head = real[:, None, :, None].expand(-1, self.q.size(0) // real.size(0), -1, -1).flatten(0, 1)
+        return type(self)._make(torch.where(by_head, term, 0.0) for term in self)
 
 
 def as_batch(packed: Tensor, start: int, count: int, length: int) -> Tensor:
     """A view of `count` rows of one length that lie back to back."""
-    return packed[0, start : start + count * length].unflatten(0, (count, length))
+    _, tokens, *sizes = packed.shape
+    return (packed if count * length == tokens else packed[:, start : start + count * length]).view(
+        count, length, *sizes
+    )
 
 
 def with_two_token_axes(tensor: Tensor, problem: Problem) -> Tensor:
     if problem.token_axes == 2:
         return tensor
-    return tensor[None] if problem.row_tokens is None else tensor[:, None]
+    return tensor.unsqueeze(0 if problem.row_tokens is None else 1)
 
 
 def activate(inputs: Inputs, x: Operands, problem: Problem) -> Tokens:
-    """Apply the norms and gate activations to a window of tokens."""
+    """Apply the norms and gate activations to a window of tokens. Terms may be views of the inputs."""
     options = problem.options
-    q, k, v, g, beta, *w = (_head_major_copy(t) for t in inputs[:-1] if t is not None)
+    qk = _head_major(inputs.q, inputs.k)
     if options.l2norm:
-        for vectors in (q, k):
-            vectors.mul_(torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).square_().add_(L2_EPSILON).rsqrt_())
+        norms = torch.linalg.vector_norm(qk, dim=-1, keepdim=True)
+        qk.mul_(norms.mul_(norms).add_(scalar(L2_EPSILON)).rsqrt_())
     if (group := problem.value_heads // problem.key_heads) > 1:
-        q, k = (t[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for t in (q, k))
-    if options.raw_beta:
-        for gate in (beta, *w):
-            gate.sigmoid_()
+        qk = torch.cat([qk] * group, dim=1).view(-1, *qk.shape[1:])
+    q, k = qk.split_with_sizes([qk.size(0) // 2] * 2)
+    erase = _strength(inputs.beta, options)
     if options.allow_neg_eigval:
-        beta.mul_(2)
-    log2_decay = floored(_log_decay(g, x, options).mul_(math.log2(math.e)))
-    return Tokens(q, k, v, log2_decay, beta, w[0] if w else beta)
+        erase = erase + erase
+    write = erase if inputs.w is None else _strength(inputs.w, options)
+    log2_decay = floored(_log_decay(_head_major(inputs.g), x, problem) * scalar(math.log2(math.e)))
+    return Tokens(q, k, _head_major(inputs.v), log2_decay, erase, write)
+
+
+def token_major(result: Tensor, heads: int) -> Tensor:
+    """A view of `[rows * HV, T, V]` as `[rows, T, HV, V]`."""
+    _, length, channels = result.shape
+    if length == 1:
+        return result.view(-1, 1, heads, channels)
+    return result.view(-1, heads, length, channels).transpose(1, 2)
 
 
 def finish(result: Tensor, inputs: Inputs, x: Operands, problem: Problem) -> Tensor:
     """Scale the recurrence's output, `[rows, T, HV, V]`, and apply any gated norm, in place."""
     options = problem.options
-    result.mul_(problem.scale)
+    result.mul_(scalar(problem.scale))
     if x.norm_weight is None or inputs.norm_gate is None:
         return result
-    result.mul_(result.square().mean(-1, keepdim=True).add_(options.norm_eps).rsqrt_()).mul_(x.norm_weight)
-    gate = inputs.norm_gate.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    return result.mul_(functional.silu(gate, inplace=True) if options.norm_silu else gate.sigmoid_())
+    squares = (result * result).sum(-1, keepdim=True)
+    result.mul_(squares.div_(scalar(problem.value_dim)).add_(scalar(options.norm_eps)).rsqrt_())
+    gate = inputs.norm_gate.float().contiguous()
+    return result.mul_(x.norm_weight.float()).mul_(functional.silu(gate) if options.norm_silu else gate.sigmoid())
 
 
-def _head_major_copy(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+def _head_major(*tensors: Tensor) -> Tensor:
+    """`[rows, T, heads, ...]` as contiguous fp32 `[rows * heads, T, channels]`. Several are joined, in new memory."""
+    rows, length, heads, *_ = tensors[0].shape
+    if length > 1:
+        tensors = tuple(tensor.transpose(1, 2) for tensor in tensors)
+    joined = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+    if joined.dtype != torch.float32:
+        joined = joined.float(memory_format=torch.contiguous_format)
+    return joined.contiguous().view(len(tensors) * rows * heads, length, -1)
 
 
-def _log_decay(g: Tensor, x: Operands, options: Options) -> Tensor:
-    heads = g.shape[1]
+def _strength(gate: Tensor, options: Options) -> Tensor:
+    return _head_major(gate).sigmoid() if options.raw_beta else _head_major(gate)
+
+
+def _log_decay(given: Tensor, x: Operands, problem: Problem) -> Tensor:
+    heads, lower_bound = problem.value_heads, problem.options.lower_bound
+    if x.dt_bias is None and x.A_log is None and lower_bound is None:
+        return given
+    g = given.view(-1, heads, *given.shape[1:])
     if x.dt_bias is not None:
-        g.add_(x.dt_bias.reshape(heads, 1, -1))
-    if x.A_log is None:
-        return g if options.lower_bound is None else g.sigmoid_().mul_(options.lower_bound)
-    log_rate = x.A_log.reshape(heads, 1, 1).float().contiguous()
-    rate = log_rate.clamp(*LOG_RATES).exp_()
-    if options.lower_bound is not None:
-        return g.mul_(rate).sigmoid_().mul_(options.lower_bound)
-    return functional.softplus(g.add_((log_rate - LOG_RATES[1]).clamp_min_(0))).mul_(-rate)
+        g = g + x.dt_bias.reshape(heads, 1, -1)
+    if x.A_log is not None:
+        log_rate = x.A_log.reshape(heads, 1, 1).float().contiguous()
+        rate = log_rate.clamp(*LOG_RATES).exp_()
+        if lower_bound is None:
+            g = functional.softplus(g + (log_rate - scalar(LOG_RATES[1])).relu_()).neg_()
+        g = g * rate
+    if lower_bound is not None:
+        g = g.sigmoid().mul_(scalar(lower_bound))
+    return g.view_as(given)
