@@ -1,6 +1,7 @@
 """What the torch back end promises beyond its results."""
 
 import functools
+import random
 
 import pytest
 import torch
@@ -10,6 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import flashdelta as fd
 from flashdelta import plans
 from flashdelta.backends import torch as torch_backend
+from flashdelta.backends.torch import host_groups
+from flashdelta.backends.torch.host_rows import HostRows
+from flashdelta.backends.torch.rows import Rows
+from flashdelta.gather import gather
+from flashdelta.validation import audit
+from flashdelta.validation.core import validate
 
 
 class Recorder(TorchDispatchMode):
@@ -137,3 +144,87 @@ def test_results_do_not_depend_on_the_schedule(rule, form, geometry, monkeypatch
     monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="mps"))
     for other in (row_by_row, twice()):
         torch.testing.assert_close(other, together, rtol=1e-4, atol=1e-4)
+
+
+def random_indices(rng, rows, slots, tokens):
+    """Mostly sound ones, with null, shared and bad values among them."""
+
+    def some_slots():
+        chosen = rng.choice([rng.sample(range(slots), rows), list(range(1, 1 + rows))])
+        return torch.tensor([rng.randint(-2, slots) if rng.random() < 0.15 else slot for slot in chosen])
+
+    offsets = sorted(rng.randint(0, tokens) for _ in range(rows + 1))
+    indices = {
+        "cu_seqlens": torch.tensor([rng.randint(-1, tokens + 1) if rng.random() < 0.1 else n for n in offsets]),
+        "slots": some_slots(),
+        "write_slots": some_slots(),
+        "has_state": torch.tensor([rng.random() < 0.7 for _ in range(rows)]),
+    }
+    return {name: value if rng.random() < 0.6 else None for name, value in indices.items()}
+
+
+@functools.cache
+def random_calls():
+    rng, calls = random.Random(0), []
+    for _ in range(2000):
+        rows = rng.randint(1, 4)
+        indices = random_indices(rng, rows, slots=6, tokens=4)
+        shape = (rows, rng.randint(0, 2)) if indices["cu_seqlens"] is None else (4,)
+        q, g = torch.zeros(*shape, 1, 2), torch.zeros(*shape, 1)
+        g.view(-1)[:2] = torch.tensor(rng.choices([-1.0, 1.0, torch.nan], [8, 1, 1], k=min(2, g.numel())))
+        state = fd.StatePool(torch.zeros(6, 1, 2, 2), null_zero=indices["slots"] is not None and rng.random() < 0.5)
+        if rng.random() < 0.2:
+            state, indices = torch.zeros(rows, 1, 2, 2), indices | {"slots": None, "write_slots": None}
+        tensors = q, q, q, g, g, None, None
+        x, options = gather("decode", tensors, (*indices.values(), None), None, state, None, None, True)
+        problem = validate(x, options)
+        calls.append((plans.allocate(x, problem), problem))
+    return calls
+
+
+def test_the_hosts_lists_are_the_rows_that_masks_give():
+    for x, problem in random_calls():
+        assert HostRows.of(x, problem) == HostRows.listing(Rows.of(x, problem))
+
+
+def test_the_audits_quick_test_hides_no_finding():
+    passed = [call for call in random_calls() if audit._is_plainly_sound(*call)]
+    assert 0 < len(passed) < len(random_calls())
+    for call in passed:
+        assert not list(audit._Audit(*call).run())
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("layout", ["kv", "vk"])
+@pytest.mark.parametrize("is_large", [False, True], ids=["together", "apart"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"slots": [2, 3, 4]},
+        {"slots": [4, 1, 2], "has_state": [True, False, True]},
+        {"slots": [2, -1, 3]},
+        {"state": "plain"},
+        {"state": "plain", "has_state": [False, True, False]},
+        {"state": None},
+    ],
+    ids=["run", "scattered", "padded", "plain", "partly_fresh", "no_state"],
+)
+def test_states_that_are_stepped_where_they_lie_match_the_reference(phase, rule, layout, is_large, rows, monkeypatch):
+    monkeypatch.setattr(plans, "_plans", {})
+    monkeypatch.setattr(host_groups, "_LARGE_STATE", 1 if is_large else 2**40)
+    monkeypatch.setattr(torch_backend, "_CPU_WINDOW", 256)
+    case = make_case(
+        rule, shape=(3, 70), heads=(1, 2), dims=(8, 16), dtype=torch.float32, layout=layout, pool_slots=6, **rows
+    )
+    expected = fd.reference(**case)
+    result = getattr(fd, phase)(**case, backend="torch")
+    torch.testing.assert_close(tuple(result), expected, rtol=1e-4, atol=1e-4, check_dtype=False)
+    assert not result.out.is_inference()
+    assert not result.state.is_inference()
+
+
+@pytest.mark.parametrize("slots", [[3], [1, 2], [4, -1, 1]])
+@pytest.mark.parametrize("rule", RULES)
+def test_a_decode_on_the_host_copies_no_large_fp32_state(rule, slots):
+    case = make_case(rule, shape=(len(slots),), heads=(4, 4), dims=(128, 128), pool_slots=5, slots=slots)
+    assert record("decode", case).largest < case["state"].tensor[0].nbytes / 10

@@ -31,8 +31,13 @@ def build(x: Operands, problem: Problem, device: Device) -> Runner:
             mailbox(x.q.device).post(find_faults(x, problem))
         if has_autocast and torch.is_autocast_enabled(device_type):
             with torch.autocast(device_type, enabled=False):
-                schedule.run(x)
+                run_schedule(x)
         else:
+            run_schedule(x)
+
+    def run_schedule(x: Operands) -> None:
+        # Views and in-place operations are cheaper in this mode, and no tensor that is made in it reaches the caller.
+        with torch.inference_mode():
             schedule.run(x)
 
     return run

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .decay import decay_, factor, flush_, split_factor
+from .decay import decay_, factor, floored, flush_, split_factor
 from .tokens import Tokens
 
 CHUNK = 32
@@ -26,6 +26,7 @@ def advance(tokens: Tokens, state: Tensor) -> Tensor:
     length = tokens.q.shape[1]
     size = min(CHUNK, 1 << (length - 1).bit_length())
     q, k, v, log2_decay, erase, write = (_in_chunks(term, size) for term in tokens)
+    log2_decay = floored(log2_decay)
     readers = torch.stack((q, erase * k), dim=2)
     decay_tiles = _decay_per_head if log2_decay.shape[-1] == 1 else _decay_per_channel
     pairs, readers, keys = decay_tiles(readers, k, log2_decay)
@@ -35,8 +36,8 @@ def advance(tokens: Tokens, state: Tensor) -> Tensor:
     terms = (readers.flatten(2, 3), keys, write * v, pairs[:, :, 0], inverse, whole, rest)
     outputs = []
     for reader, key, written, attention, solve, *decay in zip(*(term.unbind(1) for term in terms), strict=True):
-        recalled, erased = (reader @ state).split(size, dim=1)
-        update = solve @ (written - erased)
+        recalled, erased = torch.bmm(reader, state).chunk(2, dim=1)
+        update = torch.bmm(solve, written - erased)
         outputs.append(torch.baddbmm(recalled, attention, update))
         decay_(state, *decay)
         state.baddbmm_(key.mT, update)
@@ -47,7 +48,7 @@ def _in_chunks(term: Tensor, size: int) -> Tensor:
     """`[rows * HV, T, channels]` as `[rows * HV, chunks, size, channels]`, padded with tokens that do nothing."""
     if padding := -term.shape[1] % size:
         term = functional.pad(term, (0, 0, 0, padding))
-    return term.unflatten(1, (-1, size))
+    return term.view(term.size(0), -1, size, term.size(2))
 
 
 def _decay_per_head(readers: Tensor, k: Tensor, log2_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,14 +85,11 @@ def _decay_per_channel(readers: Tensor, k: Tensor, log2_decay: Tensor) -> tuple[
 
 
 def _unit_lower_inverse(lower: Tensor) -> Tensor:
-    """`(I + strictly_lower(lower))^-1` by block substitution. A power series would cancel badly on repeated keys."""
-    size = lower.shape[-1]
-    inverse = torch.diag_embed(lower.new_ones(lower.shape[:-1]))
-    for half in _block_sizes(size):
-        blocks = _diagonal_blocks(inverse, half)
-        early, late = blocks[..., 0::2, :, :], blocks[..., 1::2, :, :]
-        _corners(inverse, half).sub_(flush_(late @ flush_(_corners(lower, half) @ early)))
-    return inverse
+    """`(I + strictly_lower(lower))^-1` by substitution. A power series would cancel badly on repeated keys."""
+    if lower.is_cpu:  # nothing can flush the solver's products, which in fp32 would be subnormal under fast decay
+        lower = lower.double()
+    identity = torch.eye(lower.size(-1), dtype=lower.dtype, device=lower.device)
+    return flush_(torch.linalg.solve_triangular(lower, identity, upper=False, left=False, unitriangular=True)).float()
 
 
 def _block_sizes(size: int) -> Iterator[int]:

@@ -45,7 +45,8 @@ def convolve_chain(window: Tensor, inputs: Inputs, x: Operands) -> tuple[Inputs,
 def convolve(inputs: Inputs, taps: Iterable[Tensor], x: Operands) -> Inputs:
     """Replace q, k and v. `taps` are the W tensors, each `[rows, T, C]`, that the weight's columns multiply."""
     assert x.conv_weight is not None
-    columns = x.conv_weight.flatten(1).T.float().contiguous().unbind()
+    weight = x.conv_weight if x.conv_weight.ndim == 3 else x.conv_weight.unsqueeze(1)
+    columns = weight.permute(2, 1, 0).contiguous().float().unbind()  # PyTorch's own path for 2 axes is slower
     (tap, column), *later = zip(taps, columns, strict=True)
     total = tap * column if x.conv_bias is None else torch.addcmul(x.conv_bias.float().contiguous(), tap, column)
     for tap, column in later:

@@ -24,7 +24,7 @@ def factor(log2_decay: Tensor) -> Tensor:
 
 def flush_(decayed: Tensor) -> Tensor:
     """Zero the negligible entries of a tensor that further decays will multiply."""
-    return torch.ops.aten.hardshrink.out(decayed, _NEGLIGIBLE, out=decayed)
+    return torch.hardshrink(decayed, _NEGLIGIBLE, out=decayed)
 
 
 def split_factor(log2_decay: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,6 +36,9 @@ def split_factor(log2_decay: Tensor) -> tuple[Tensor, Tensor]:
     return factor(log2_decay - slow), slow.mul_(scalar(math.log(2))).expm1_()
 
 
-def decay_(state: Tensor, whole: Tensor, rest: Tensor) -> None:
-    """Multiply a state by the factor that `split_factor` gave. Wherever `rest` is not 0, `whole` is 1."""
-    state.mul_(whole).addcmul_(state, rest)
+def decay_(state: Tensor, whole: Tensor, rest: Tensor, origin: Tensor | None = None) -> None:
+    """Multiply a state by the factor that `split_factor` gave, or fill it with that multiple of `origin`.
+
+    Wherever `rest` is not 0, `whole` is 1.
+    """
+    torch.mul(state if origin is None else origin, whole, out=state).addcmul_(state, rest)

@@ -11,7 +11,7 @@ def load(source: Tensor, slots: list[int]) -> Tensor:
     if is_run(slots):
         return view_of(source, slots).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     loaded = source.index_select(0, torch.tensor([max(slot, 0) for slot in slots], device="cpu")).float().contiguous()
-    _clear_absent(loaded, slots)
+    clear(loaded, [row for row, slot in enumerate(slots) if slot == NO_SLOT])
     return loaded
 
 
@@ -27,21 +27,10 @@ def store(target: Tensor, slots: list[int], values: Tensor) -> None:
         target[as_index(slots)] = values.to(target.dtype)
 
 
-def open_in_place(source: Tensor | None, target: Tensor, reads: list[int], writes: list[int]) -> Tensor:
-    """The run of slots `writes`, holding the states that its rows start from. Each row reads its own slot, or none."""
-    states = view_of(target, writes)
-    if source is None:
-        return states.zero_()
-    if source is not target:
-        states.copy_(view_of(source, writes))
-    _clear_absent(states, reads)
-    return states
+def clear(target: Tensor, slots: list[int]) -> None:
+    if slots:
+        target[as_index(slots)] = 0.0
 
 
 def view_of(tensor: Tensor, run: list[int]) -> Tensor:
     return tensor if len(run) == tensor.size(0) else tensor[run[0] : run[-1] + 1]
-
-
-def _clear_absent(states: Tensor, slots: list[int]) -> None:
-    if NO_SLOT in slots:
-        states[as_index([row for row, slot in enumerate(slots) if slot == NO_SLOT])] = 0.0

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...call import Operands, Problem
 from .carry import Carry
 from .conv import window_after
-from .decay import decay_, split_factor
+from .decay import decay_, floored, split_factor
 from .rows import Rows
 from .stores import store
 
@@ -66,7 +66,7 @@ class Entries:
         """Write one token a row: its key, update and log2 decay, each `[rows, HV, channels]`, and its raw inputs."""
         key, update, log2_decay = terms
         decays = self.records.size(3) - key.size(2) - update.size(2)
-        record = torch.cat((key, update, log2_decay.expand(-1, -1, decays)), dim=2)
+        record = torch.cat((key, update, floored(log2_decay).expand(-1, -1, decays)), dim=2)
         where = self.rows.write_slot, index
         store(self.records.transpose(1, 2), where, record, mask, on_host=self.on_host)
         if self.inputs is not None and inputs is not None:

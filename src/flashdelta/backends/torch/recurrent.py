@@ -1,6 +1,6 @@
 """The recurrence as it is defined, a token at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,9 +20,9 @@ class Step(NamedTuple):
     whole: Tensor
     rest: Tensor
 
-    def apply(self, state: Tensor) -> tuple[Tensor, Tensor]:
+    def apply(self, state: Tensor, origin: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Update `state`, `[rows * HV, K, V]`, in place. Return the unscaled output, and the update under the key."""
-        decay_(state, _column(self.whole), _column(self.rest))
+        decay_(state, _column(self.whole), _column(self.rest), origin)
         update = self.written - torch.bmm(self.erased, state)
         state.addcmul_(_column(self.key), update)
         return torch.bmm(self.query, state), update
@@ -32,13 +32,18 @@ def steps(tokens: Tokens) -> Iterable[Step]:
     return _split(_terms(tokens), 1, dim=1)
 
 
-def advance(tokens: Tokens, *blocks: Tensor) -> Tensor:
+def advance(tokens: Tokens, *blocks: Tensor, origins: Sequence[Tensor] = ()) -> Tensor:
     """Update the states in place, and return the unscaled output, `[rows * HV, T, V]`.
 
-    The states, `[rows * HV, K, V]`, may come in blocks of one size, each of which takes all its tokens in turn.
+    The states, `[rows * HV, K, V]`, may come in blocks of one size, each of which takes all its tokens in turn. Given
+    `origins`, one a block, the first token reads those instead, which saves copying them into the blocks.
     """
-    parts = zip(_split(_terms(tokens), blocks[0].size(0), dim=0), blocks, strict=True)
-    outputs = [_join([step.apply(block)[0] for step in _split(part, 1, dim=1)], dim=1) for part, block in parts]
+    outputs = []
+    for index, terms in enumerate(_split(_terms(tokens), blocks[0].size(0), dim=0)):
+        first, *later = _split(terms, 1, dim=1)
+        results = [first.apply(blocks[index], origins[index] if origins else None)[0]]
+        results += [step.apply(blocks[index])[0] for step in later]
+        outputs.append(_join(results, dim=1))
     return _join(outputs, dim=0)
 
 

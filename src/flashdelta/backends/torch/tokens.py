@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...call import L2_EPSILON, LOG_RATES, Operands, Options, Problem
-from .decay import floored
-from .scalars import scalar
+from .scalars import scalar, scalar_beside
 
 # A state costs about as much memory as this many tokens.
 STATE_TOKENS = 32
@@ -80,16 +79,15 @@ def activate(inputs: Inputs, x: Operands, problem: Problem) -> Tokens:
     options = problem.options
     qk = _head_major(inputs.q, inputs.k)
     if options.l2norm:
-        norms = torch.linalg.vector_norm(qk, dim=-1, keepdim=True)
-        qk.mul_(norms.mul_(norms).add_(scalar(L2_EPSILON)).rsqrt_())
+        qk.div_(_soft_norm(qk, L2_EPSILON))
     if (group := problem.value_heads // problem.key_heads) > 1:
         qk = torch.cat([qk] * group, dim=1).view(-1, *qk.shape[1:])
-    q, k = qk.split_with_sizes([qk.size(0) // 2] * 2)
+    q, k = qk.split_with_sizes((qk.size(0) // 2,) * 2)
     erase = _strength(inputs.beta, options)
     if options.allow_neg_eigval:
         erase = erase + erase
     write = erase if inputs.w is None else _strength(inputs.w, options)
-    log2_decay = floored(_log_decay(_head_major(inputs.g), x, problem) * scalar(math.log2(math.e)))
+    log2_decay = _head_major(_log2_decay(inputs.g, x, options))
     return Tokens(q, k, _head_major(inputs.v), log2_decay, erase, write)
 
 
@@ -101,46 +99,49 @@ def token_major(result: Tensor, heads: int) -> Tensor:
     return result.view(-1, heads, length, channels).transpose(1, 2)
 
 
-def finish(result: Tensor, inputs: Inputs, x: Operands, problem: Problem) -> Tensor:
-    """Scale the recurrence's output, `[rows, T, HV, V]`, and apply any gated norm, in place."""
-    options = problem.options
-    result.mul_(scalar(problem.scale))
-    if x.norm_weight is None or inputs.norm_gate is None:
-        return result
-    squares = (result * result).sum(-1, keepdim=True)
-    result.mul_(squares.div_(scalar(problem.value_dim)).add_(scalar(options.norm_eps)).rsqrt_())
-    gate = inputs.norm_gate.float().contiguous()
-    return result.mul_(x.norm_weight.float()).mul_(functional.silu(gate) if options.norm_silu else gate.sigmoid())
+def finish(result: Tensor, inputs: Inputs, x: Operands, problem: Problem, out: Tensor | None = None) -> Tensor:
+    """Scale the recurrence's output, `[rows, T, HV, V]`, and apply any gated norm, in place or else into `out`."""
+    options, last = problem.options, scalar(problem.scale)
+    if x.norm_weight is not None and inputs.norm_gate is not None:
+        norms = _soft_norm(result.mul_(last), options.norm_eps * problem.value_dim)
+        result.div_(norms.mul_(scalar(problem.value_dim**-0.5))).mul_(x.norm_weight.float())
+        gate = inputs.norm_gate.float().contiguous()
+        last = functional.silu(gate) if options.norm_silu else gate.sigmoid()
+    return torch.mul(result, last, out=result if out is None else out)
+
+
+def _soft_norm(vectors: Tensor, epsilon: float) -> Tensor:
+    """`sqrt(sum(x * x) + epsilon)` over the last axis."""
+    return torch.linalg.vector_norm(vectors, 2, -1, True).hypot_(scalar_beside(vectors, epsilon**0.5))
 
 
 def _head_major(*tensors: Tensor) -> Tensor:
     """`[rows, T, heads, ...]` as contiguous fp32 `[rows * heads, T, channels]`. Several are joined, in new memory."""
-    rows, length, heads, *_ = tensors[0].shape
-    if length > 1:
+    shape = tensors[0].shape
+    if shape[1] > 1:
         tensors = tuple(tensor.transpose(1, 2) for tensor in tensors)
     joined = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
     if joined.dtype != torch.float32:
-        joined = joined.float(memory_format=torch.contiguous_format)
-    return joined.contiguous().view(len(tensors) * rows * heads, length, -1)
+        joined = joined.to(torch.float32, memory_format=torch.contiguous_format)
+    return joined.contiguous().view(len(tensors) * shape[0] * shape[2], shape[1], -1)
 
 
 def _strength(gate: Tensor, options: Options) -> Tensor:
     return _head_major(gate).sigmoid() if options.raw_beta else _head_major(gate)
 
 
-def _log_decay(given: Tensor, x: Operands, problem: Problem) -> Tensor:
-    heads, lower_bound = problem.value_heads, problem.options.lower_bound
-    if x.dt_bias is None and x.A_log is None and lower_bound is None:
-        return given
-    g = given.view(-1, heads, *given.shape[1:])
+def _log2_decay(given: Tensor, x: Operands, options: Options) -> Tensor:
+    """Shaped like `given`, which has a channel axis or none."""
+    g, to_base_2 = given.float().contiguous(), math.log2(math.e)
     if x.dt_bias is not None:
-        g = g + x.dt_bias.reshape(heads, 1, -1)
+        g = g + (x.dt_bias if x.dt_bias.shape == g.shape[2:] else x.dt_bias.reshape(g.shape[2:]))
     if x.A_log is not None:
-        log_rate = x.A_log.reshape(heads, 1, 1).float().contiguous()
-        rate = log_rate.clamp(*LOG_RATES).exp_()
-        if lower_bound is None:
-            g = functional.softplus(g + (log_rate - scalar(LOG_RATES[1])).relu_()).neg_()
-        g = g * rate
-    if lower_bound is not None:
-        g = g.sigmoid().mul_(scalar(lower_bound))
-    return g.view_as(given)
+        log_rate = x.A_log.float().contiguous()
+        if not log_rate.ndim == g.ndim - 2 == 1:
+            log_rate = log_rate.view(-1, *[1] * (g.ndim - 3))
+        if options.lower_bound is None:
+            g, to_base_2 = functional.softplus(g + (log_rate - scalar(LOG_RATES[1])).relu_()), -to_base_2
+        g = g * log_rate.clamp(*LOG_RATES).exp_()
+    if options.lower_bound is not None:
+        g = g.sigmoid().mul_(scalar(options.lower_bound))
+    return g * scalar(to_base_2)
