@@ -37,6 +37,8 @@ class HostRows(NamedTuple):
             lengths = [end - start for start, end in itertools.pairwise(starts)]
             if starts.pop() > problem.tokens or starts[0] < 0 or min(lengths) < 0:
                 return cls.listing(Rows.of(x, problem))
+            if x.has_state is not None and 0 in lengths:  # an empty row may have to give way, not clear its slot
+                return cls.listing(Rows.of(x, problem))
         if max(reads) >= size or max(writes) >= size:
             return cls.listing(Rows.of(x, problem))
         rows = cls(starts, lengths, reads, writes.copy())

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...call import MAX_DRAFTS
 
@@ -19,33 +20,44 @@ def dither_all(states: Tensor, dtype: torch.dtype, seed: Tensor, token: int | No
         return states
     seed, head = seed.reshape(()), torch.arange(states.size(1), device=states.device)
     store = head * (MAX_DRAFTS + 1) + (MAX_DRAFTS if token is None else token) + 1
-    dithered = _dither(states, dtype, _mix(seed + _mix(seed >> 32)) + store, _entries(states))
-    return torch.where(states.isnan(), states, dithered)
+    noise = _linear_noise(states, (_mix(seed + _mix(seed >> 32)) + store)[:, None, None])
+    return torch.where(states.isnan(), states, _dither(states, dtype, noise))
 
 
 def dither_unmoved(states: Tensor, resumed: Tensor, key: Tensor) -> Tensor:
-    """The same for each entry that would round back to its `resumed` value. `key`, `[rows, HV, K]`, is the seed."""
+    """The same for each entry that would round back to its `resumed` value.
+
+    The seed is the latest `key`, `[rows, HV, K]`, plus the resumed bits of each 8 value rows. These change the noise
+    where a key repeats.
+    """
     channel = torch.arange(key.size(2), device=key.device)
     salt = ((key.float().view(torch.int32) >> 16 & 0xFFFF) * (2 * channel + 1)).sum(2)
-    dithered = _dither(states, resumed.dtype, salt, resumed.float().view(torch.int32) + _entries(states))
+    bits = resumed.view(torch.int16).int().bitwise_and_(0xFFFF)
+    by_value = functional.pad(bits.sum(2, dtype=torch.int32), (0, -resumed.size(3) % 8))
+    sums = by_value.unflatten(2, (-1, 8)).sum(3).repeat_interleave(8, dim=2)[..., : resumed.size(3)]
+    noise = _linear_noise(states, (salt[..., None] + sums)[:, :, None])
+    # A linear function now and then skips the few values that move an entry, and then the sums would never change.
+    noise.bitwise_xor_((noise >> 16).bitwise_and_(0xFFFF)).mul_(0x85EBCA6B - 2**32)
     has_moved = states.to(resumed.dtype).view(torch.int16) != resumed.view(torch.int16)
-    return torch.where(has_moved.logical_or_(states.isnan()), states, dithered)
+    return torch.where(has_moved.logical_or_(states.isnan()), states, _dither(states, resumed.dtype, noise))
 
 
-def _entries(states: Tensor) -> Tensor:
-    """Each entry's index, `[K, V]`, laid out as the states are so that the two can be walked together."""
+def _linear_noise(states: Tensor, salt: Tensor) -> Tensor:
+    """In int32, which wraps to the 32 bits that count, and laid out as the states are, so that loops vectorise."""
     keys, values = states.shape[2:]
     key, value = (torch.arange(size, dtype=torch.int32, device=states.device) for size in (keys, values))
-    return value * keys + key[:, None] if states.stride(3) == 1 else (value[:, None] * keys + key).T
+    offset = _mix(salt)
+    slope = _mix(offset).int()
+    first = slope * (value * keys) + offset.int()  # at key 0
+    if states.stride(3) == 1:
+        return (slope * key[:, None]).add(first)
+    return (slope.mT * key).add(first.mT).mT
 
 
-def _dither(states: Tensor, dtype: torch.dtype, salt: Tensor, entries: Tensor) -> Tensor:
-    """A NaN may come out as anything."""
+def _dither(states: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """This uses `noise` up. A NaN may come out as anything."""
     dropped, scale = _FORMATS[dtype]
-    offset = _mix(salt)[..., None, None]
-    # Only the low 32 bits count, and int32 keeps just those as it wraps.
-    noise = (entries * _mix(offset).int()).add_(offset.int()).bitwise_right_shift_(32 - dropped)
-    noise.bitwise_and_((1 << dropped) - 1)
+    noise.bitwise_right_shift_(32 - dropped).bitwise_and_((1 << dropped) - 1)
     bits = ((states if scale == 1 else states * scale).view(torch.int32) + noise).bitwise_and_(-1 << dropped)
     return bits.view(torch.float32) if scale == 1 else bits.view(torch.float32).mul_(1 / scale)
 
