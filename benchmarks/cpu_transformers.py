@@ -2,13 +2,14 @@
 
     python benchmarks/cpu_transformers.py --threads 1
 
-The arms take turns in one process, and each one's shortest call counts, so other load on the machine mostly cancels. A
+The arms take turns in one process, and each one's median call counts, so other load on the machine mostly cancels. A
 case is timed only after its outputs and states have matched.
 """
 
 import argparse
 import contextlib
 import inspect
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -106,14 +107,14 @@ def continuing(forward: Callable, inputs: torch.Tensor, new_cache: Callable) -> 
     return call
 
 
-def shortest(call: Call, repeats: int) -> float:
+def timed(call: Call, repeats: int) -> list[float]:
     # One thread's CPU time leaves out what other processes take. Several threads' would be summed.
     clock, times = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter, []
     for _ in range(repeats):
         start = clock()
         call()
         times.append(clock() - start)
-    return min(times)
+    return times
 
 
 def compare(name: str, stock: Call, ours: Call, tolerance: float, rounds: int) -> str:
@@ -123,12 +124,13 @@ def compare(name: str, stock: Call, ours: Call, tolerance: float, rounds: int) -
     error = max(small_models.error(got.float(), want.float()) for got, want in zip(results, expected, strict=True))
     if not error <= tolerance:
         return f"| {name} | | | differs by {error:.1e} |"
-    repeats = min(30, max(1, int(0.05 / shortest(stock, 1))))
-    ours_time = stock_time = float("inf")
+    repeats = min(30, max(1, int(0.05 / statistics.median(timed(stock, 3)))))
+    ours_times, stock_times = [], []
     for _ in range(rounds):
         with patched():
-            ours_time = min(ours_time, shortest(ours, repeats))
-        stock_time = min(stock_time, shortest(stock, repeats))
+            ours_times += timed(ours, repeats)
+        stock_times += timed(stock, repeats)
+    ours_time, stock_time = statistics.median(ours_times), statistics.median(stock_times)
     return f"| {name} | {stock_time * 1e3:.3f} | {ours_time * 1e3:.3f} | {ours_time / stock_time:.2f} |"
 
 
