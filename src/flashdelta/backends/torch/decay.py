@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from .scalars import scalar
+
 # Smaller factors become zero. A product of two survivors is still a normal number, and CPUs crawl on subnormal ones.
 _NEGLIGIBLE_LOG2 = -60
 _NEGLIGIBLE = 2.0**_NEGLIGIBLE_LOG2
@@ -17,12 +19,12 @@ def floored(log2_decay: Tensor) -> Tensor:
 
 
 def factor(log2_decay: Tensor) -> Tensor:
-    return torch.threshold_(floored(log2_decay).exp2_(), _NEGLIGIBLE, 0.0)
+    return torch.threshold(log2_decay, _NEGLIGIBLE_LOG2, -math.inf).exp2_()
 
 
 def flush_(decayed: Tensor) -> Tensor:
     """Zero the negligible entries of a tensor that further decays will multiply."""
-    return torch.ops.aten.hardshrink.out(decayed, _NEGLIGIBLE, out=decayed)
+    return torch.hardshrink(decayed, _NEGLIGIBLE, out=decayed)
 
 
 def split_factor(log2_decay: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,10 +32,13 @@ def split_factor(log2_decay: Tensor) -> tuple[Tensor, Tensor]:
 
     A factor near 1 rounds the same way at every step, and the error piles up. `1 + expm1` keeps its low bits.
     """
-    slow = log2_decay > _SLOW_LOG2
-    return factor(log2_decay).masked_fill_(slow, 1.0), torch.where(slow, (log2_decay * math.log(2)).expm1_(), 0.0)
+    slow = torch.threshold(log2_decay, _SLOW_LOG2, 0.0)
+    return factor(log2_decay - slow), slow.mul_(scalar(math.log(2))).expm1_()
 
 
-def decay_(state: Tensor, whole: Tensor, rest: Tensor) -> None:
-    """Multiply a state by the factor that `split_factor` gave. Wherever `rest` is not 0, `whole` is 1."""
-    state.mul_(whole).addcmul_(state, rest)
+def decay_(state: Tensor, whole: Tensor, rest: Tensor, origin: Tensor | None = None) -> None:
+    """Multiply a state by the factor that `split_factor` gave, or fill it with that multiple of `origin`.
+
+    Wherever `rest` is not 0, `whole` is 1.
+    """
+    torch.mul(state if origin is None else origin, whole, out=state).addcmul_(state, rest)
