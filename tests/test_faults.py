@@ -70,10 +70,10 @@ def test_a_slot_that_rows_share(kernel, name):
 
 @pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
 def test_a_shared_slot_is_found_across_tiles(decode, packed):
-    slots = [-1] * 70
-    slots[3] = slots[68] = 1
-    geometry = {"lengths": [1] * 70} if packed else {"shape": (70,)}
-    assert_reports(decode, decode.case(slots=slots, pool_slots=2, heads=(1, 1), **geometry), Fault.SHARED_SLOT, {3, 68})
+    slots = [-1] * 20
+    slots[3] = slots[18] = 1  # their writes are uses 23 and 38
+    geometry = {"lengths": [1] * 20} if packed else {"shape": (20,)}
+    assert_reports(decode, decode.case(slots=slots, pool_slots=2, heads=(1, 1), **geometry), Fault.SHARED_SLOT, {3, 18})
 
 
 @pytest.mark.parametrize(

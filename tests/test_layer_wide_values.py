@@ -9,7 +9,6 @@ from variants import FP32, prefill, step
 import flashdelta as fd
 from flashdelta import plans
 from flashdelta.adapters.fla import calls, route
-from flashdelta.device import CARDS
 
 FUSED = {"gates": "softplus", "conv": 4, "norm": "silu"}
 
@@ -73,7 +72,7 @@ def compiler():
         yield process
 
 
-@pytest.mark.parametrize("arch", CARDS)
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90", "gfx1100"])  # the least shared memory, and the largest tiles
 @pytest.mark.parametrize(
     ("make", "kernels"), [(prefill, {"prepare", "scan", "norm"}), (step, {"recurrence"})], ids=["prefill", "step"]
 )

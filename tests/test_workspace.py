@@ -34,9 +34,9 @@ def windows(prefill, monkeypatch):
         pytest.skip("only the Triton prefill has windows")
     launched, load = [], Program.load
 
-    def spy(program, device):
+    def spy(program, device, **how):
         launched[:] = [step.kernel.__name__ for step in program.steps]
-        return load(program, device)
+        return load(program, device, **how)
 
     def limit(chunks):
         monkeypatch.setattr(plans, "_plans", {})

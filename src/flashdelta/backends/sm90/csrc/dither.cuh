@@ -32,13 +32,16 @@ template <class T> struct Dither {
   // Moves a number to one of the two values around it that T can hold.
   DEVICE float operator()(float x, u32 entry) const { return add(x, slope * entry + offset); }
 
-  // The same, but only for those of two neighbouring entries whose nearest values pass unmoved(bits, which). A linear
-  // function now and then skips the few values that move an entry, and then the salt would never change.
-  template <class F> DEVICE float2 where(float2 x, u32 entry, F unmoved) const {
-    const u32 bits = pack<T>(x);
+  // The same for those of two neighbouring entries that would round back to what was resumed. Bytes 0 and 2 of `tails`
+  // are the low bytes of that. They take half the registers, and also dither one in 256 of the entries that moved.
+  //
+  // A linear function now and then skips the few values that move an entry, and then the salt would never change.
+  DEVICE float2 where_unmoved(float2 x, u32 tails, u32 entry) const {
+    const u32 changed = pack<T>(x) ^ tails;
     const auto round = [&](float value, int which) {
       const u32 noise = slope * (entry + which) + offset;
-      return unmoved(bits, which) && value == value ? add(value, (noise ^ noise >> 16) * 0x85ebca6b) : value;
+      const bool stays = !(changed & 0xff << 16 * which) && value == value;
+      return stays ? add(value, (noise ^ noise >> 16) * 0x85ebca6b) : value;
     };
     return {round(x.x, 0), round(x.y, 1)};
   }

@@ -167,6 +167,7 @@ DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
       if (reflects()) run_tokens(state, params, job, shared.tiles[stage.index], first_value);
       else scan_chunk<true>(state, params, job, shared.tiles[stage.index], shared.records[stage.index], first_value);
       if (snapshot >= 0) store_snapshot(state, params, job, snapshot, first_value);
+      if constexpr (kSnapshots) pin(state);  // without this, the assembler spills in some variants
     }
     store_state(state, params, job, first_value);
   }

@@ -16,31 +16,34 @@ DEVICE float* carry(const Params& params, int index, int head) {
   return params.carries + (index * params.heads + head) * (kDim * kDim);
 }
 
-// Calls visit(pair, address) on each of this lane's pairs of neighbouring keys.
+// Calls visit(pair, address, block, half) on each of this lane's pairs of neighbouring keys.
 template <bool kByKeys, class T, class F> DEVICE void for_each_pair(State& state, T* matrix, int first_value, F visit) {
   constexpr int kKeyStride = kByKeys ? kDim : 1, kValueStride = kByKeys ? 1 : kDim;
   matrix += (first_value + lane_row()) * kValueStride + lane_column() * kKeyStride;
 #pragma unroll
   for (int b = 0; b < kDim / 8; ++b) {
-    visit(state[b].top, matrix + 8 * b * kKeyStride);
-    visit(state[b].bottom, matrix + 8 * b * kKeyStride + 8 * kValueStride);
+    visit(state[b].top, matrix + 8 * b * kKeyStride, b, 0);
+    visit(state[b].bottom, matrix + 8 * b * kKeyStride + 8 * kValueStride, b, 1);
   }
 }
 
 template <bool kByKeys, bool kAligned, class T> DEVICE void load_rows(State& state, const T* matrix, int first_value) {
-  for_each_pair<kByKeys>(state, matrix, first_value, [](float2& pair, const T* at) {
+  for_each_pair<kByKeys>(state, matrix, first_value, [](float2& pair, const T* at, int, int) {
     if constexpr (kByKeys || !kAligned) pair = {to_float(at[0]), to_float(at[kByKeys ? kDim : 1])};
     else if constexpr (kSame<T, f32>) pair = *reinterpret_cast<const float2*>(at);
     else pair = unpack<T>(*reinterpret_cast<const u32*>(at));
   });
 }
 
+template <bool kByKeys, bool kAligned, class T> DEVICE void store_pair(T* at, float2 pair) {
+  if constexpr (kByKeys || !kAligned) at[0] = from_float<T>(pair.x), at[kByKeys ? kDim : 1] = from_float<T>(pair.y);
+  else if constexpr (kSame<T, f32>) *reinterpret_cast<float2*>(at) = pair;
+  else *reinterpret_cast<u32*>(at) = pack<T>(pair);
+}
+
 template <bool kByKeys, bool kAligned, class T> DEVICE void store_rows(State& state, T* matrix, int first_value) {
-  for_each_pair<kByKeys>(state, matrix, first_value, [](float2& pair, T* at) {
-    if constexpr (kByKeys || !kAligned) at[0] = from_float<T>(pair.x), at[kByKeys ? kDim : 1] = from_float<T>(pair.y);
-    else if constexpr (kSame<T, f32>) *reinterpret_cast<float2*>(at) = pair;
-    else *reinterpret_cast<u32*>(at) = pack<T>(pair);
-  });
+  for_each_pair<kByKeys>(state, matrix, first_value,
+                         [](float2& pair, T* at, int, int) { store_pair<kByKeys, kAligned>(at, pair); });
 }
 
 DEVICE void load_state(State& state, const Params& params, const Job& job, int first_value) {
@@ -56,34 +59,32 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
   }
 }
 
-// Stores to a pool the state before token `end`. The later parts of a split row have no source, and round to nearest.
+// Stores to a pool the state before token `end`. The later parts of a split row have no source, and round as if it were
+// zeros: to nearest.
 template <class T>
 DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const Job& job, int end, int first_value) {
-  if constexpr (kMayStall<T>) {
-    if (const Source* source = source_of(params, job); source && end > 0) {
-      State rounded;
-      load_rows<kKeyMajor, kAlignedStates>(rounded, source, first_value);
-      const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
-      const u32 salt = salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])});
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto of = [&](Stacked& block) -> float2& { return half ? block.bottom : block.top; };
-        u32 sum = 0;
-#pragma unroll
-        for (Stacked& block : rounded) sum += sum_of_halves(pack<T>(of(block)));
-        const Dither<T> dither(salt + __reduce_add_sync(kAllLanes, sum));
-        const u32 entry = (first_value + 8 * half + lane_row()) * kDim + lane_column();
-#pragma unroll
-        for (int b = 0; b < kDim / 8; ++b) {
-          const u32 before = pack<T>(of(rounded[b]));
-          const auto unmoved = [&](u32 bits, int which) { return !u16((bits ^ before) >> 16 * which); };
-          of(rounded[b]) = dither.where(of(state[b]), entry + 8 * b, unmoved);
-        }
-      }
-      return store_rows<kKeyMajor, kAlignedStates>(rounded, matrix, first_value);
+  if constexpr (!kMayStall<T>) {
+    store_rows<kKeyMajor, kAlignedStates>(state, matrix, first_value);
+  } else {
+    // All loads come first, because the source may be the target.
+    u32 tails[kDim / 8] = {}, sums[2] = {};
+    if (const T* source = source_of(params, job)) {
+      for_each_pair<kKeyMajor>(state, source, first_value, [&](float2&, const T* at, int b, int half) {
+        const u32 word = !kKeyMajor && kAlignedStates ? *reinterpret_cast<const u32*>(at)
+                                                      : at[0].bits | u32(at[kKeyMajor ? kDim : 1].bits) << 16;
+        tails[b] |= (word & 0x00ff00ff) << 8 * half, sums[half] += sum_of_halves(word);
+      });
     }
+    const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
+    const u32 salt = end > 0 ? salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}) : 0;
+    const Dither<T> top(salt + __reduce_add_sync(kAllLanes, sums[0]));
+    const Dither<T> bottom(salt + __reduce_add_sync(kAllLanes, sums[1]));
+    for_each_pair<kKeyMajor>(state, matrix, first_value, [&](float2& pair, T* at, int b, int half) {
+      const u32 entry = (first_value + 8 * half + lane_row()) * kDim + 8 * b + lane_column();
+      const float2 rounded = (half ? bottom : top).where_unmoved(pair, tails[b] >> 8 * half, entry);
+      store_pair<kKeyMajor, kAlignedStates>(at, rounded);
+    });
   }
-  store_rows<kKeyMajor, kAlignedStates>(state, matrix, first_value);
 }
 
 DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {

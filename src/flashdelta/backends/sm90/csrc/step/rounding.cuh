@@ -6,8 +6,7 @@
 
 constexpr u32 kOwnState = 64;  // numbers the store of a row's own state, after those of its snapshots
 
-// The low bytes of four resumed entries, in the order 0, 2, 1, 3. They stand for the entries in half the registers,
-// and dithering one in 256 of those that did move costs no accuracy to speak of.
+// The low bytes of four resumed entries, in the order 0, 2, 1, 3.
 DEVICE u32 tails_of(const Narrow<Source>& x) { return __byte_perm(x.words[0], x.words[1], 0x6240); }
 
 // A seed dithers every entry. Otherwise the latest key dithers those that would round back to what was resumed.
@@ -22,12 +21,8 @@ template <class T> class Rounding {
     if constexpr (kSeeded) {
       return Quad::of([&](int i) { return x.at[i] == x.at[i] ? dither_(x.at[i], first_entry + i) : x.at[i]; });
     } else if constexpr (kMayStall<T>) {
-      const auto pair = [&](int i) {
-        return dither_.where({x.at[i], x.at[i + 1]}, first_entry + i, [&](u32 bits, int which) {
-          return ((bits ^ tails >> 4 * i) & 0xff << 16 * which) == 0;
-        });
-      };
-      const float2 low = pair(0), high = pair(2);
+      const float2 low = dither_.where_unmoved({x.at[0], x.at[1]}, tails, first_entry);
+      const float2 high = dither_.where_unmoved({x.at[2], x.at[3]}, tails >> 8, first_entry + 2);
       return {low.x, low.y, high.x, high.y};
     } else {
       return x;
