@@ -30,6 +30,12 @@ def _calls():
 CALLS = dict(_calls())
 
 
+def proved_call(backend, name):
+    """The same call, for the kernels that automatic dispatch runs."""
+    _, make, options, *rest = CALLS[backend, name]
+    return make, options, f"proved.{backend}", *rest[1:]
+
+
 def path_of(backend):
     """The CUDA kernels' code depends on NVRTC, and its text on Triton's disassembler."""
     import triton  # not as this module loads: a compiler's process loads it too

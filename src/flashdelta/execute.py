@@ -28,12 +28,23 @@ def execute(x: Operands, options: Options, backend: str, check: bool) -> Operand
         raise_earlier(x.q.device)
     if options.commit_rule:
         return _prefill_over_journal(x, options, backend, check)
+    may_be_commit = options.phase == "verify" and x.accepted is None
+    if may_be_commit and x.marks is not None and describe(x, options, backend).row_tokens == 0:
+        x = _without_drafts(x, x.marks)
     journal, saved = journal_of("state", x.target) if x.records is None else None, journal_of(_SAVED, x.snapshots)
     if journal or saved:
         return _run_beside(journal, saved, x, options, None, backend, check)
     x, launch = plan(x, options, backend, check)
     launch(x)
     return x
+
+
+def _without_drafts(x: Operands, marks: Tensor) -> Operands:
+    """A commit that skips the slots with drafts pending, which the kernels of `backends/proved` would drop."""
+    if x.slots is None or not len(marks):
+        return x
+    inside = x.slots.clamp(0, len(marks) - 1)
+    return replace(x, slots=x.slots.masked_fill((inside == x.slots) & (marks[inside, 0, 0] < 0), -1))
 
 
 def _prefill_over_journal(x: Operands, options: Options, backend: str, check: bool) -> Operands:

@@ -185,7 +185,7 @@ def load_backend(name: str) -> ModuleType:
 
 
 def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
-    """The back end that serves a call, and its device."""
+    """The package under `backends` that serves a call, and its device."""
     device = Device.of(x.q.device)
     choice = select_backend(
         problem.options.phase,
@@ -200,4 +200,5 @@ def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
     )
     if requested_backend(backend) == "auto" and (warning := slowdown(choice, device)):
         warnings.warn(warning, stacklevel=8)
-    return choice.backend, device
+    is_automatic = requested_backend(backend) == "auto" and choice.backend != "torch"
+    return f"proved.{choice.backend}" if is_automatic else choice.backend, device

@@ -1,0 +1,48 @@
+// The fused Hopper prefill: one persistent block on each SM, with three warp roles around a ring of chunks.
+//
+//   warp 15      loader    TMA: tiles in, output out              waits `released`, signals `loaded`
+//   warps 8-14   prepare   gates, norms, products, inverse        waits `loaded`, signals `prepared`
+//   warps 0-7    scan      state in wgmma accumulators, output    waits `prepared`, signals `released`
+#define PINNED_LANE
+#include "prefill/loader.cuh"
+#include "prefill/prepare.cuh"
+#include "prefill/scan.cuh"
+
+constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + 1);
+// Longer chunks cost the scan registers, and converting fp16 tiles costs the preparers some.
+constexpr int kScanRegisters = kChunk == 32 ? 168 : kChannelDecay && kSame<Input, f16> ? 152 : 160;
+constexpr int kPrepareRegisters = 256 - kScanRegisters;
+static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4));
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    fused_prefill(const __grid_constant__ Maps maps, const __grid_constant__ Params params) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x < kLoadedBarriers) initialize(shared.loaded[threadIdx.x], 1);
+  if (threadIdx.x < kStages) {
+    initialize(shared.prepared[threadIdx.x], 32);
+    initialize(shared.released[threadIdx.x], 32 * kScanWarps);
+    shared.records[threadIdx.x].job = {kEmpty};
+  }
+  if (threadIdx.x < sizeof(Mixer) / sizeof(uint4)) {  // for the blocks above the diagonal, which nothing writes again
+#pragma unroll
+    for (Record& record : shared.records) reinterpret_cast<uint4*>(&record.mixer)[threadIdx.x] = {};
+  }
+  fence_async_proxy();
+  __syncthreads();
+  follow_previous_kernel();
+
+  const int warp = from_lane(threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
+  if (warp < kScanWarps) {
+    grow_registers<kScanRegisters>();
+    scan_jobs(params, shared, warp);
+  } else {
+    shrink_registers<kPrepareRegisters>();
+    if (warp == kScanWarps + kPrepareWarps) {
+      if (elect_one()) Loader(maps, params, shared).run();
+    } else if constexpr (kChannelDecay) {
+      prepare_chunks<ChannelDecay>(params, shared, warp - kScanWarps);
+    } else {
+      prepare_chunks<ScalarDecay>(params, shared, warp - kScanWarps);
+    }
+  }
+}

@@ -1,0 +1,175 @@
+// The per-channel decay of KDA and GDN-2, which has to be multiplied into the tiles.
+//
+// With G the running sum of log2 decays, the scan gets erasers and queries times 2^G and keys times 2^(G_last - G).
+// All three factors are at most 1. Products between tokens need 2^(G_i - G_j), split between the two operands at an
+// anchor. Where 16 channels decay mildly, the chunk's start is that anchor. Otherwise there are three.
+#pragma once
+
+#include "gates.cuh"
+#include "products.cuh"
+
+static_assert(!kChannelDecay || kChunk == 16, "longer chunks would need more anchors");
+
+class ChannelDecay {
+ public:
+  DEVICE ChannelDecay(const Params& params, Notes& notes)
+      : params_(params), notes_(notes), up_to_(selection([](int i, int j) { return j <= i; })) {}
+
+  DEVICE void switch_head(int head) {
+    const DecayGate gate(params_, head, kGateScale);
+    if (lane() == 0) notes_.gate = gate;
+#pragma unroll
+    for (int channel = 0; channel < kDim; channel += 32)
+      notes_.biases[channel + lane()] = gate.bias(params_, head * kDim + channel + lane());
+  }
+
+  DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job&) {
+    const DecayGate gate = notes_.gate;
+    Triangles products = {};
+    Squares key_squares = {}, query_squares = {};
+#pragma unroll 1
+    for (int channel = 0; channel < kDim; channel += 16) {
+      const Packed k = load_blocks(KeyTile::row(tiles, channel)), q = load_blocks(QueryTile::row(tiles, channel));
+      float total;
+      const Packed gates = activate(gate, GateTile::load<true>(tiles, channel), channel, total);
+      if (lane() % 4 < 2) (&record.decay[lane() % 2 * 8 + lane_row()])[channel] = fast_exp2(total / kGateScale);
+      key_squares.add(k), query_squares.add(q);
+      const Packed e = erasers(k, tiles, channel);
+
+      const Floats exponents = sums(up_to_, gates), from_start = exp2_of(exponents);
+      const Packed decayed_erasers = scaled(e, from_start), decayed_queries = scaled(q, from_start);
+      Floats to_end;
+      if (__all_sync(kAllLanes, total >= kMildTotal * kGateScale)) {
+        const Floats undone = exp2_of(exponents, -1.f);
+        const Packed keys = scaled(k, undone);
+        for_each_block([&](int i, int j) { add_block(products, i, j, decayed_erasers, decayed_queries, keys); });
+#pragma unroll
+        for (int b = 0; b < 4; b += 2) {
+          const float2 last = from_start.block[b + 1];
+          const float2 whole = {from_lane(last.x, lane() | 28), from_lane(last.y, lane() | 28)};
+          to_end.block[b] = undone.block[b] * whole;
+          to_end.block[b + 1] = undone.block[b + 1] * whole;
+        }
+      } else {
+        add_steep(products, e, q, k, gates);
+        to_end = exp2_of(sums(selection([](int i, int j) { return j > i; }), gates));
+      }
+      if constexpr (kSame<Gate, f32>) __syncwarp();  // other lanes' plain loads read what is overwritten next
+      store_blocks(KeyTile::row(tiles, channel), decayed_erasers);
+      store_blocks(QueryTile::row(tiles, channel), decayed_queries);
+      store_blocks(UpdateTile::row(tiles, channel), scaled(k, to_end));
+    }
+    return {products, key_squares.by_token(), query_squares.by_token()};
+  }
+
+ private:
+  static constexpr float kGateScale = 256.f;   // lifts slow gates out of fp16's denormal range
+  static constexpr float kMildTotal = -100.f;  // leaves 2^26 of fp32's range for the size of q and k
+  static constexpr float kBlockFloor = -24.f;
+
+  // Each token's sum of squares, as the diagonal of x x^T.
+  struct Squares {
+    Stacked early, late;
+
+    DEVICE void add(const Packed& x) {
+      early = mma<Input>(x, x.block[0], x.block[2], early), late = mma<Input>(x, x.block[1], x.block[3], late);
+    }
+
+    DEVICE float by_token() const { return diagonal([&](int i) { return i ? late.bottom : early.top; }); }
+  };
+
+  static DEVICE void add_block(Triangles& products, int i, int j, const Packed& e, const Packed& q, const Packed& k) {
+    const Packed erasers_over_queries = {e.block[i], q.block[i], e.block[i + 2], q.block[i + 2]};
+    products.block[i][j] = mma<bf16>(erasers_over_queries, k.block[j], k.block[j + 2], products.block[i][j]);
+  }
+
+  // Returns the gates in fp16, and in `total` the fp32 sum of channel lane_row() + 8 (lane() % 2).
+  DEVICE Packed activate(const DecayGate& gate, const Floats& raw, int channel, float& total) const {
+    Packed gates;
+    float partial[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float bias = notes_.biases[channel + 8 * half + lane_row()];
+      const float2 early = {gate(raw.block[2 * half].x, bias), gate(raw.block[2 * half].y, bias)};
+      const float2 late = {gate(raw.block[2 * half + 1].x, bias), gate(raw.block[2 * half + 1].y, bias)};
+      gates.block[2 * half] = pack_finite_f16(early);
+      gates.block[2 * half + 1] = pack_finite_f16(late);
+      partial[half] = (early.x + early.y) + (late.x + late.y);
+    }
+    const bool odd = lane() % 2;
+    total = (odd ? partial[1] : partial[0]) + __shfl_xor_sync(kAllLanes, odd ? partial[0] : partial[1], 1);
+    total += __shfl_xor_sync(kAllLanes, total, 2);
+    return gates;
+  }
+
+  DEVICE Packed erasers(const Packed& k, Tiles& tiles, int channel) const {
+    if constexpr (!kChannelGates) return k;
+    Packed e;
+    if constexpr (kSame<Input, bf16> && kSame<Beta, bf16> && !kRawBeta) {
+      const Packed beta = load_blocks(EraseTile::row(tiles, channel));
+#pragma unroll
+      for (int b = 0; b < 4; ++b) e.block[b] = multiply_bf16(k.block[b], beta.block[b]);
+    } else {
+      const Floats beta = EraseTile::load<false>(tiles, channel);
+#pragma unroll
+      for (int b = 0; b < 4; ++b) {
+        const float2 gate = {params_.scalars.erase_gate(beta.block[b].x), params_.scalars.erase_gate(beta.block[b].y)};
+        e.block[b] = pack<Input>(unpack<Input>(k.block[b]) * gate);
+      }
+    }
+    return e;
+  }
+
+  // The corner block is anchored between its rows and its columns, so both factors are at most 1. Each diagonal
+  // block is anchored in its middle. Flooring its gates at 2^-24 holds its factors to 2^96, and adds at most 2^-24
+  // to a decay that should be smaller still.
+  static DEVICE void add_steep(Triangles& products, const Packed& e, const Packed& q, const Packed& k, Packed gates) {
+    const auto to_boundary = [](int i, int j) { return i / 8 == j / 8 && (i >= 8) == (j <= i); };
+    const Floats across = exp2_of(sums(selection(to_boundary), gates));
+    add_block(products, 1, 0, scaled(e, across), scaled(q, across), scaled(k, across));
+
+    constexpr float kFloor = kBlockFloor * kGateScale;
+#pragma unroll
+    for (u32& block : gates.block) block = maximum_f16(block, pack<f16>({kFloor, kFloor}));
+    const Floats exponents = sums(selection([](int i, int j) { return int(j <= i) - int(j < i / 8 * 8 + 4); }), gates);
+    const Floats rows = exp2_of(exponents), columns = exp2_of(exponents, -1.f);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) add_block(products, i, i, scaled(e, rows), scaled(q, rows), scaled(k, columns));
+  }
+
+  // A matrix that adds up gates: token i's sum takes token j's gate weight(i, j) times.
+  template <class F> static DEVICE Packed selection(F weight) {
+    Packed matrix;
+#pragma unroll
+    for (int b = 0; b < 4; ++b)
+      matrix.block[b] =
+          pack<f16>(tabulate([&](int i, int j) { return weight(i + b % 2 * 8, j + b / 2 * 8) / kGateScale; }));
+    return matrix;
+  }
+
+  // Tensor cores do the scan, and turn the transposed gates into the layout of q and k on the way.
+  static DEVICE Floats sums(const Packed& selection, const Packed& gates) {
+    const Stacked left = mma<f16>(selection, gates.block[0], gates.block[1]);
+    const Stacked right = mma<f16>(selection, gates.block[2], gates.block[3]);
+    return {left.top, left.bottom, right.top, right.bottom};
+  }
+
+  static DEVICE Floats exp2_of(Floats x, float sign = 1.f) {
+#pragma unroll
+    for (float2& block : x.block) block = fast_exp2(block * sign);
+    return x;
+  }
+
+  static DEVICE Packed scaled(Packed x, const Floats& factors) {
+#pragma unroll
+    for (int b = 0; b < 4; ++b) {
+      if constexpr (kSame<Input, bf16>) x.block[b] = multiply_bf16(x.block[b], pack<bf16>(factors.block[b]));
+      else x.block[b] = pack<bf16>(unpack<Input>(x.block[b]) * factors.block[b]);
+    }
+    return x;
+  }
+
+  const Params& params_;
+  Notes& notes_;
+  const Packed up_to_;
+};

@@ -1,0 +1,89 @@
+// The preparer role: everything about a chunk that does not depend on the state. Each warp takes every seventh
+// chunk and works on it alone, so preparers never wait for each other.
+#pragma once
+
+#include "channel_decay.cuh"
+#include "inverse.cuh"
+#include "scalar_decay.cuh"
+
+template <class Tile> DEVICE void fill_tail(Tiles& tiles, int tokens, float value) {
+  if constexpr (Tile::kBytes > 0) {
+    using T = typename Tile::Element;
+    const u32 word = kSame<T, f32> ? __float_as_uint(value) : pack<T>({value, value});
+    constexpr int kVector = 16 / sizeof(T), kPerToken = kDim / kVector;
+#pragma unroll 1
+    for (int index = tokens * kPerToken + lane(); index < kChunk * kPerToken; index += 32) {
+      char* vector = Tile::at(tiles, index / kPerToken, index % kPerToken * kVector);
+      *reinterpret_cast<uint4*>(vector) = {word, word, word, word};
+    }
+  }
+}
+
+// Rows past a sequence's end hold the next one's tokens. Turn them into tokens that change nothing.
+DEVICE void blank_tail(Tiles& tiles, int tokens) {
+  fill_tail<KeyTile>(tiles, tokens, 0.f);
+  fill_tail<QueryTile>(tiles, tokens, 0.f);
+  fill_tail<ValueTile>(tiles, tokens, 0.f);
+  fill_tail<GateTile>(tiles, tokens, kBounded || kSoftplus ? __uint_as_float(0xff800000) : 0.f);
+  fill_tail<EraseTile>(tiles, tokens, 0.f);
+  fill_tail<WriteTile>(tiles, tokens, 0.f);
+  __syncwarp();
+}
+
+// Norms and write strengths are never multiplied into the tiles. They become weights that the scan applies in fp32.
+template <class Decay>
+DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tiles& tiles, Record& record,
+                          const Job& job) {
+  const int token = job.token + min(lane_token(), job.remaining - 1);
+  const Beta beta = kChannelGates ? Beta{} : params.beta[params.beta_strides(token, job.head)];
+  if (job.remaining < kChunk) blank_tail(tiles, job.remaining);
+  const Decayed decayed = decay(tiles, record, job);
+
+  const float key_norm = params.scalars.inverse_norm(decayed.key_squares);
+  const float query_norm = params.scalars.inverse_norm(decayed.query_squares) * params.scalars.scale;
+  const float strength = key_norm * (kChannelGates ? 1.f : params.scalars.erase_gate(to_float(beta)));
+  if (lane() < kChunk) {
+    const float from_start = kChannelDecay ? 1.f : fast_exp2(decayed.from_start);
+    record.erase[lane()] = key_norm * from_start;
+    record.query[lane()] = query_norm * from_start;
+    record.update[lane()] = strength * (kChannelDecay ? 1.f : fast_exp2(decayed.to_end));
+    notes.log2_decay[lane()] = decayed.from_start, notes.strength[lane()] = strength;
+    notes.key_norm[lane()] = key_norm, notes.query_norm[lane()] = query_norm;
+  }
+  __syncwarp();
+
+  Triangles weighted;
+  for_each_block([&](int i, int j) {
+    const auto row = [&](const float* values) { return (values + lane_row())[8 * i]; };
+    const auto columns = [&](const float* values) {
+      return reinterpret_cast<const float2*>(values + lane_column())[4 * j];
+    };
+    float2 weights = columns(notes.strength);
+    if constexpr (!kChannelDecay)
+      weights = weights * fast_exp2(float2{row(notes.log2_decay), row(notes.log2_decay)} - columns(notes.log2_decay));
+    const Stacked block = scale_columns(decayed.products.block[i][j], weights);
+    const auto causal = [&](int below, int across) { return j < i || across <= below; };
+    weighted.block[i][j] = {block.top * -row(notes.key_norm), masked(block.bottom * row(notes.query_norm), causal)};
+    pin(weighted.block[i][j]);
+  });
+  // This test always passes. It stops the assembler from interleaving the two steps, which would spill.
+  if (params.job_count > 0) divide(weighted, record.mixer);
+  fence_async_proxy();
+}
+
+template <class Decay> DEVICE void prepare_chunks(const Params& params, Shared& shared, int warp) {
+  Notes& notes = shared.notes[warp];
+  Decay decay(params, notes);
+  Cursor<kLoadedBarriers> loaded = {warp};
+  int head = -1;
+  for (int stage = warp % kStages;; stage = (stage + kPrepareWarps) % kStages, loaded.advance(kPrepareWarps)) {
+    wait(shared.loaded[loaded.index], loaded.parity);
+    const Job job = shared.records[stage].job;
+    if (job.remaining > 0) {
+      if (job.head != head) decay.switch_head(head = job.head), __syncwarp();
+      prepare_chunk(params, decay, notes, shared.tiles[stage], shared.records[stage], job);
+    }
+    arrive(shared.prepared[stage]);
+    if (job.kind == kEmpty) return;
+  }
+}

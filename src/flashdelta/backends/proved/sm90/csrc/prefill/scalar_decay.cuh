@@ -1,0 +1,84 @@
+// GDN's decay. The raw q and k stay the operands of every product, and decay is applied afterwards in fp32.
+#pragma once
+
+#include "gates.cuh"
+#include "products.cuh"
+
+class ScalarDecay {
+ public:
+  DEVICE ScalarDecay(const Params& params, Notes& notes) : params_(params), notes_(notes) {}
+
+  DEVICE void switch_head(int head) {
+    const DecayGate gate(params_, head, 1.f);
+    if (lane() == 0) notes_.gate = gate, notes_.biases[0] = gate.bias(params_, head);
+  }
+
+  DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job& job) {
+    // This load is first so that the products hide its latency.
+    const Gate raw = params_.g[params_.g_strides(job.token + min(lane_token(), job.remaining - 1), job.head)];
+
+    // Eight channels a product: with sixteen, the keys would have to be moved to serve as both operands.
+    Triangles products = {};
+    Stacked squares[kBlocks] = {};
+    const auto add = [&](const Slice& x) {
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) squares[i] = mma_blocks(x.key(i), x.query(i), x.query(i), squares[i]);
+      for_each_block([&](int i, int j) {
+        products.block[i][j] = mma_blocks(x.key(i), x.query(i), x.key(j), products.block[i][j]);
+      });
+    };
+    Slice even(tiles, 0);
+#pragma unroll 1
+    for (int channel = 8; channel < kDim - 8; channel += 16) {
+      const Slice odd(tiles, channel);
+      add(even);
+      even = Slice(tiles, channel + 8);
+      add(odd);
+    }
+    const Slice last(tiles, kDim - 8);
+    add(even), add(last);
+    const float key_squares = diagonal([&](int i) { return products.block[i][i].top; });
+    const float query_squares = diagonal([&](int i) { return squares[i].bottom; });
+
+    const float gate = maximum(notes_.gate(to_float(raw), notes_.biases[0]), kLog2DecayFloor);
+    const float sum = running_sum(lane_token() < job.remaining ? gate : 0.f);
+    const float total = from_lane(sum, 31);
+    if (lane() < 8) record.decay[lane()] = fast_exp2(total);
+    return {products, key_squares, query_squares, sum, total - sum};
+  }
+
+ private:
+  // Eight channels of every key and query.
+  struct Slice {
+    Packed pairs[kBlocks / 2];
+
+    DEVICE Slice(Tiles& tiles, int channel) {
+      char* row = KeyTile::at(tiles, lane() % 8 + lane() / 16 * 8 + lane() / 8 % 2 * kChunk, channel);
+#pragma unroll
+      for (Packed& x : pairs) {
+        x = load_blocks(row);
+        if constexpr (kSame<Input, f16>) {  // the state that they will multiply can exceed fp16's range
+#pragma unroll
+          for (u32& block : x.block) block = pack<bf16>(unpack<f16>(block));
+          store_blocks(row, x);
+        }
+        row += 16 * 128;
+      }
+    }
+
+    DEVICE u32 key(int block) const { return pairs[block / 2].block[block % 2 * 2]; }
+    DEVICE u32 query(int block) const { return pairs[block / 2].block[block % 2 * 2 + 1]; }
+  };
+
+  static DEVICE float running_sum(float value) {
+#pragma unroll
+    for (int tokens = 1; tokens < kChunk; tokens *= 2) {
+      const float earlier = from_lane(value, lane() - tokens);
+      if (lane_token() >= tokens) value += earlier;
+    }
+    return value;
+  }
+
+  const Params& params_;
+  Notes& notes_;
+};

@@ -1,0 +1,76 @@
+// A scan warp's 16 value rows of a state, and their way in from and out to device memory.
+#pragma once
+
+#include "fragment.cuh"
+#include "params.cuh"
+
+using State = Stacked[kDim / 8];
+
+DEVICE const Source* source_of(const Params& params, const Job& job) {
+  const bool resumes = params.source && job.kind <= kFirst && job.source >= 0;
+  return resumes ? params.source + params.source_strides(job.source, job.head) : nullptr;
+}
+
+DEVICE float* carry(const Params& params, int index, int head) {
+  return params.carries + (index * params.heads + head) * (kDim * kDim);
+}
+
+// Calls visit(pair, address) on each of this lane's pairs of neighbouring keys.
+template <bool kByKeys, class T, class F> DEVICE void for_each_pair(State& state, T* matrix, int first_value, F visit) {
+  constexpr int kKeyStride = kByKeys ? kDim : 1, kValueStride = kByKeys ? 1 : kDim;
+  matrix += (first_value + lane_row()) * kValueStride + lane_column() * kKeyStride;
+#pragma unroll
+  for (int b = 0; b < kDim / 8; ++b) {
+    visit(state[b].top, matrix + 8 * b * kKeyStride);
+    visit(state[b].bottom, matrix + 8 * b * kKeyStride + 8 * kValueStride);
+  }
+}
+
+template <bool kByKeys, bool kAligned, class T> DEVICE void load_rows(State& state, const T* matrix, int first_value) {
+  for_each_pair<kByKeys>(state, matrix, first_value, [](float2& pair, const T* at) {
+    if constexpr (kByKeys || !kAligned) pair = {to_float(at[0]), to_float(at[kByKeys ? kDim : 1])};
+    else if constexpr (kSame<T, f32>) pair = *reinterpret_cast<const float2*>(at);
+    else pair = unpack<T>(*reinterpret_cast<const u32*>(at));
+  });
+}
+
+template <bool kByKeys, bool kAligned, class T> DEVICE void store_rows(State& state, T* matrix, int first_value) {
+  for_each_pair<kByKeys>(state, matrix, first_value, [](float2& pair, T* at) {
+    if constexpr (kByKeys || !kAligned) at[0] = from_float<T>(pair.x), at[kByKeys ? kDim : 1] = from_float<T>(pair.y);
+    else if constexpr (kSame<T, f32>) *reinterpret_cast<float2*>(at) = pair;
+    else *reinterpret_cast<u32*>(at) = pack<T>(pair);
+  });
+}
+
+DEVICE void load_state(State& state, const Params& params, const Job& job, int first_value) {
+  if (job.kind == kResumed) {
+    load_rows<false, true>(state, carry(params, job.source, job.head), first_value);
+  } else if (const Source* source = source_of(params, job)) {
+    load_rows<kKeyMajor, kAlignedStates>(state, source, first_value);
+  } else {
+    const float2 identity = tabulate([&](int i, int j) { return float(job.kind == kTransition && i == j); });
+#pragma unroll
+    for (int b = 0; b < kDim / 8; ++b)
+      state[b] = {8 * b == first_value ? identity : float2{}, 8 * b == first_value + 8 ? identity : float2{}};
+  }
+}
+
+DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {
+  if (job.kind == kTransition) {  // transposed, as the chain reads it
+    store_rows<true, true>(state, carry(params, job.target, job.head), first_value);
+  } else if (job.kind == kFirst || job.kind == kLocal) {
+    store_rows<false, true>(state, carry(params, job.target, job.head), first_value);
+  } else if (job.target >= 0) {
+    Target* target = params.target + params.target_strides(job.target, job.head);
+    store_rows<kKeyMajor, kAlignedStates>(state, target, first_value);
+  }
+}
+
+// Where the state after this chunk goes, or -1.
+DEVICE int snapshot_slot(const Params& params, const Job& job) {
+  return kSnapshots && job.has_output() && job.remaining >= kChunk ? params.snapshot_slots[job.token / kChunk + 1] : -1;
+}
+
+DEVICE void store_snapshot(State& state, const Params& params, int slot, int head, int first_value) {
+  store_rows<kKeyMajor, kAlignedStates>(state, params.snapshots + params.snapshot_strides(slot, head), first_value);
+}

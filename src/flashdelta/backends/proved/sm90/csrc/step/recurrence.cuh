@@ -1,0 +1,100 @@
+// The delta rule on a thread's share of a state.
+#pragma once
+
+#include "journal.cuh"
+#include "norm.cuh"
+#include "state.cuh"
+
+// Of the eight lanes that hold the same rows, this many end a reduction with each row's sum.
+constexpr int kLanesPerRow = 8 / kRows;
+
+// Calls visit(entry, row, quad, i) on each of this thread's entries.
+template <class F> DEVICE void for_each_entry(State& state, F visit) {
+#pragma unroll
+  for (int quad = 0; quad < 4; ++quad) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(state.rows[r][quad].at[i], r, quad, i);
+    }
+  }
+}
+
+template <bool kPresent> DEVICE void decay_state(State& state, const KeyCells<kPresent>& decay) {
+  if constexpr (kChannelDecay) {
+    for_each_entry(state, [&](float& entry, int, int quad, int i) {
+      const float encoded = decay.held(quad).at[i];
+      const float one_if_slow = __uint_as_float(int(__float_as_uint(encoded)) >> 31 & __float_as_uint(1.f));
+      entry = fmaf(entry, encoded, entry * one_if_slow);
+    });
+  } else if (const float encoded = decay.cells[0].at[0]; is_slow(encoded)) {
+    for_each_entry(state, [&](float& entry, int, int, int) { entry = fmaf(entry, encoded, entry); });
+  } else {
+    for_each_entry(state, [&](float& entry, int, int, int) { entry *= encoded; });
+  }
+}
+
+// The product of this lane's row with vector(quad). Each exchange halves the rows that a lane still sums.
+template <class F> DEVICE float read_state(const State& state, F vector) {
+  float sums[kRows] = {};
+#pragma unroll
+  for (int quad = 0; quad < 4; ++quad) {
+    const Quad x = vector(quad);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) sums[r] = state.rows[r][quad].dot(x, sums[r]);
+  }
+#pragma unroll
+  for (int distance = 4, half = kRows / 2; distance > 0; distance /= 2, half /= 2) {
+    const bool upper = lane() & distance;
+#pragma unroll
+    for (int r = 0; r < half; ++r)
+      sums[r] =
+          (upper ? sums[r + half] : sums[r]) + __shfl_xor_sync(kAllLanes, upper ? sums[r] : sums[r + half], distance);
+    if (half == 0) sums[0] += __shfl_xor_sync(kAllLanes, sums[0], distance);
+  }
+  return sums[0];
+}
+
+DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updates)[kRows]) {
+  for_each_entry(state,
+                 [&](float& entry, int r, int quad, int i) { entry = fmaf(updates[r], key.held(quad).at[i], entry); });
+}
+
+DEVICE void fold(State& state, const Place& place, Shared& shared, int records) {
+#pragma unroll 1
+  for (int index = 0; kJournal && index < records; ++index) {
+    Record& record = shared.records[index];
+    float updates[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) updates[r] = (&record.update[place.first_value()])[r];
+    decay_state(state, record.decay);
+    write_state(state, record.key, updates);
+  }
+}
+
+DEVICE void run_tokens(State& state, const Params& params, const Place& place, const Row& row, Shared& shared,
+                       const Batch& batch) {
+  const int value = place.first_value() + lane() % 8 / kLanesPerRow;
+  const bool speaks_for_row = lane() % kLanesPerRow == 0;
+#pragma unroll kUnroll
+  for (int step = 0; step < batch.count; ++step) {
+    Token& token = shared.tokens[step];
+    decay_state(state, token.decay);
+    const float erased = read_state(state, [&](int quad) {
+      return kChannelGates ? token.key().held(quad) * token.erase.held(quad) : token.key().held(quad);
+    });
+    const float update = kChannelGates ? token.write[value] * token.value(value) - erased
+                                       : token.strength * (token.value(value) - erased);
+    float updates[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      updates[r] = kRows == 1 ? update : from_lane(update, lane() / 8 * 8 + r * kLanesPerRow);
+    write_state(state, token.key(), updates);
+
+    const float output = read_state(state, [&](int quad) { return token.query().held(quad); });
+    if (speaks_for_row) emit(params, place, shared, batch.token + step, step, value, output);
+    if (kJournal && row.first_record >= 0 && speaks_for_row)
+      record_at(params, place, row, row.first_record + batch.first + step)[kDim + value] = update;
+    store_snapshot(state, params, place, token.snapshot, batch.first + step);
+  }
+}

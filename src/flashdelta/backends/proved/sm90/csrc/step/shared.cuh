@@ -1,0 +1,61 @@
+// Shared memory: a batch of tokens, activated once for the whole block, and a batch of the journal's records.
+#pragma once
+
+#include "locate.cuh"
+#include "vector.cuh"
+
+// A vector over a head's channels. One that is absent from a variant takes almost no room.
+template <bool kPresent = true> struct Cells {
+  Quad cells[kPresent ? 32 : 1];
+  DEVICE Quad& own() { return cells[lane()]; }
+  DEVICE float& operator[](int channel) { return reinterpret_cast<float*>(cells)[channel]; }
+};
+
+// A thread's 16 keys are runs of 16 bytes of a stored state. Vectors over keys are ordered to match, so that a row's
+// eight lanes read neighbouring cells.
+constexpr int kRunQuads = 4 / sizeof(Target);
+DEVICE int key_cell() { return kRunQuads == 1 ? lane() : lane() / 16 * 16 + lane() % 2 * 8 + lane() % 16 / 2; }
+
+template <bool kPresent = true> struct KeyCells {
+  Quad cells[kPresent ? 32 : 1];
+  DEVICE Quad& own() { return cells[key_cell()]; }
+  DEVICE Quad held(int quad) const { return cells[8 * quad + lane() % 8]; }
+};
+
+struct Token {
+  KeyCells<> vectors[3];  // q, k and v. The last is in plain order.
+  KeyCells<kChannelDecay> decay;  // a scalar decay takes the first cell
+  KeyCells<kChannelGates> erase;
+  Cells<kChannelGates> write;
+  Cells<kChannelDecay && kJournal> log2_decay;
+  Cells<kNorm> output, gate;
+  Narrow<Input> inputs[kConv ? 3 : 1][kConv ? 32 : 1];  // q, k and v before the convolution
+  float strength;
+  SnapshotPlace snapshot;
+
+  DEVICE KeyCells<>& query() { return vectors[0]; }
+  DEVICE KeyCells<>& key() { return vectors[1]; }
+  DEVICE float value(int channel) const { return reinterpret_cast<const float*>(&vectors[2])[channel]; }
+};
+
+struct Record {
+  KeyCells<> key;
+  Cells<> update;
+  KeyCells<kChannelDecay> decay;
+};
+
+// Loads in flight need room in the L1, which is whatever shared memory leaves.
+constexpr int kRecordBatch = !kJournal ? 1 : kChannelDecay ? 7 : 9;
+constexpr int kTokenBytes = 42 * 1024 - kRecordBatch * sizeof(Record) - 3 * kWindow * sizeof(Cells<kConv>);
+constexpr int kBatch = kOneToken ? 1 : kTokenBytes / sizeof(Token) < 9 ? kTokenBytes / sizeof(Token) : 9;
+static_assert(kOneToken || kBatch >= kWindow);
+
+struct Shared {
+  Token tokens[kBatch];
+  Record records[kRecordBatch];
+  Cells<kConv> earlier[3][kWindow];  // the inputs before the batch, oldest first
+  Cells<kNorm> norm_weight[kWarps];
+  Barrier outputs_landed;
+};
+
+struct Batch { int token, first, count; };  // `first` counts from the start of the row

@@ -1,0 +1,99 @@
+// A thread's share of a state, and its way in from and out to device memory.
+#pragma once
+
+#include "locate.cuh"
+#include "rounding.cuh"
+#include "shared.cuh"
+
+struct State { Quad rows[kRows][4]; };
+
+template <class T> struct alignas(kRunQuads * 4 * sizeof(T) < 16 ? 8 : 16) Run { Narrow<T> quads[kRunQuads]; };
+
+// As loaded. Widening waits for the loads, so it is left until the state is needed.
+struct StoredState { Run<Source> rows[kRows][4 / kRunQuads]; };
+
+// Calls visit(row, run, address) on each of this thread's runs of a matrix.
+template <class T, class F> DEVICE void for_each_run(T* matrix, const Place& place, F visit) {
+  matrix += place.first_value() * kDim + lane() % 8 * 4 * kRunQuads;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+    for (int run = 0; run < 4 / kRunQuads; ++run) visit(row, run, matrix + row * kDim + run * 32 * kRunQuads);
+  }
+}
+
+// While the previous kernel still runs, starts the state on its way to the L2. That kernel may yet change the
+// indices, but a wrong guess costs only bandwidth.
+DEVICE void guess_state(const Params& params, const Place& place) {
+  if (!kAlignedStates || place.row >= params.early_rows || threadIdx.x != 32 * kWarps - 1) return;
+  int column = 0, slot = place.row;
+  if constexpr (kTable && kHas<Accepted>)
+    column = load_uncached(params.accepted + params.accepted_strides(place.row)) - 1;
+  if (kTable && u32(column) >= params.table_width) return;
+  if constexpr (kHas<Slot>) slot = load_uncached(params.slots + params.slot_strides(place.row, column));
+  if (u32(slot) >= params.slot_count) return;
+  constexpr int kEntries = kDim * kDim / kShares;
+  prefetch_to_l2(params.source + params.source_strides(slot, place.head) + place.share * kEntries,
+                 kEntries * sizeof(Source));
+}
+
+DEVICE StoredState fetch_state(const Params& params, const Place& place, const Row& row) {
+  StoredState stored = {};
+  if (!params.source || row.source < 0) return stored;
+  const Source* matrix = params.source + params.source_strides(row.source, place.head);
+  for_each_run(matrix, place, [&](int r, int run, const Source* at) {
+    if constexpr (kAlignedStates) {
+      stored.rows[r][run] = load_now(reinterpret_cast<const Run<Source>*>(at));
+    } else {
+#pragma unroll
+      for (int quad = 0; quad < kRunQuads; ++quad) {
+        const Quad entries = Quad::of([&](int i) { return to_float(at[4 * quad + i]); });
+        stored.rows[r][run].quads[quad] = Narrow<Source>::of(entries);
+      }
+    }
+  });
+  return stored;
+}
+
+DEVICE State widen(const StoredState& stored) {
+  State state;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+    for (int quad = 0; quad < 4; ++quad)
+      state.rows[r][quad] = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads].widen();
+  }
+  return state;
+}
+
+template <class T> DEVICE void store_matrix(const State& state, T* matrix, const Place& place, Dither<T> dither) {
+  for_each_run(matrix, place, [&](int r, int run, T* at) {
+    Quad quads[kRunQuads];
+#pragma unroll
+    for (int quad = 0; quad < kRunQuads; ++quad)
+      quads[quad] = dither(state.rows[r][run * kRunQuads + quad], u32(at - matrix) + 4 * quad);
+    if constexpr (kAlignedStates) {
+      Run<T> narrow;
+#pragma unroll
+      for (int quad = 0; quad < kRunQuads; ++quad) narrow.quads[quad] = Narrow<T>::of(quads[quad]);
+      *reinterpret_cast<Run<T>*>(at) = narrow;
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kRunQuads; ++i) at[i] = from_float<T>(quads[i / 4].at[i % 4]);
+    }
+  });
+}
+
+DEVICE void store_state(const State& state, const Params& params, const Place& place, const Row& row) {
+  if (row.target < 0) return;
+  Target* matrix = params.target + params.target_strides(row.target, place.head);
+  store_matrix(state, matrix, place, {params, place, kOwnState});
+}
+
+DEVICE void store_snapshot(const State& state, const Params& params, const Place& place, const SnapshotPlace& saved,
+                           int step) {
+  if (!kSnapshots || saved.place < 0) return;
+  const u64 head = params.snapshot_strides(params.staged ? place.row : saved.place, place.head);
+  Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshot_column_stride;
+  store_matrix(state, matrix, place, {params, place, u32(step)});
+}

@@ -1,0 +1,56 @@
+// Four neighbouring channels, which is what one lane holds of a token.
+#pragma once
+
+#include "params.cuh"
+
+struct alignas(16) Quad {
+  float at[4];
+
+  template <class F> static DEVICE Quad of(F entry) { return {entry(0), entry(1), entry(2), entry(3)}; }
+  template <class F> DEVICE Quad map(F function) const { return of([&](int i) { return function(at[i]); }); }
+  DEVICE Quad operator*(float factor) const { return of([&](int i) { return at[i] * factor; }); }
+  DEVICE Quad operator*(const Quad& other) const { return of([&](int i) { return at[i] * other.at[i]; }); }
+
+  DEVICE float dot(const Quad& other, float sum = 0.f) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum = fmaf(at[i], other.at[i], sum);
+    return sum;
+  }
+};
+
+// The same as it is stored.
+template <class T> struct alignas(4 * sizeof(T)) Narrow {
+  u32 words[sizeof(T)];
+
+  static DEVICE Narrow of(const Quad& x) {
+    if constexpr (kSame<T, f32>) {
+      return {__float_as_uint(x.at[0]), __float_as_uint(x.at[1]), __float_as_uint(x.at[2]), __float_as_uint(x.at[3])};
+    } else {
+      return {pack<T>({x.at[0], x.at[1]}), pack<T>({x.at[2], x.at[3]})};
+    }
+  }
+
+  DEVICE Quad widen() const {
+    if constexpr (kSame<T, f32>) {
+      return Quad::of([&](int i) { return __uint_as_float(words[i]); });
+    } else {
+      const float2 low = unpack<T>(words[0]), high = unpack<T>(words[1]);
+      return {low.x, low.y, high.x, high.y};
+    }
+  }
+};
+
+// These take the start of a head's 128 channels, and move this lane's four.
+template <class T> DEVICE void store_channels(T* head, const Quad& x) {
+  reinterpret_cast<Narrow<T>*>(head)[lane()] = Narrow<T>::of(x);
+}
+template <class T> DEVICE void fetch_channels(void* cell, const T* head) {
+  copy_async<sizeof(Narrow<T>)>(cell, head + 4 * lane());
+}
+template <class T> DEVICE Quad fetched(const void* cell) { return static_cast<const Narrow<T>*>(cell)->widen(); }
+
+DEVICE float warp_sum(float x) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+}

@@ -1,0 +1,54 @@
+// What both kernels are compiled for, and the arithmetic that they share. `variant.py` defines the macros.
+#pragma once
+
+#include <ptx.cuh>
+
+using Input = INPUT;  // q, k and v
+using Gate = GATE;
+using Beta = BETA;
+using Write = WRITE;
+using Rate = RATE;
+using Bias = BIAS;
+using Output = OUTPUT;
+using Source = SOURCE;
+using Target = TARGET;
+using Snapshot = SNAPSHOT;
+
+constexpr bool kChannelDecay = CHANNEL_DECAY;  // KDA and GDN-2
+constexpr bool kChannelGates = CHANNEL_GATES;  // GDN-2
+constexpr bool kBounded = BOUNDED;
+constexpr bool kSoftplus = SOFTPLUS;
+constexpr bool kRawBeta = RAW_BETA;
+constexpr bool kAlignedStates = ALIGNED_STATES;
+constexpr bool kSnapshots = SNAPSHOTS;
+
+constexpr int kDim = 128;
+constexpr u32 kAllLanes = 0xffffffff;
+constexpr float kLog2E = 1.4426950409f;
+constexpr float kL2Epsilon = 1e-6f;
+// 2^-160 is zero in fp32, so this floor changes no decay, and it keeps infinities out of sums.
+constexpr float kLog2DecayFloor = -160.f;
+
+template <class T> DEVICE T from_lane(T x, int source) { return __shfl_sync(kAllLanes, x, source); }
+
+template <class T> DEVICE float to_float(T x) {
+  if constexpr (kSame<T, f32>) return x;
+  else return unpack<T>(x.bits).x;
+}
+
+template <class T> DEVICE T from_float(float x) {
+  if constexpr (kSame<T, f32>) return x;
+  else return {u16(pack<T>({x, 0.f}))};
+}
+
+DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-kLog2E * x)); }
+DEVICE float write_gate(float w) { return kRawBeta ? sigmoid(w) : w; }
+
+// The options that cost too little to be worth a variant.
+struct Scalars {
+  int l2norm;
+  float scale, lower_bound, beta_factor;
+
+  DEVICE float erase_gate(float beta) const { return kRawBeta ? beta_factor * sigmoid(beta) : beta; }
+  DEVICE float inverse_norm(float squares) const { return l2norm ? fast_rsqrt(squares + kL2Epsilon) : 1.f; }
+};

@@ -1,0 +1,119 @@
+"""The launches of a Triton prefill: schedule, prepare and scan."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+
+from ....device import Device
+from ...gpu.launch import Pointer
+from ...gpu.program import Program
+from ...gpu.views import Views
+from ...triton.jobs import Jobs, carry_shape
+from ...triton.launch import Launch
+from ...triton.tiles import PrefillTiles, prefill_tiles
+from ...triton.variant import Variant
+from .prepare import prepare_kernel
+from .scan import scan_kernel
+from .schedule import Schedule, add_schedule
+from .split import add_passes, usable_lanes
+from .window import add_window
+
+PREPARED_LIMIT = 2**30  # bytes
+
+_Relays = tuple[Pointer | None, Pointer | None]  # from the window before, and to the one after
+
+
+class _Prefill(NamedTuple):
+    views: Views
+    device: Device
+    variant: Variant
+    tiles: PrefillTiles
+
+
+def add_prefill(program: Program, views: Views, device: Device) -> None:
+    problem, tiles = views.problem, prefill_tiles(views, device)
+    call, chunk = _Prefill(views, device, Variant.of(views, device), tiles), tiles.chunk
+    scans_per_lane = problem.value_heads * triton.cdiv(problem.value_dim, tiles.scan.size)
+    offered = tiles.resident_scans * device.multiprocessors // scans_per_lane
+    window = _window_chunks(call)
+
+    if problem.tokens // chunk + problem.rows <= window or problem.rows == 0:
+        lanes = usable_lanes(problem, offered, problem.tokens)
+        schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=True)
+        if problem.rows:
+            _add_chunks(program, call, schedule, lanes, (None, None))
+        return
+
+    whole = add_schedule(program, views, device, chunk=chunk, lanes=0, list_chunks=True)
+    # One row may still be reading its relay while another writes the next.
+    before, after = (program.scratch(torch.float32, math.prod(carry_shape(problem))) for _ in range(2))
+    for first in range(0, whole.chunk_count, window):
+        chunks = range(first, min(first + window, whole.chunk_count))
+        lanes = usable_lanes(problem, offered, len(chunks) * chunk)
+        with program.reusing_scratch():
+            schedule = add_window(program, views, whole, chunks, chunk=chunk, lanes=lanes)
+            _add_chunks(program, call, schedule, lanes, (before, after))
+        before, after = after, before
+
+
+def _record(call: _Prefill) -> list[tuple[torch.dtype, int]]:
+    """The tiles, mixers and weights that are prepared for one chunk of one head, as `record_addresses` finds them."""
+    variant, chunk = call.variant, call.tiles.chunk
+    dtype = torch.float32 if variant.wide else torch.bfloat16
+    return [
+        (dtype, 3 * chunk * variant.keys if variant.channel_decay else 0),
+        (dtype, (2 if variant.wide else 3) * chunk * chunk),
+        (torch.float32, 3 * chunk + (variant.keys if variant.channel_decay else 4)),
+    ]
+
+
+def _window_chunks(call: _Prefill) -> int:
+    record_bytes = sum(dtype.itemsize * size for dtype, size in _record(call))
+    return max(1, PREPARED_LIMIT // (call.views.problem.value_heads * record_bytes))
+
+
+def _add_chunks(program: Program, call: _Prefill, schedule: Schedule, lanes: int, relays: _Relays) -> None:
+    """Prepare a schedule's chunks, and scan them."""
+    views, device, variant, tiles = call
+    problem, heads = views.problem, views.problem.value_heads
+    records = schedule.chunk_count * heads
+    prepared = [program.scratch(dtype, records, size) for dtype, size in _record(call)]
+    prepare = Launch(
+        prepare_kernel,
+        grid=(records, 1),
+        pointers=(*views.pointers("q k g beta A_log dt_bias"), schedule.chunks, *prepared),
+        arguments=(
+            *views.strides_of("q k g beta"),
+            *(heads, heads // problem.key_heads, problem.scale, float(problem.options.lower_bound or 0)),
+            *(variant, tiles.prepare),
+        ),
+        warps=tiles.prepare.warps,
+        stages=tiles.prepare.stages,
+    )
+    program.steps.append(prepare)
+    # A transition matrix has K rows where a state has V.
+    value_tiles = triton.cdiv(max(problem.value_dim, problem.key_dim if lanes else 0), tiles.scan.size)
+    scan = functools.partial(_scan_launch, call, (schedule.snapshot_slots, *relays, *prepared), value_tiles)
+    add_passes(program, views, device, schedule, chunk=tiles.chunk, lanes=lanes, run_jobs=scan)
+
+
+def _scan_launch(
+    call: _Prefill, scratch: tuple[Pointer | None, ...], value_tiles: int, jobs: Jobs, carries: Pointer
+) -> Launch:
+    views, _, variant, tiles = call
+    problem, heads = views.problem, views.problem.value_heads
+    return Launch(
+        scan_kernel,
+        grid=(jobs.count * value_tiles, 1),
+        pointers=(*views.pointers("q k v w out source target snapshots"), jobs.table, carries, *scratch),
+        arguments=(
+            *views.strides_of("q k v w out source target snapshots"),
+            *(heads, heads // problem.key_heads, value_tiles, variant, tiles.scan, problem.any_state_is_stored),
+        ),
+        warps=tiles.scan.warps,
+        stages=tiles.scan.stages,
+        overlap=False,
+    )

@@ -1,0 +1,244 @@
+"""The recurrence, a token at a time, for decode, verify and commit. A program holds some rows of a state in registers.
+
+Programs never wait for each other. Where several would share something that the step overwrites, one program takes
+all their work in turn: a whole head for a norm or a journal, and all of a key head's for a convolution's history.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from ....device import Device
+from ...gpu.views import Views
+from ...triton.arithmetic import store
+from ...triton.launch import Launch, follow_previous_kernel
+from ...triton.tiles import step_tiles
+from ...triton.variant import Variant
+from ..form import Form, Sizes
+from .addressing import at, load_state, store_state, within
+from .conv import Channels, channels_of, convolved, earlier_inputs, input_at, save_inputs
+from .locate import Row, lineage, locate, parent_of, snapshot_place
+from .norm import NORM_TOKENS, Norm, normalise
+from .rounding import OWN_STATE, dither
+from .rule import decayed, erase_gate, inverse_norm, log2_decay, sum_of_squares, write_gate
+
+
+@dataclass(frozen=True, slots=True)
+class _Share:
+    """What one program takes."""
+
+    values: int  # state rows at a time
+    tiles: int  # of that many rows, in a head
+    whole_head: bool
+    whole_group: bool
+    unhoisted: bool
+
+
+def recurrence_launch(views: Views, device: Device) -> Launch:
+    problem = views.problem
+    whole_group = views.pointer["history"] is not None
+    whole_head = whole_group or any(views.pointers("norm_weight records"))
+    tiles = step_tiles(views, device, whole_head=whole_head)
+    # For a convolution's addresses. One token has no loop, and a tree's inner loop would only hoist them again.
+    unhoisted = tiles.avoid_spills and whole_group and problem.row_tokens != 1 and views.pointer["parents"] is None
+    share = _Share(tiles.values, triton.cdiv(problem.value_dim, tiles.values), whole_head, whole_group, unhoisted)
+    spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
+    per_row = problem.key_heads if whole_group else problem.value_heads * (1 if whole_head else share.tiles)
+    pointers, strides = views.bundle()
+    arguments = strides, Sizes.of(views), Variant.of(views, device), Form.of(views), Norm.of(views), share
+    grid = spans * per_row, 1
+    return Launch(recurrence_kernel, grid, pointers, arguments, warps=tiles.warps, avoid_spills=tiles.avoid_spills)
+
+
+@triton.jit
+def _parts(
+    x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, head: tl.tensor, values: tl.tensor, VARIANT: tl.constexpr
+) -> tl.tuple:
+    """The channels of q, k and v that some rows of a head's state take."""
+    K: tl.constexpr = VARIANT.key_dim
+    keys, key_head = tl.arange(0, VARIANT.keys), head // (n.heads // n.key_heads)
+    is_key, is_value = within(keys, K, VARIANT.keys), within(values, VARIANT.value_dim, values.shape[0])
+    return (
+        channels_of(x.q, s.q, row, key_head, key_head * K, keys, is_key),
+        channels_of(x.k, s.k, row, key_head, (n.key_heads + key_head) * K, keys, is_key),
+        channels_of(x.v, s.v, row, head, 2 * n.key_heads * K + head * VARIANT.value_dim, values, is_value),
+    )
+
+
+@triton.jit
+def _input(x: tl.tuple, s: tl.tuple, row: Row, part: Channels, earlier: tl.tuple, step: tl.tensor) -> tl.tensor:
+    if x.conv_weight is None:
+        return input_at(part, earlier, step, step < row.length)
+    else:
+        return convolved(x, s, row, part, earlier, step)
+
+
+@triton.jit
+def _advance(
+    state: tl.tensor, step: tl.tensor, x: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tuple, VARIANT: tl.constexpr
+) -> tl.tuple:
+    """Return the state after one token, the token's output, and its key, update and decay."""
+    row, head, values, parts, earlier = tile
+    keys, token, is_key, is_value = tl.arange(0, VARIANT.keys), row.start + step, parts[1].mask, parts[2].mask
+    is_token = step < row.length
+    query = _input(x, s, row, parts[0], earlier[0], step)
+    key = _input(x, s, row, parts[1], earlier[1], step)
+    value = _input(x, s, row, parts[2], earlier[2], step)
+    if VARIANT.channel_decay:
+        gate = tl.load(at(x.g, s.g, token, head) + keys, is_key & is_token, 0.0)
+    else:
+        gate = tl.load(at(x.g, s.g, token, head), is_token, 0.0)
+    if VARIANT.channel_gates:
+        erase = erase_gate(tl.load(at(x.beta, s.beta, token, head) + keys, is_key & is_token, 0.0), VARIANT)
+        write = write_gate(tl.load(at(x.w, s.w, token, head) + values, is_value & is_token, 0.0), VARIANT)
+    else:
+        erase = erase_gate(tl.load(at(x.beta, s.beta, token, head), is_token, 0.0), VARIANT)
+        write = erase
+    key *= inverse_norm(sum_of_squares(key), VARIANT)
+    query *= inverse_norm(sum_of_squares(query), VARIANT) * n.scale
+    decay = log2_decay(gate, x.A_log, x.dt_bias, n.lower_bound, head, keys, VARIANT)
+
+    state = decayed(state, decay)
+    update = write * value - tl.sum(state * (erase * key)[None, :], axis=1)
+    state += update[:, None] * key[None, :]
+    return state, tl.sum(state * query[None, :], axis=1), key, update, decay
+
+
+@triton.jit
+def _unhoisted(
+    x: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tuple, step: tl.tensor, VARIANT: tl.constexpr
+) -> tl.tuple:
+    """The same tile, by addresses that seem to depend on the step, so that none holds registers between steps."""
+    row, head, values, _, earlier = tile
+    zero = (step == n.tokens).to(tl.int32)
+    head, values = head + zero, values + zero * values.shape[0]
+    return row, head, values, _parts(x, s, n, row, head, values, VARIANT), earlier
+
+
+@triton.jit
+def _record(x: tl.tuple, s: tl.tuple, tile: tl.tuple, index: tl.tensor, VARIANT: tl.constexpr) -> tl.tuple:
+    """The addresses of the key, the update and the decay in one of a journal's records."""
+    row, head, values = tile[:3]
+    keys = tl.arange(0, VARIANT.keys)
+    key = at(x.records, s.records, row.home, head) + index * s.records[2]
+    decay = key + VARIANT.key_dim + VARIANT.value_dim
+    return key + keys, key + VARIANT.key_dim + values, decay + keys if VARIANT.channel_decay else decay
+
+
+@triton.jit
+def _write_back(
+    x: tl.tuple, s: tl.tuple, row: Row, head: tl.tensor, values: tl.tensor, state: tl.tensor, VARIANT: tl.constexpr
+) -> None:
+    state = dither(state, x.target, x.rounding_seed, OWN_STATE, head, values, VARIANT)
+    store_state(x.target, s.target, row.target, head, values, state, VARIANT)
+
+
+@triton.jit
+def _run_tile(
+    x: tl.tuple,
+    s: tl.tuple,
+    n: tl.tuple,
+    row: Row,
+    head: tl.tensor,
+    values: tl.tensor,
+    is_last: tl.tensor,
+    VARIANT: tl.constexpr,
+    FORM: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> None:
+    state = load_state(x.source, s.source, row.source, head, values, VARIANT)
+    parts = _parts(x, s, n, row, head, values, VARIANT)
+    earlier: tl.tuple = ()
+    for part in tl.static_range(3):
+        earlier += (() if x.conv_weight is None else earlier_inputs(x, s, row, parts[part], FORM),)
+    tile, is_key, is_value = (row, head, values, parts, earlier), parts[1].mask, parts[2].mask
+    is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
+    out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
+
+    if x.records is not None:
+        for index in range(n.capacity):
+            if (row.path >> index) & 1 != 0:
+                keys, updates, decays = _record(x, s, tile, index, VARIANT)
+                state = decayed(state, tl.load(decays, is_decay, 0.0))
+                state += tl.load(updates, is_value, 0.0)[:, None] * tl.load(keys, is_key, 0.0)[None, :]
+        tl.debug_barrier()  # the records are overwritten below
+        if FORM.verifies:
+            _write_back(x, s, row, head, values, state, VARIANT)
+
+    for padding in range(row.first, row.start):
+        store(at(out, out_strides, padding, head) + values, tl.zeros(values.shape, tl.float32), is_value)
+    root = state
+    for step in range(1 if FORM.one_token else row.length):
+        if x.parents is not None:  # noqa: SIM102 (the first test is made at compile time)
+            if parent_of(x, s, row, step) != step - 1:
+                # A new branch replays its ancestors, because a snapshot may be rounded or missing.
+                state, ancestors = root, lineage(x, s, row, step)
+                for ancestor in range(step):
+                    if (ancestors >> ancestor) & 1 != 0:
+                        state = _advance(state, ancestor, x, s, n, tile, VARIANT)[0]
+        here = _unhoisted(x, s, n, tile, step, VARIANT) if SHARE.unhoisted else tile
+        state, output, key, update, decay = _advance(state, step, x, s, n, here, VARIANT)
+        store(at(out, out_strides, row.start + step, head) + values, output, is_value & row.live)
+        if x.snapshots is not None:
+            place, column = snapshot_place(x, s, n, row, step, FORM)
+            place = tl.where(row.live & (place >= 0), row.index if FORM.staged else place, -1)
+            saved = dither(state, x.snapshots, x.rounding_seed, step, head, values, VARIANT)
+            store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, saved, VARIANT)
+        if x.records is not None:
+            is_recorded = row.live & (row.first_record >= 0)
+            key_at, update_at, decay_at = _record(x, s, tile, row.first_record + step, VARIANT)
+            tl.store(update_at, update, is_value & is_recorded)
+            tl.store(key_at, key, is_key & is_recorded & is_last)  # earlier tiles leave these for later ones to fold
+            tl.store(decay_at, decay, is_decay & is_recorded & is_last)
+    if not FORM.verifies:
+        _write_back(x, s, row, head, values, state, VARIANT)
+
+
+@triton.jit
+def _mark(x: tl.tuple, s: tl.tuple, row: Row, head: tl.tensor, FORM: tl.constexpr) -> None:
+    marks = at(x.marks, s.marks, row.home, head)
+    if FORM.verifies:
+        tl.store(marks, -row.length, row.live)
+        for step in range(row.length):
+            tl.store(marks + 1 + step, lineage(x, s, row, step))
+    else:
+        tl.store(marks, tl.where(row.first_record >= 0, row.first_record + row.length, 0), row.live)
+
+
+@triton.jit
+def recurrence_kernel(
+    x: tl.tuple,
+    s: tl.tuple,
+    n: tl.tuple,
+    VARIANT: tl.constexpr,
+    FORM: tl.constexpr,
+    NORM: tl.constexpr,
+    SHARE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow_previous_kernel(OVERLAP)
+    TILES: tl.constexpr = SHARE.tiles if SHARE.whole_head else 1
+    heads = n.heads // n.key_heads if SHARE.whole_group else 1
+    first_tile = tl.program_id(0) * TILES * heads
+    first_head = first_tile // SHARE.tiles % n.heads
+    row = locate(x, s, n, first_tile // SHARE.tiles // n.heads, first_head, FORM)
+
+    for offset in range(heads):
+        head = first_head + offset
+        for tile in range(TILES):
+            values = (first_tile + tile) % SHARE.tiles * SHARE.values + tl.arange(0, SHARE.values)
+            _run_tile(x, s, n, row, head, values, tile == TILES - 1, VARIANT, FORM, SHARE)
+        if SHARE.whole_head:
+            tl.debug_barrier()
+        if x.norm_weight is not None:
+            for token in range(row.first, row.start + row.length, NORM_TOKENS):
+                normalise(x, s, n, token, row.start + row.length, head, NORM)
+        if x.marks is not None:
+            _mark(x, s, row, head, FORM)
+        if x.history is not None:
+            save_inputs(x, s, n, row, _parts(x, s, n, row, head, tl.arange(0, NORM.values), VARIANT)[2], FORM)
+    if x.history is not None:
+        parts = _parts(x, s, n, row, first_head, tl.arange(0, NORM.values), VARIANT)
+        save_inputs(x, s, n, row, parts[0], FORM)
+        save_inputs(x, s, n, row, parts[1], FORM)

@@ -1,0 +1,161 @@
+"""The second prefill kernel: carries some value rows of one head's state through the chunks of one job.
+
+Everything is transposed, with value rows first, so that each product's accumulator is the next one's left operand
+and the state never leaves registers.
+"""
+
+import triton
+import triton.language as tl
+
+from ...triton.arithmetic import dot, operand, remainder, store
+from ...triton.jobs import EMPTY, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
+from ...triton.launch import follow_previous_kernel
+from .addressing import at, load_state, store_state, within
+from .prepare import record_addresses
+from .rule import write_gate
+
+
+@triton.jit
+def _advance(
+    state: tl.tensor,
+    chunk: tl.tensor,
+    job: tl.tuple,
+    place: tl.tuple,
+    tensors: tl.tuple,
+    strides: tl.tuple,
+    prepared: tl.tuple,
+    w: tl.tensor,
+    STORED: tl.constexpr,
+    C: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tl.tensor:
+    """Run one chunk, which must be whole unless its state is `STORED`.
+
+    A stored state takes its update in high and low bf16 parts. On repeated keys, the rounding errors of one part add
+    up along the key until later tokens overwrite them, and a single token would drift from a decode step.
+    """
+    kind, start, length, head, _, _, first_output, first_chunk = job
+    heads, key_head, values = place
+    q, k, v, out = tensors
+    q_strides, k_strides, v_strides, w_strides, out_strides = strides
+    tile, mixer, weight = record_addresses(prepared, (first_chunk + chunk) * heads + head, C, VARIANT)
+    steps, keys = tl.arange(0, C), tl.arange(0, VARIANT.keys)[None, :]
+    tokens = start + chunk * C + steps[:, None]
+    is_token = tokens < start + length if STORED else tl.full([C, 1], True, tl.int1)
+    is_value = is_token & within(values, VARIANT.value_dim, values.shape[0])[None, :]
+
+    if VARIANT.channel_decay:
+        tile += steps[:, None] * VARIANT.keys + keys
+        eraser, query, key = tl.load(tile), tl.load(tile + C * VARIANT.keys), tl.load(tile + 2 * C * VARIANT.keys)
+        decay = tl.load(weight + 3 * C + keys)
+    else:
+        is_key = is_token & within(keys, VARIANT.key_dim, VARIANT.keys)
+        query = operand(tl.load(at(q, q_strides, tokens, key_head) + keys, is_key, 0.0), VARIANT)
+        key = operand(tl.load(at(k, k_strides, tokens, key_head) + keys, is_key, 0.0), VARIANT)
+        eraser, decay = key, tl.load(weight + 3 * C)
+    is_written = is_value & (kind != TRANSITION)
+    written = tl.load(at(v, v_strides, tokens, head) + values[None, :], is_written, 0.0).to(tl.float32)
+    if VARIANT.channel_gates:
+        written *= write_gate(tl.load(at(w, w_strides, tokens, head) + values[None, :], is_written, 0.0), VARIANT)
+    mixer += steps[:, None] * C + steps[None, :]
+    solve = tl.load(mixer + C * C).T
+
+    held = operand(state, VARIANT)
+    erased = dot(held, eraser.T, VARIANT)
+    output = dot(held, query.T, VARIANT)
+    residual = written.T - erased * tl.load(weight + steps)[None, :]
+    high = operand(residual, VARIANT)
+    update = dot(high, solve, VARIANT)
+    output = dot(high, tl.load(mixer).T, VARIANT, output * tl.load(weight + C + steps)[None, :])
+    if STORED and not VARIANT.wide:
+        update = dot(high, tl.load(mixer + 2 * C * C).T, VARIANT, dot(remainder(residual), solve, VARIANT, update))
+    if not VARIANT.channel_decay:
+        update *= tl.load(weight + 2 * C + steps)[None, :]
+    state = dot(operand(update, VARIANT), key, VARIANT, state * decay)
+    if STORED and not VARIANT.wide:
+        state = dot(remainder(update), key, VARIANT, state)
+    has_output = start + chunk * C >= first_output
+    store(at(out, out_strides, tokens, head) + values[None, :], output.T, is_value & has_output)
+    return state
+
+
+@triton.jit
+def scan_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    w: tl.tensor,
+    out: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    snapshots: tl.tensor,
+    jobs: tl.tensor,
+    carries: tl.tensor,
+    snapshot_slots: tl.tensor,
+    relay_in: tl.tensor,
+    relay_out: tl.tensor,
+    tiles: tl.tensor,
+    mixers: tl.tensor,
+    weights: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    w_strides: tl.tuple,
+    out_strides: tl.tuple,
+    source_strides: tl.tuple,
+    target_strides: tl.tuple,
+    snapshot_strides: tl.tuple,
+    heads: tl.tensor,
+    group: tl.tensor,
+    value_tiles: tl.tensor,
+    VARIANT: tl.constexpr,
+    TILES: tl.constexpr,
+    ANY_STATE_IS_STORED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow_previous_kernel(OVERLAP)
+    C: tl.constexpr = TILES.chunk
+    job = load_job(jobs, tl.program_id(0) // value_tiles)
+    kind, start, length, head, source_slot, target_slot, first_output, _ = job
+    first_value = tl.program_id(0) % value_tiles * TILES.size
+    state_rows = tl.where(kind == TRANSITION, VARIANT.key_dim, VARIANT.value_dim)
+    if (kind == EMPTY) | (first_value >= state_rows):
+        return
+    keys, values = tl.arange(0, VARIANT.keys)[None, :], first_value + tl.arange(0, TILES.size)
+    is_carried = (values < state_rows)[:, None] & within(keys, VARIANT.key_dim, VARIANT.keys)
+
+    if kind == RESUMED:
+        state = tl.load(carry_rows(carries, source_slot, head, heads, values[:, None], VARIANT) + keys, is_carried, 0.0)
+    elif kind == TRANSITION:
+        state = ((values[:, None] == keys) & is_carried).to(tl.float32)
+    else:
+        state = load_state(source, source_strides, source_slot, head, values, VARIANT)
+        if relay_in is not None:  # noqa: SIM102 (the first test is made at compile time)
+            if source_slot == RELAY:
+                state = tl.load(carry_rows(relay_in, 0, head, heads, values[:, None], VARIANT) + keys, is_carried, 0.0)
+
+    place, tensors, prepared = (heads, head // group, values), (q, k, v, out), (tiles, mixers, weights)
+    strides = q_strides, k_strides, v_strides, w_strides, out_strides
+    chunks = tl.cdiv(length, C)
+    if ANY_STATE_IS_STORED:
+        for chunk in tl.range(chunks, num_stages=TILES.stages):
+            state = _advance(state, chunk, job, place, tensors, strides, prepared, w, True, C, VARIANT)
+            if snapshots is not None:
+                may_save = ((chunk + 1) * C <= length) & (start + chunk * C >= first_output)
+                slot = tl.load(snapshot_slots + start // C + chunk + 1, may_save, -1)
+                if slot >= 0:
+                    store_state(snapshots, snapshot_strides, slot, head, values, state, VARIANT)
+    elif chunks > 0:
+        for chunk in tl.range(chunks - 1, num_stages=TILES.stages):
+            state = _advance(state, chunk, job, place, tensors, strides, prepared, w, False, C, VARIANT)
+        state = _advance(state, chunks - 1, job, place, tensors, strides, prepared, w, True, C, VARIANT)
+
+    if (kind == WHOLE) | (kind == RESUMED):
+        store_state(target, target_strides, target_slot, head, values, state, VARIANT)
+        if relay_out is not None:
+            relayed = carry_rows(relay_out, 0, head, heads, values[:, None], VARIANT) + keys
+            tl.store(relayed, state, is_carried & (target_slot == RELAY))
+    elif kind == TRANSITION:
+        tl.store(carry_rows(carries, target_slot, head, heads, keys, VARIANT) + values[:, None], state, is_carried)
+    else:
+        tl.store(carry_rows(carries, target_slot, head, heads, values[:, None], VARIANT) + keys, state, is_carried)

@@ -1,0 +1,62 @@
+"""Automatic dispatch runs only kernels that have passed on a card, and today's host code still drives them."""
+
+import json
+
+import compiling
+import pytest
+from cases import LAYER, make_case, slot_table
+from fingerprints import CALLS, FOLDER, path_of, proved_call
+from harness import Kernel
+
+import flashdelta as fd
+from flashdelta import plans
+from flashdelta.tools.inspection.calls import received
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with compiling.compiler() as process:
+        yield process
+
+
+@pytest.mark.parametrize(("kind", "name"), [call for call in CALLS if call[1] != "long prefill"])
+def test_they_compile_to_the_code_that_was_proved(compiler, kind, name):
+    path = FOLDER / "proved" / path_of(kind).name
+    if not path.exists():
+        pytest.skip(f"there is no {path.name}")
+    usages, faults = compiler.call(compiling.compile_case, "sm_90", *proved_call(kind, name))
+    assert not faults, "\n".join(faults)
+    assert {usage.kernel: usage.code.fingerprint for usage in usages} == json.loads(path.read_text())[name]
+
+
+@pytest.mark.parametrize(("backend_name", "package"), [("auto", "proved.sm90"), ("sm90", "sm90"), ("triton", "triton")])
+def test_only_a_forced_back_end_runs_their_successors(monkeypatch, backend_name, package):
+    x, problem = received(lambda: fd.decode(**make_case(shape=(1,), dims=(128, 128))))
+    monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="sm_90"))
+    assert plans.choose(x, problem, backend_name)[0] == package
+
+
+@pytest.fixture
+def proved(backend, monkeypatch):
+    if backend.name == "torch":
+        pytest.skip("it has no kernels")
+    load = plans.load_backend
+    monkeypatch.setattr(plans, "load_backend", lambda name: load(f"proved.{name}"))
+    monkeypatch.setattr(plans, "_plans", {})
+    return lambda phase: Kernel(backend, phase)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
+def test_a_layer_s_calls_are_right(proved, phase):
+    routing = {"slots": slot_table(2, 3), "accepted": [2, 1]} if phase == "verify" else {"has_state": [True, False]}
+    lengths = [40, 3] if phase == "prefill" else [3, 1]
+    proved(phase).check(proved(phase).case(lengths=lengths, pool_slots=7, **LAYER, **routing))
+
+
+@pytest.mark.emulated
+def test_a_commit_without_counts_leaves_drafts_pending(proved):
+    case = proved("verify").case(lengths=[2, 1], journal=4)
+    proved("verify").check(case)
+    proved("verify").check_commit(case["state"])
+    proved("verify").check_commit(case["state"], slots=[2, 1], accepted=[1, 1])
