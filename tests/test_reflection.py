@@ -26,10 +26,17 @@ def cycle(prefill, rule, tokens, period, beta, **options):
 @pytest.mark.emulated
 @pytest.mark.sampled
 @pytest.mark.parametrize("period", [1, 2, 5, 16])
-@pytest.mark.parametrize("beta", [1.5, 1.75, 1.8, 1.9, 1.999, 2.0])
+@pytest.mark.parametrize("beta", [1.5, 1.65, 1.8, 1.9, 1.999, 2.0])
 @pytest.mark.parametrize("rule", RULES)
 def test_short_cycles(prefill, rule, beta, period):
     check(prefill, cycle(prefill, rule, prefill.size(1030, interpreted=70), period, beta))
+
+
+@pytest.mark.parametrize(("period", "beta"), [(16, 1.915), (32, 1.955)])
+def test_one_strong_token_among_those_that_write_nothing(prefill, period, beta):
+    case = cycle(prefill, "kda", 640, period, 0.0)
+    case["beta"][::period] = beta
+    check(prefill, case)
 
 
 @pytest.mark.emulated

@@ -15,11 +15,11 @@ from .rule import L2_EPSILON, decayed, erase_gate, inverse_norm, log2_decay, sum
 
 @triton.jit
 def reflects(erasures: tl.tensor, log2_decays: tl.tensor) -> tl.tensor:
-    """Whether the 16th powers of a chunk's negative eigenvalues sum to over a half."""
+    """Whether a chunk's negative eigenvalues come near -1, or fairly near in most of what it writes."""
     survives = tl.maximum(erasures - 1.0, 0.0) * tl.exp2(tl.zeros_like(erasures) + log2_decays)
-    for _ in tl.static_range(4):
-        survives *= survives
-    return tl.sum(survives) > 0.5
+    fourth = (survives * survives) * (survives * survives)
+    sixteenth = (fourth * fourth) * (fourth * fourth)
+    return (tl.sum(sixteenth) > 0.5) | (tl.sum(fourth - 0.07 * erasures * erasures) > 0)
 
 
 @triton.jit

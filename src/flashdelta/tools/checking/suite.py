@@ -114,7 +114,7 @@ def _near_equal_keys(rule: Rule, kernel: Kernel) -> None:
 
 def _beta_up_to_2(rule: Rule, kernel: Kernel) -> None:
     """Runs of one token and short cycles, either side of where chunks take slower arithmetic. A card splits them."""
-    for period, beta in ((1, 2.0), (3, 1.995), (2, 1.75)):
+    for period, beta in ((1, 2.0), (3, 1.995), (2, 1.65)):
         case = cycled(usual_case(rule, lengths=[1300], heads=(1, 1)), period)
         case["g"].fill_(-1e-4)
         _check_unrounded(kernel, with_strength(case, beta), REPEATED_KEY_TOLERANCE)

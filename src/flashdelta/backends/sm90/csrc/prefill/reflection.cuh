@@ -7,12 +7,12 @@
 #include "products.cuh"
 #include "state.cuh"
 
-// Whether the 16th powers of a chunk's negative eigenvalues sum to over a half. The arguments are per-token values.
+// Whether a chunk's negative eigenvalues come near -1, or fairly near in most of what it writes. The arguments are
+// per-token values.
 DEVICE bool reflects(float erasure, float log2_decay) {
-  float survives = fmaxf(erasure - 1.f, 0.f) * fast_exp2(log2_decay);
-#pragma unroll
-  for (int squaring = 0; squaring < 4; ++squaring) survives *= survives;
-  return warp_sum(survives) > 0.5f * (32 / kChunk);
+  const float survives = fmaxf(erasure - 1.f, 0.f) * fast_exp2(log2_decay);
+  const float fourth = (survives * survives) * (survives * survives), sixteenth = (fourth * fourth) * (fourth * fourth);
+  return (warp_sum(sixteenth) > 0.5f * (32 / kChunk)) | (warp_sum(fourth - 0.07f * erasure * erasure) > 0.f);
 }
 
 // One token's vector over keys, spread over a warp. Of two of the state's blocks, a lane holds its own columns.
