@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from flashdelta.call import RULES  # noqa: F401
+from flashdelta.spec.problem import RULES  # noqa: F401
 from flashdelta.tools.checking.cases import (  # noqa: F401
     LAYER,
     blank_like,

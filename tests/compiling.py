@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import flashdelta as fd
-from flashdelta.tiling.table import TABLES_VARIABLE
+from flashdelta.backends.triton.tiling.table import TABLES_VARIABLE
+from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.inspection.calls import launches, received
 from flashdelta.tools.inspection.parallel import Compiler
 
@@ -46,13 +47,12 @@ def compile_case(arch, make, options, backend="triton", kernels=None):
 
 def compile_every_size(arch, make, options, kernels=None):
     """All that warm-up would compile for the case."""
-    from flashdelta.backends import triton
     from flashdelta.backends.gpu.sizes import load_every_size
 
     device, steps = fd.Device.named(arch), []
 
     def collect(views, device):
-        steps.extend(triton.program(views, device).steps)
+        steps.extend(BACKENDS["triton"].program(views, device).steps)
         return SimpleNamespace(load=lambda *_, **__: None)
 
     load_every_size(collect, *operands_of(make, options), device)

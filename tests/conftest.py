@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("harness")
 from harness import Backend, Kernel, VerifyInPlace  # noqa: E402
 
 import flashdelta as fd  # noqa: E402
-from flashdelta import dispatch, plans  # noqa: E402
+from flashdelta.runtime import dispatch, plans  # noqa: E402
 
 # The torch back end as it runs off the CPU, where it may not read offsets or slots.
 SYNC_FREE = "torch_sync_free"

@@ -8,6 +8,8 @@ from cases import LAYER, RULES
 from compiling import SPLIT, compile_case, compile_every_size, compiler
 from variants import BF16, UNFUSED, prefill, step
 
+from flashdelta.backends.proved import PROVED
+
 FOLDER = Path(__file__).with_name("golden")
 _GATES = {"gdn": "softplus", "kda": "bounded", "gdn2": "softplus"}
 
@@ -33,7 +35,7 @@ CALLS = dict(_calls())
 def proved_call(backend, name):
     """The same call, for the kernels that automatic dispatch runs."""
     _, make, options, *rest = CALLS[backend, name]
-    return make, options, f"proved.{backend}", *rest[1:]
+    return make, options, PROVED[backend], *rest[1:]
 
 
 def path_of(backend):

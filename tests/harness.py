@@ -7,7 +7,7 @@ import torch
 from cases import make_case
 
 import flashdelta as fd
-from flashdelta.call import MAX_DRAFTS
+from flashdelta.spec.problem import MAX_DRAFTS
 from flashdelta.tools.checking.compare import (  # noqa: F401
     DECODE_TOLERANCE,
     FP32_TOLERANCE,

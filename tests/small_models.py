@@ -12,8 +12,8 @@ import torch
 import transformers
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from flashdelta import plans
 from flashdelta.adapters.transformers import families, unpatch
+from flashdelta.runtime import plans
 
 VOCABULARY = 64
 MODELS = ["qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear"]

@@ -19,9 +19,10 @@ from packaging.version import Version
 from variants import step
 
 import flashdelta as fd
-from flashdelta import plans, toolchain
+from flashdelta.backends import toolchain
 from flashdelta.backends.gpu.signals import keeping_signal_actions
 from flashdelta.backends.sm90 import driver, nvrtc
+from flashdelta.runtime import plans
 
 PACKAGE = Path(fd.__file__).parent
 
@@ -129,13 +130,13 @@ def card(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.version, "hip", None)
     for probe in ("probe_nvrtc", "probe_driver", "probe_triton"):
-        monkeypatch.setattr(f"flashdelta.device.{probe}", getattr(toolchain, probe).__wrapped__)
+        monkeypatch.setattr(f"flashdelta.backends.device.{probe}", getattr(toolchain, probe).__wrapped__)
     return describe
 
 
 def chosen_for(device, monkeypatch, backend="auto", **options):
     monkeypatch.setattr(fd.Device, "of", lambda _: device)
-    return plans.choose(*operands_of(step, options), backend)[0]
+    return plans.choose(*operands_of(step, options), backend)[0].name
 
 
 @pytest.mark.parametrize(("compiler", "supported"), [((13, 0), 13000), ((13, 2), 13000), ((12, 8), 13010)])

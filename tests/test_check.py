@@ -11,9 +11,9 @@ from cases import LAYER, pool_of, slot_table
 
 import flashdelta as fd
 from flashdelta import api
+from flashdelta.backends.device import CARDS
 from flashdelta.cli import check as command
 from flashdelta.cli import main
-from flashdelta.device import CARDS
 from flashdelta.tools.checking import cards, suite
 from flashdelta.tools.checking.cases import with_wide_indices
 from flashdelta.tools.checking.check import Check

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import flashdelta as fd
-from flashdelta import plans
 from flashdelta.cli import bench, demo, main
-from flashdelta.dispatch import BACKENDS
+from flashdelta.runtime import plans
+from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.bench import contenders, inputs
 
 SMALL_BENCH = "bench --device cpu --rivals none --heads 1:2 --head-size 16:8 --dtype float32 --seconds 0.001"

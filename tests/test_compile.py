@@ -11,9 +11,9 @@ from compiling import SPLIT, compile_case, compile_every_size, operands_of
 from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, every_triton_call, prefill, step, variants
 
 import flashdelta as fd
+from flashdelta.backends.device import CARDS
 from flashdelta.backends.sm90 import nvrtc
 from flashdelta.backends.triton.launch import Launch
-from flashdelta.device import CARDS
 from flashdelta.tools.inspection.calls import launches
 
 SPILL_FREE = ("gfx942", "gfx950", "sm_80")  # at head size 128 with bf16

@@ -12,8 +12,8 @@ from cases import make_case, with_pool
 from harness import same_bits
 
 import flashdelta as fd
-from flashdelta import plans
-from flashdelta.dispatch import BACKENDS
+from flashdelta.runtime import plans
+from flashdelta.runtime.dispatch import BACKENDS
 
 PACKAGE = Path(fd.__file__).parent
 A100, H100, CPU = fd.Device(arch="sm_80"), fd.Device(arch="sm_90"), fd.Device(arch="cpu")
@@ -54,7 +54,7 @@ STEPS = ("decode", "verify")
     ],
 )
 def test_hopper_uses_the_fastest_back_end_of_all(phase, shape):
-    assert fd.select_backend(phase, device=H100, **shape).backend == BACKENDS[0] == "sm90"
+    assert fd.select_backend(phase, device=H100, **shape).backend == next(iter(BACKENDS)) == "sm90"
 
 
 @pytest.mark.parametrize(

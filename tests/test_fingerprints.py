@@ -6,7 +6,7 @@ import compiling
 import pytest
 from fingerprints import CALLS, FOLDER, path_of, take
 
-from flashdelta.backends import triton
+from flashdelta.backends.triton import kernels
 
 
 @pytest.fixture(scope="module")
@@ -27,5 +27,5 @@ def test_the_generated_code_is_unchanged(compiler, kind, name):
 @pytest.mark.parametrize("release", ["3.6.0", "3.8.0"])
 def test_every_triton_kernel_has_a_fingerprint(release):
     golden = json.loads((FOLDER / f"triton-{release}.json").read_text())
-    kernels = {name.removesuffix("_kernel") for name in vars(triton) if name.endswith("_kernel")}
-    assert set().union(*golden.values()) == kernels
+    names = {name.removesuffix("_kernel") for name in vars(kernels) if name.endswith("_kernel")}
+    assert set().union(*golden.values()) == names

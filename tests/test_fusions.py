@@ -10,7 +10,7 @@ from harness import assert_same_bits, assert_same_buffers
 from variants import UNFUSED
 
 import flashdelta as fd
-from flashdelta.plans import load_backend
+from flashdelta.runtime.dispatch import BACKENDS
 
 pytestmark = pytest.mark.sampled
 
@@ -84,7 +84,7 @@ def launches(backend, phase="verify", **options):
     """How many kernels a whole layer's step takes on a Hopper card."""
     routing = TABLE if phase == "verify" else {"shape": (2,)}
     _, views = views_of(phase, make_case(dims=(128, 128), **routing, **LAYER), **options)
-    return len(load_backend(backend).program(views, fd.Device(arch="sm_90")).steps)
+    return len(BACKENDS[backend].program(views, fd.Device(arch="sm_90")).steps)
 
 
 @pytest.mark.parametrize("name", ["triton", "sm90"])

@@ -11,7 +11,7 @@ from cases import LAYER, RULES, fork, indices, slot_table, with_checkpoints, wit
 from harness import Backend, Kernel, assert_same_bits, same_bits
 
 import flashdelta as fd
-from flashdelta import plans
+from flashdelta.runtime import plans
 from flashdelta.tools.checking.oracle import buffers
 
 pytestmark = pytest.mark.gpu

@@ -6,8 +6,8 @@ import os
 
 import pytest
 
+from flashdelta.backends.device import CARDS
 from flashdelta.cli import main
-from flashdelta.device import CARDS
 from flashdelta.tools.bench.cases import RULES
 from flashdelta.tools.inspection.calls import CALLS, blank_call, received
 from flashdelta.tools.inspection.parallel import in_parallel

@@ -196,5 +196,5 @@ def test_an_unknown_release_warns(version, monkeypatch):
 
 
 def test_the_loader_imports_neither_library():
-    script = "import sys, flashdelta.layer_loading; print(sorted({'transformers', 'fla'} & sys.modules.keys()))"
+    script = "import sys, flashdelta.layer.loading; print(sorted({'transformers', 'fla'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -7,8 +7,8 @@ from cases import make_case, short_id, slot_table, with_checkpoints
 from variants import FP32, prefill, step
 
 import flashdelta as fd
-from flashdelta import plans
 from flashdelta.adapters.fla import calls, route
+from flashdelta.runtime import plans
 
 FUSED = {"gates": "softplus", "conv": 4, "norm": "silu"}
 

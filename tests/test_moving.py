@@ -14,7 +14,7 @@ from harness import DECODE_TOLERANCE, HALF_TOLERANCE, Backend, assert_close, sam
 from test_graphs import syncs_forbidden
 
 import flashdelta as fd
-from flashdelta import faults
+from flashdelta.spec import faults
 from flashdelta.tools.checking.oracle import buffers
 
 pytestmark = pytest.mark.sampled

@@ -9,7 +9,9 @@ from fingerprints import CALLS, FOLDER, path_of, proved_call
 from harness import Kernel
 
 import flashdelta as fd
-from flashdelta import plans
+from flashdelta.backends.proved import PROVED
+from flashdelta.runtime import plans
+from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.inspection.calls import received
 
 
@@ -29,19 +31,18 @@ def test_they_compile_to_the_code_that_was_proved(compiler, kind, name):
     assert {usage.kernel: usage.code.fingerprint for usage in usages} == json.loads(path.read_text())[name]
 
 
-@pytest.mark.parametrize(("backend_name", "package"), [("auto", "proved.sm90"), ("sm90", "sm90"), ("triton", "triton")])
-def test_only_a_forced_back_end_runs_their_successors(monkeypatch, backend_name, package):
+@pytest.mark.parametrize("name", ["auto", "sm90", "triton"])
+def test_only_a_forced_back_end_runs_their_successors(monkeypatch, name):
     x, problem = received(lambda: fd.decode(**make_case(shape=(1,), dims=(128, 128))))
     monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="sm_90"))
-    assert plans.choose(x, problem, backend_name)[0] == package
+    assert plans.choose(x, problem, name)[0] is (PROVED["sm90"] if name == "auto" else BACKENDS[name])
 
 
 @pytest.fixture
 def proved(backend, monkeypatch):
     if backend.name == "torch":
         pytest.skip("it has no kernels")
-    load = plans.load_backend
-    monkeypatch.setattr(plans, "load_backend", lambda name: load(f"proved.{name}"))
+    monkeypatch.setitem(BACKENDS, backend.name, PROVED[backend.name])
     monkeypatch.setattr(plans, "_plans", {})
     return lambda phase: Kernel(backend, phase)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import flashdelta as fd
-from flashdelta import plans
+from flashdelta.runtime import plans
 from flashdelta.tools.checking.cases import index_tensors
 
 pytest.importorskip("triton")

@@ -11,10 +11,10 @@ from cases import LAYER, RULES, make_case, slot_table
 from harness import Backend, Kernel
 
 import flashdelta as fd
-from flashdelta import plans
-from flashdelta.tiling.rule import EVERY_EXTRAS, ruled_setting
-from flashdelta.tiling.setting import KERNELS, Use
-from flashdelta.tiling.table import forcing, shipped_entries
+from flashdelta.backends.triton.tiling.rule import EVERY_EXTRAS, ruled_setting
+from flashdelta.backends.triton.tiling.setting import KERNELS, Use
+from flashdelta.backends.triton.tiling.table import forcing, shipped_entries
+from flashdelta.runtime import plans
 from flashdelta.tools.checking.suite import check_repeats
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sweep]

@@ -15,7 +15,7 @@ pytest.importorskip("cuda.bindings")
 
 import emulator
 
-from flashdelta.backends import sm90
+from flashdelta.backends.sm90 import Sm90Backend
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def results():
     # Near-equal keys of norm near 1 over the first 16 channels: the hard case for an inverse.
     case["k"] = (0.24 + 0.01 * case["k"].float()).bfloat16()
     x, views = views_of("prefill", case)
-    program = sm90.program(views, fd.Device(arch="sm_90"))
+    program = Sm90Backend().program(views, fd.Device(arch="sm_90"))
     program.steps = [dataclasses.replace(program.steps[1], source=str(Path(__file__).with_name("primitives.cu")))]
     with emulator.standing_in(device == "cpu"):
         program.load(x.q.device, interpreted=not x.q.is_cuda)(x)

@@ -11,7 +11,7 @@ import torch
 from cases import LAYER, fork, take_tokens
 from harness import assert_same_bits, assert_same_buffers, same_bits
 
-from flashdelta import plans
+from flashdelta.runtime import plans
 
 THREADS = 4
 STEPS = 5

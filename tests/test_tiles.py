@@ -11,14 +11,14 @@ from compiling import operands_of
 from variants import FP16, prefill, step
 
 import flashdelta as fd
+from flashdelta.backends.device import CARDS
 from flashdelta.backends.gpu.views import describe
 from flashdelta.backends.triton.tiles import prefill_tiles, step_tiles
+from flashdelta.backends.triton.tiling import table
+from flashdelta.backends.triton.tiling.rule import EVERY_EXTRAS, Extras, chain_setting, ruled_setting
+from flashdelta.backends.triton.tiling.setting import KERNELS, Setting, Use, allowed_settings, family
+from flashdelta.backends.triton.tiling.table import TableError, save, setting_in_force, user_path
 from flashdelta.cli import main
-from flashdelta.device import CARDS
-from flashdelta.tiling import table
-from flashdelta.tiling.rule import EVERY_EXTRAS, Extras, chain_setting, ruled_setting
-from flashdelta.tiling.setting import KERNELS, Setting, Use, allowed_settings, family
-from flashdelta.tiling.table import TableError, save, setting_in_force, user_path
 
 H100 = fd.Device.named("sm_90")
 SCAN = Use("kda", "scan")

@@ -9,14 +9,14 @@ from cases import RULES, make_case
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flashdelta as fd
-from flashdelta import plans
 from flashdelta.backends import torch as torch_backend
 from flashdelta.backends.torch import host_groups
 from flashdelta.backends.torch.host_rows import HostRows
 from flashdelta.backends.torch.rows import Rows
-from flashdelta.gather import gather
-from flashdelta.validation import audit
-from flashdelta.validation.core import validate
+from flashdelta.runtime import plans
+from flashdelta.runtime.arguments import gather
+from flashdelta.runtime.validation import audit
+from flashdelta.runtime.validation.core import validate
 
 
 class Recorder(TorchDispatchMode):

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import flashdelta as fd
-from flashdelta import ops
 from flashdelta.adapters import fla
+from flashdelta.runtime import torch_ops
 
 WORKSPACE = {"workspace": torch.zeros(64, dtype=torch.uint8)}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -94,7 +94,7 @@ def test_each_operation_passes_opcheck(name, monkeypatch):
     call, make = CALLS[name]
     case = make()
     with monkeypatch.context() as patch, Recorder() as recorder:
-        patch.setattr(ops, "is_compiling", lambda: not recorder.calls)
+        patch.setattr(torch_ops, "is_compiling", lambda: not recorder.calls)
         call(**case)
     ((operation, arguments),) = recorder.calls
     assert operation.name() == f"flashdelta::{name.partition('_')[0]}"

@@ -19,7 +19,7 @@ from variants import prefill, step
 
 import flashdelta as fd
 from flashdelta.backends.gpu.launch import Strides
-from flashdelta.plans import planning_afresh
+from flashdelta.runtime.plans import planning_afresh
 from flashdelta.tools.inspection.calls import launches
 
 STREAM = 0x5151

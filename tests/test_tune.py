@@ -13,10 +13,10 @@ import torch
 from cases import RULES
 
 import flashdelta as fd
+from flashdelta.backends.device import CARDS
+from flashdelta.backends.triton.tiling import table
+from flashdelta.backends.triton.tiling.setting import KERNELS, Setting, Use, allowed_settings
 from flashdelta.cli import info, main, tune
-from flashdelta.device import CARDS
-from flashdelta.tiling import table
-from flashdelta.tiling.setting import KERNELS, Setting, Use, allowed_settings
 from flashdelta.tools.bench.measure import sweep_calls
 from flashdelta.tools.inspection.calls import launches, received
 from flashdelta.tools.tuning.candidates import candidates, compile_candidate, small_inputs

@@ -10,11 +10,11 @@ from cases import LAYER, fork, make_case, map_tokens, offsets, slot_table, with_
 from harness import assert_same_buffers
 
 import flashdelta as fd
-from flashdelta import plans
 from flashdelta.backends.gpu.program import Program
 from flashdelta.backends.sm90 import nvrtc
 from flashdelta.backends.triton import prefill as triton_prefill
 from flashdelta.backends.triton.launch import Launch
+from flashdelta.runtime import plans
 
 HEADS, DRAFTS = (4, 8), 3
 GPU_BACKENDS = pytest.mark.parametrize("name", ["sm90", "triton"])

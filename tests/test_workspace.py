@@ -8,10 +8,10 @@ from cases import LAYER, RULES, fork, make_case, slot_table, surrounded, token_i
 from harness import assert_same_bits, assert_same_buffers
 
 import flashdelta as fd
-from flashdelta import plans
 from flashdelta.backends.gpu.program import Program
 from flashdelta.backends.triton import prefill as triton_prefill
 from flashdelta.backends.triton import split
+from flashdelta.runtime import plans
 
 GUARD = 256
 

@@ -7,12 +7,12 @@ from models import BLOCK, HIDDEN, MAX_ROWS, PREFIX, Model
 from vllm.forward_context import set_forward_context
 
 import flashdelta as fd
-from flashdelta import plans, rehearsal
-from flashdelta.backends import sm90, triton
 from flashdelta.backends.gpu.program import Program
 from flashdelta.backends.gpu.sizes import load_every_size
 from flashdelta.backends.gpu.views import describe
 from flashdelta.backends.triton.launch import Launch
+from flashdelta.runtime import plans, warmup
+from flashdelta.runtime.dispatch import BACKENDS
 
 SMALL_CARD = fd.Device(arch="sm_90", multiprocessors=1)  # which a few rows fill
 CARD = fd.Device(arch="sm_90")
@@ -30,8 +30,8 @@ def calls(monkeypatch):
     seen, stock = [], plans._runner
 
     def runner(x, problem, backend):
-        run = stock(x, problem, backend)
-        return lambda x: (seen.append(describe(x, problem)), run(x))
+        run, on_host = stock(x, problem, backend)
+        return lambda x: (seen.append(describe(x, problem)), run(x)), on_host
 
     monkeypatch.setattr(plans, "_plans", {})
     monkeypatch.setattr(plans, "_runner", runner)
@@ -41,8 +41,8 @@ def calls(monkeypatch):
 @pytest.fixture
 def warmed(monkeypatch):
     """Says which kernels the warm-ups so far would have compiled, for any back end and card."""
-    rehearsed, stock = [], rehearsal.choose
-    monkeypatch.setattr(rehearsal, "choose", lambda *call: rehearsed.append(call[:2]) or stock(*call))
+    rehearsed, stock = [], warmup.choose
+    monkeypatch.setattr(warmup, "choose", lambda *call: rehearsed.append(call[:2]) or stock(*call))
 
     def kernels(backend, card):
         steps = []
@@ -81,7 +81,8 @@ def test_serving_needs_no_kernel_or_scratch_memory_that_profiling_did_not(family
             engine.step(*(Row(request, 3, keep=1) for request in some))
         engine.step(Row(requests[0], 1), Row(requests[1], 2, keep=1), Row(engine.arrive(7), 7))
 
-    for backend, card in ((sm90, CARD), (triton, CARD), (triton, SMALL_CARD)):
+    for name, card in (("sm90", CARD), ("triton", CARD), ("triton", SMALL_CARD)):
+        backend = BACKENDS[name]
         (kernels, scratch), (_, reserved) = needs(calls, backend, card), needs(profiled, backend, card)
         assert kernels <= warmed(backend, card)
         assert scratch <= reserved

@@ -1,18 +1,19 @@
 """Inference kernels for the gated delta rule: GDN, KDA and GDN-2 over one state pool."""
 
 from .api import Result, commit, decode, prefill, verify
-from .device import Device
-from .dispatch import BackendError, Choice, select_backend
-from .faults import Fault, FaultError, raise_faults
-from .fusions import Fusions, GatedNorm, ShortConv
-from .gates import Gates
-from .journal import Journal
+from .backends.device import Device
+from .backends.interface import BackendError
 from .layer import GatedDeltaLayer
 from .moving import copy_slots, export_slots, import_slots
-from .pool import StatePool
 from .reference import reference
-from .rehearsal import warmup, workspace_size
-from .snapshots import Checkpoints, Snapshots
+from .runtime.dispatch import Choice, select_backend
+from .runtime.warmup import warmup, workspace_size
+from .spec.faults import Fault, FaultError, raise_faults
+from .spec.fusions import Fusions, GatedNorm, ShortConv
+from .spec.gates import Gates
+from .spec.journal import Journal
+from .spec.pool import StatePool
+from .spec.snapshots import Checkpoints, Snapshots
 
 __version__ = "0.1.0"
 

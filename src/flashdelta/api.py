@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .call import replace
-from .faults import Fault
-from .fusions import Fusions, GatedNorm, ShortConv
-from .gates import Gates
-from .gather import add_checkpoints, add_commit, add_layer, add_snapshots, gather, tolerated_bits
-from .journal import Journal
-from .ops import run, run_commit
-from .pool import Layout, StatePool
-from .snapshots import Checkpoints, Snapshots
+from .runtime.arguments import add_checkpoints, add_commit, add_layer, add_snapshots, gather, tolerated_bits
+from .runtime.torch_ops import run, run_commit
+from .spec.faults import Fault
+from .spec.fusions import Fusions, GatedNorm, ShortConv
+from .spec.gates import Gates
+from .spec.journal import Journal
+from .spec.pool import Layout, StatePool
+from .spec.problem import replace
+from .spec.snapshots import Checkpoints, Snapshots
 
 
 class Result(NamedTuple):

@@ -5,9 +5,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from .fusions import GatedNorm, ShortConv
-from .gates import ACTIVATED, Gates
-from .pool import Layout, StatePool
+from .spec.fusions import GatedNorm, ShortConv
+from .spec.gates import ACTIVATED, Gates
+from .spec.pool import Layout, StatePool
 
 
 @torch.no_grad()

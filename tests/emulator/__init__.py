@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from flashdelta import Device, dispatch, plans
-from flashdelta.backends.sm90 import driver, nvrtc
+from flashdelta import Device
+from flashdelta.backends.sm90 import Sm90Backend, driver, nvrtc
+from flashdelta.runtime import plans
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which("g++")
@@ -51,10 +52,10 @@ def standing_in(enabled=True):
     """Within this context the sm90 back end takes the CPU for a Hopper card."""
     if enabled and COMPILER is None:
         pytest.skip("the emulator needs g++")
-    refusal = dispatch._REFUSALS["sm90"]
+    refusal = Sm90Backend.refusal
     with pytest.MonkeyPatch.context() as patch:
         if enabled:
-            patch.setitem(dispatch._REFUSALS, "sm90", lambda request: refusal(request._replace(device=_HOPPER)))
+            patch.setattr(Sm90Backend, "refusal", lambda self, request: refusal(self, request._replace(device=_HOPPER)))
             patch.setattr(driver.Launch, "load", _load)
             patch.setattr(plans, "_plans", {})
         yield

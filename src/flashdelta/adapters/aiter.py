@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..api import prefill
-from ..faults import Fault
-from ..pool import StatePool
-from ..validation.shapes import check_axes, expect_shape
+from ..runtime.validation.shapes import check_axes, expect_shape
+from ..spec.faults import Fault
+from ..spec.pool import StatePool
 
 __all__ = ["chunk_gated_delta_rule_opt_vk"]
 

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..call import Phase, Rule
+from ..spec.problem import Phase, Rule
 from .fla.route import Route
 
 __all__ = ["register"]

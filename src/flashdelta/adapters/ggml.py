@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..api import decode, verify
-from ..call import MAX_DRAFTS
-from ..faults import Fault
-from ..pool import StatePool, check_matrices, is_stored_by_rows
-from ..snapshots import Snapshots
-from ..validation.shapes import check_axes, expect_shape
+from ..runtime.validation.shapes import check_axes, expect_shape
+from ..spec.faults import Fault
+from ..spec.pool import StatePool, check_matrices, is_stored_by_rows
+from ..spec.problem import MAX_DRAFTS
+from ..spec.snapshots import Snapshots
 
 __all__ = ["gated_delta_net"]
 

@@ -1,1 +1,1 @@
-"""The back ends. torch has `build`, which returns a runner. triton and sm90 have `program`, which `gpu` runs."""
+"""The back ends, which are peers behind `interface.Backend`, and what they know about a device."""

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..dispatch import BackendError
-from ..tiling.table import TableError
+from ..backends.interface import BackendError
+from ..backends.triton.tiling.table import TableError
 from ..tools.bench.results import ResultsError
 from ..tools.worker import WorkerError
 from . import bench, check, demo, generate, info, inspect, tune

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ..dispatch import BACKENDS
+from ..runtime.dispatch import BACKENDS
 from ..tools import machine
 from ..tools.bench import report
 from ..tools.bench.cases import DTYPES, FLAVOURS, FUSIONS, RULES, Case, Kind

@@ -10,9 +10,9 @@ import textwrap
 
 import torch
 
-from ..device import CARDS, Device
-from ..dispatch import BACKENDS, requested_backend
-from ..tiling.table import user_entries
+from ..backends.device import CARDS, Device
+from ..backends.triton.tiling.table import user_entries
+from ..runtime.dispatch import BACKENDS, requested_backend
 from ..tools.checking.cards import card_checks
 from ..tools.checking.check import Check, Outcome
 from ..tools.checking.kernel import Backend

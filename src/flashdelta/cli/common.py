@@ -10,8 +10,8 @@ import rich.table
 import torch
 from rich.console import Console
 
-from ..call import Phase
-from ..dispatch import Choice, select_backend
+from ..runtime.dispatch import Choice, select_backend
+from ..spec.problem import Phase
 from ..tools.table import Table
 
 _UNWRAPPED_WIDTH = 240

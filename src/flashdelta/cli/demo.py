@@ -7,9 +7,9 @@ import torch
 from rich.console import Console
 
 from ..api import decode, prefill
-from ..call import Rule
-from ..pool import StatePool
 from ..reference import reference
+from ..spec.pool import StatePool
+from ..spec.problem import Rule
 from ..tools.bench.cases import DTYPES, RULES, Case
 from ..tools.bench.check import relative_error
 from ..tools.bench.inputs import Inputs

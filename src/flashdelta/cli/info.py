@@ -4,11 +4,12 @@ import argparse
 
 import torch
 
-from ..call import Phase
-from ..device import Device
-from ..dispatch import BACKENDS, BackendError
-from ..tiling.setting import family
-from ..tiling.table import TableError, load, shipped_entries, user_entries, user_path
+from ..backends.device import Device
+from ..backends.interface import BackendError
+from ..backends.triton.tiling.setting import family
+from ..backends.triton.tiling.table import TableError, load, shipped_entries, user_entries, user_path
+from ..runtime.dispatch import BACKENDS
+from ..spec.problem import Phase
 from ..tools.bench.cases import DTYPES
 from ..tools.machine import device_name, versions
 from ..tools.table import Table

@@ -9,12 +9,12 @@ import sys
 from collections import Counter
 from typing import Any
 
-from ..call import Rule
-from ..device import CARDS, Device
-from ..dispatch import select_backend
-from ..pool import Layout
-from ..tiling.table import user_entries
-from ..toolchain import probe_nvrtc
+from ..backends.device import CARDS, Device
+from ..backends.toolchain import probe_nvrtc
+from ..backends.triton.tiling.table import user_entries
+from ..runtime.dispatch import select_backend
+from ..spec.pool import Layout
+from ..spec.problem import Rule
 from ..tools.bench.cases import RULES
 from ..tools.inspection.calls import CALLS, HEAD_SIZE, blank_call, launches, received
 from ..tools.inspection.parallel import in_parallel

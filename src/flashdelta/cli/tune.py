@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ..device import Device
-from ..tiling.setting import KERNELS, Setting, Use
-from ..tiling.table import load, save, user_entries, user_path
+from ..backends.device import Device
+from ..backends.triton.tiling.setting import KERNELS, Setting, Use
+from ..backends.triton.tiling.table import load, save, user_entries, user_path
 from ..tools.bench.cases import DTYPES, RULES
 from ..tools.inspection.parallel import in_parallel
 from ..tools.machine import device_name

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..api import Result
-from ..fusions import GatedNorm, ShortConv
-from ..gates import Gates
-from ..pool import Layout, StatePool
+from ..spec.fusions import GatedNorm, ShortConv
+from ..spec.gates import Gates
+from ..spec.pool import Layout, StatePool
 from .exchange import exchange
 from .partition import Partition
 from .states import States

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..pool import Layout, StatePool, check_layout, matrix_shape
+from ..spec.pool import Layout, StatePool, check_layout, matrix_shape
 from .tokens import Tokens
 
 

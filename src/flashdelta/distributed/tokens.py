@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..api import prefill
-from ..fusions import GatedNorm, ShortConv
-from ..pool import StatePool
+from ..spec.fusions import GatedNorm, ShortConv
+from ..spec.pool import StatePool
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..fusions import MAX_CONV_WIDTH
-from ..journal import Journal, pool_of
-from ..pool import FLOAT_DTYPES, StatePool
+from ..spec.fusions import MAX_CONV_WIDTH
+from ..spec.journal import Journal, pool_of
+from ..spec.pool import FLOAT_DTYPES, StatePool
 
 WIDEST_WINDOW = MAX_CONV_WIDTH - 1
 

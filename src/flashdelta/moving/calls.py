@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..faults import Fault, raise_earlier
-from ..journal import Journal
-from ..pool import StatePool
+from ..spec.faults import Fault, raise_earlier
+from ..spec.journal import Journal
+from ..spec.pool import StatePool
 from .arguments import check_per_row, check_read_slots
 from .exports import check_export, pack, unpack
 from .heads import Heads

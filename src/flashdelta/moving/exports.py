@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..call import MAX_DRAFTS
-from ..pool import FLOAT_DTYPES
+from ..spec.pool import FLOAT_DTYPES
+from ..spec.problem import MAX_DRAFTS
 from .arguments import WIDEST_WINDOW
 from .contents import Contents, Tokens
 from .heads import Heads

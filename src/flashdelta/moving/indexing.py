@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ..backends.device import Device
 from ..backends.torch.stores import store
-from ..device import Device
 from .heads import Heads
 
 

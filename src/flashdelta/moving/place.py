@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..faults import Fault
-from ..journal import Journal, journal_of
-from ..pool import StatePool
+from ..spec.faults import Fault
+from ..spec.journal import Journal, journal_of
+from ..spec.pool import StatePool
 from .arguments import WIDEST_WINDOW, checked_pool
 from .contents import Contents, Tokens
 from .heads import Heads

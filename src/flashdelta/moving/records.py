@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..journal import Journal
+from ..spec.journal import Journal
 from .contents import Tokens
 from .heads import Heads
 from .indexing import load_rows, store_channels, store_rows

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import faults
-from ..faults import Fault
-from ..pool import StatePool
+from ..spec import faults
+from ..spec.faults import Fault
+from ..spec.pool import StatePool
 
 
 class Rows:

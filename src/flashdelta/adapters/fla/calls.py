@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from ...api import Result, decode, prefill
-from ...faults import Fault
-from ...gates import Gates
-from ...pool import Layout
-from ...validation.shapes import check_axes
+from ...runtime.validation.shapes import check_axes
+from ...spec.faults import Fault
+from ...spec.gates import Gates
+from ...spec.pool import Layout
 from .chunk_states import Chunking, ChunkStates
 from .gates import make_gates, make_kda_gates
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...pool import Layout, StatePool, matrix_shape
-from ...snapshots import Checkpoints
-from ...validation.shapes import check_axes
+from ...runtime.validation.shapes import check_axes
+from ...spec.pool import Layout, StatePool, matrix_shape
+from ...spec.snapshots import Checkpoints
 
 
 class Chunking(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...gates import Gates
+from ...spec.gates import Gates
 
 
 def make_gates(

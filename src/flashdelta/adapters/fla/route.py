@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from ...api import decode
-from ...call import Phase, Rule
-from ...dispatch import select_backend
-from ...faults import Fault
-from ...gates import Gates
-from ...gather import gather
-from ...plans import describe
-from ...pool import Layout, StatePool
-from ...validation.core import check_no_gradients
-from ...validation.overlap import overlap_check
+from ...runtime.arguments import gather
+from ...runtime.dispatch import select_backend
+from ...runtime.plans import describe
+from ...runtime.validation.core import check_no_gradients
+from ...runtime.validation.overlap import overlap_check
+from ...spec.faults import Fault
+from ...spec.gates import Gates
+from ...spec.pool import Layout, StatePool
+from ...spec.problem import Phase, Rule
 from . import calls
 from .gates import make_gates, make_kda_gates
 

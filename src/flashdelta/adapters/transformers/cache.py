@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...pool import StatePool
+from ...spec.pool import StatePool
 from .families import Projected
 
 

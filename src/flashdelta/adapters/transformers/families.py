@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...gates import Gates
+from ...spec.gates import Gates
 from .submodules import Forwards, is_plain
 
 _RawDecay = tuple[Tensor, float | None]  # the projection, and the lower bound of its activation

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...api import decode, prefill
-from ...faults import Fault
-from ...fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
+from ...spec.faults import Fault
+from ...spec.fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from .cache import cache_refusal, pool_of, record_tokens
 from .families import Family
 from .padding import is_known_to_keep_all, once_a_pass, packing, step_slots

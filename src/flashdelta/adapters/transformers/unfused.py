@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...api import Result
-from ...call import MAX_PROVEN_HEAD_DIM
-from ...faults import Fault
-from ...pool import FLOAT_DTYPES
+from ...spec.faults import Fault
+from ...spec.pool import FLOAT_DTYPES
+from ...spec.problem import MAX_PROVEN_HEAD_DIM
 from .tracing import needs_pytorch_operations
 
 _Kernel = Callable[..., tuple[Tensor, Tensor | None]]

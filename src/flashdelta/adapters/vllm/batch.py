@@ -6,8 +6,8 @@ vLLM sorts a batch's rows into *spec* rows, which verify drafts, and the rest: f
 from typing import Any
 
 from ...api import decode, prefill, verify
-from ...faults import Fault
-from ...snapshots import Checkpoints
+from ...spec.faults import Fault
+from ...spec.snapshots import Checkpoints
 from .core import Core, Tokens
 
 

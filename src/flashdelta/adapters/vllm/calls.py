@@ -9,11 +9,11 @@ from typing import Literal
 from torch import Tensor
 
 from ...api import decode, verify
-from ...faults import Fault
-from ...fusions import GatedNorm
-from ...gates import Gates
-from ...pool import StatePool
-from ...validation.shapes import check_axes
+from ...runtime.validation.shapes import check_axes
+from ...spec.faults import Fault
+from ...spec.fusions import GatedNorm
+from ...spec.gates import Gates
+from ...spec.pool import StatePool
 from .packed import split_qkv
 
 _STATES = ("slots", "HV", "V", "K")

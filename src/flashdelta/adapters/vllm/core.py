@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from ...fusions import GatedNorm, ShortConv
-from ...gates import Gates
-from ...pool import StatePool
+from ...spec.fusions import GatedNorm, ShortConv
+from ...spec.gates import Gates
+from ...spec.pool import StatePool
 from .packed import split_qkv
 
 

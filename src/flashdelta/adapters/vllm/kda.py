@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 
-from ...snapshots import CHECKPOINT_GRAIN
+from ...spec.snapshots import CHECKPOINT_GRAIN
 from .core import Tokens
 from .takeover import Takeover
 

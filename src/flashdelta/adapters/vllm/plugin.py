@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import Any
 
-from ...environment import is_switched_on
+from ...support.environment import is_switched_on
 
 SWITCH = "FLASHDELTA_VLLM"
 LOGGER = "vllm.flashdelta"  # vLLM prints only its own loggers' information

@@ -10,10 +10,10 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from ...call import MAX_DRAFTS, MAX_PROVEN_HEAD_DIM
-from ...fusions import MAX_CONV_WIDTH, ShortConv
-from ...gates import Gates
-from ...pool import StatePool
+from ...spec.fusions import MAX_CONV_WIDTH, ShortConv
+from ...spec.gates import Gates
+from ...spec.pool import StatePool
+from ...spec.problem import MAX_DRAFTS, MAX_PROVEN_HEAD_DIM
 from .batch import run_batch
 from .core import Core, Tokens
 from .plugin import LOGGER

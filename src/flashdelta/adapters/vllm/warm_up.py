@@ -3,8 +3,8 @@
 import torch
 
 from ...api import decode, prefill, verify
-from ...rehearsal import warmup
-from ...snapshots import Checkpoints
+from ...runtime.warmup import warmup
+from ...spec.snapshots import Checkpoints
 from .core import Core, Tokens
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
-from ...call import Operands
+from ...spec.problem import Operands
 
 _WIDEST_VECTOR = 8  # elements
 

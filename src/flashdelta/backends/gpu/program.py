@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy
 import torch
 
-from ...call import Operands, Runner
-from ...faults import mailbox
-from ...pool import with_own_storage
+from ...spec.faults import mailbox
+from ...spec.pool import with_own_storage
+from ...spec.problem import Operands, Runner
 from .launch import MAILBOX, Pointer, Step
 
 _SCRATCH_ALIGNMENT = 256

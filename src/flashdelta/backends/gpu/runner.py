@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem, Runner
-from ...device import Device
+from ...spec.problem import Operands, Problem, Runner
+from ..device import Device
 from .program import Program, aligned
 from .views import Views, describe, unloadable
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ...call import Operands, Problem
-from ...device import Device
+from ...spec.problem import Operands, Problem
+from ..device import Device
 from .program import aligned
 from .runner import MakeProgram, staged_views
 from .views import TOKEN_TENSORS

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
-from ...pool import memory_layout
+from ...spec.pool import memory_layout
+from ...spec.problem import Operands, Problem
 from .launch import MAILBOX, Pointer, Strides
 
 _VECTOR_BYTES = 16

@@ -4,7 +4,7 @@ import dataclasses
 from collections import namedtuple
 from typing import Any, Self
 
-from ...call import replace
+from ...spec.problem import replace
 from ..gpu import form, views
 from ..gpu.form import Form
 from ..gpu.launch import Strides

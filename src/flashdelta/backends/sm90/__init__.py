@@ -1,21 +1,64 @@
-"""CUDA kernels for Hopper: a fused prefill and a fused step."""
+"""CUDA kernels for Hopper: a fused prefill and a fused step. NVRTC is imported when the first program is built."""
 
-from ...device import Device
-from ...dispatch import BackendError
+import torch
+
+from ...spec.problem import Phase
+from ..device import Device
+from ..gpu.backend import PARTS, GpuBackend, Part
 from ..gpu.program import Program
 from ..gpu.views import Views
-from .step import add_step
+from ..interface import BackendError, Request
+
+LARGEST_CLUSTER = 8  # blocks that Hopper can make work together
 
 
-def program(views: Views, device: Device) -> Program:
-    """A fused step is one CUDA kernel, and imports no Triton. Every other call has Triton kernels around its core."""
-    options = views.problem.options
-    if options.phase != "prefill" and options.fuse_conv and options.fuse_norm and options.fuse_snapshots:
-        add_step(step := Program(), views, device)
-        return step
-    if not device.triton:
-        raise BackendError("fusions that are switched off run as Triton kernels, and Triton is not installed")
-    from ..triton.unfused import surround
-    from .prefill import add_prefill
+class Sm90Backend(GpuBackend):
+    name = "sm90"
 
-    return surround(add_prefill if options.phase == "prefill" else add_step, views, device)
+    def refusal(self, request: Request) -> str | None:
+        device = request.device
+        if device.arch != "sm_90":
+            return f"it needs an H100 or H200 (sm_90), and the device is {device.arch}"
+        if device.interpreted:
+            return "it cannot run in Triton's interpreter"
+        if request.phase == "prefill" and not device.triton:
+            return "its prefill needs Triton, which is not installed"
+        return _shape_refusal(request) or _nvrtc_fault(device)
+
+    def slowdown(self, refusal: str, device: Device) -> str | None:
+        is_curable = refusal == _nvrtc_fault(device)
+        return f"flashdelta is using Triton in place of its faster CUDA kernels: {refusal}" if is_curable else None
+
+    def fuses(self, phase: Phase) -> frozenset[Part]:
+        return frozenset({"snapshots"}) if phase == "prefill" else PARTS
+
+    def program(self, views: Views, device: Device) -> Program:
+        """A fused step is one CUDA kernel, and imports no Triton. Other calls have Triton kernels around their core."""
+        from .step import add_step
+
+        is_prefill, unfused = views.problem.options.phase == "prefill", self.unfused_parts(views)
+        if not (is_prefill or unfused):
+            add_step(program := Program(), views, device)
+            return program
+        if not device.triton:
+            raise BackendError("fusions that are switched off run as Triton kernels, and Triton is not installed")
+        from ..triton.unfused import surround
+        from .prefill import add_prefill
+
+        return surround(add_prefill if is_prefill else add_step, unfused, views, device)
+
+
+def _shape_refusal(request: Request) -> str | None:
+    if request.key_dim != 128 or request.value_dim != 128:
+        return f"it needs K = V = 128, and the call has K = {request.key_dim}, V = {request.value_dim}"
+    if request.phase == "prefill":
+        return "its prefill needs bf16 or fp16 activations" if request.dtype == torch.float32 else None
+    if request.layout != "vk":
+        return "its step needs states in the [V, K] layout"
+    if request.group > LARGEST_CLUSTER:
+        return f"its step needs at most {LARGEST_CLUSTER} value heads per key head"
+    return "its step does not run draft trees" if request.tree else None
+
+
+def _nvrtc_fault(device: Device) -> str | None:
+    return (device.nvrtc_fault or None) if device.nvrtc else "cuda-bindings is not installed"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from ...files import write_atomically
+from ...support.files import write_atomically
 from ..gpu.signals import keeping_signal_actions
 
 SOURCES = Path(__file__).with_name("csrc")

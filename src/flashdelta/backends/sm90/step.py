@@ -2,12 +2,11 @@
 
 import struct
 
-from ...device import Device
-from ...dispatch import LARGEST_CLUSTER
+from ..device import Device
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.program import Program
 from ..gpu.views import Views
-from . import variant
+from . import LARGEST_CLUSTER, variant
 from .driver import Launch
 
 _GRID_AXIS = 65535

@@ -4,7 +4,7 @@ import struct
 
 import torch
 
-from ...call import Problem
+from ...spec.problem import Problem
 from ..gpu.views import Views
 from .nvrtc import Macros
 

@@ -2,9 +2,10 @@
 
 import torch
 
-from ...call import Operands, Problem, Runner
-from ...device import Device
-from ...faults import mailbox
+from ...spec.faults import mailbox
+from ...spec.problem import Operands, Problem, Runner
+from ..device import Device
+from ..interface import Backend, Request
 from . import chunked, recurrent
 from .drafts import Drafts
 from .faults import find_faults
@@ -16,31 +17,38 @@ _CPU_WINDOW = 2**11
 _DEVICE_WINDOW = 2**16
 
 
-def build(x: Operands, problem: Problem, device: Device) -> Runner:
-    on_host = device.arch == "cpu"
-    schedule = _schedule(x, problem, on_host=on_host)
-    device_type = x.q.device.type
-    has_autocast = torch.amp.is_autocast_available(device_type)
-    has_no_work = problem.rows == 0 or len(x.target) == 0
+class TorchBackend(Backend):
+    name = "torch"
+    has_kernels = False
 
-    def run(x: Operands) -> None:
-        if has_no_work:
-            x.out.zero_()
-            return
-        if not on_host:
-            mailbox(x.q.device).post(find_faults(x, problem))
-        if has_autocast and torch.is_autocast_enabled(device_type):
-            with torch.autocast(device_type, enabled=False):
+    def refusal(self, request: Request) -> str | None:
+        return None
+
+    def build(self, x: Operands, problem: Problem, device: Device) -> Runner:
+        on_host = device.arch == "cpu"
+        schedule = _schedule(x, problem, on_host=on_host)
+        device_type = x.q.device.type
+        has_autocast = torch.amp.is_autocast_available(device_type)
+        has_no_work = problem.rows == 0 or len(x.target) == 0
+
+        def run(x: Operands) -> None:
+            if has_no_work:
+                x.out.zero_()
+                return
+            if not on_host:
+                mailbox(x.q.device).post(find_faults(x, problem))
+            if has_autocast and torch.is_autocast_enabled(device_type):
+                with torch.autocast(device_type, enabled=False):
+                    run_schedule(x)
+            else:
                 run_schedule(x)
-        else:
-            run_schedule(x)
 
-    def run_schedule(x: Operands) -> None:
-        # Views and in-place operations are cheaper in this mode, and no tensor that is made in it reaches the caller.
-        with torch.inference_mode():
-            schedule.run(x)
+        def run_schedule(x: Operands) -> None:
+            # Views and in-place operations are cheaper in this mode, and no tensor made in it reaches the caller.
+            with torch.inference_mode():
+                schedule.run(x)
 
-    return run
+        return run
 
 
 def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | HostSchedule | Drafts:

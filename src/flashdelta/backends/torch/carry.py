@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
+from ...spec.problem import Operands, Problem
 from .rounding import dither_all, dither_unmoved
 from .rows import Rows
 from .stores import store, swap_layout

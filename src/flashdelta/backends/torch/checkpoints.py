@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
+from ...spec.problem import Operands, Problem
 from .carry import Carry
 from .rows import Rows
 from .stores import names_a_slot

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...call import Operands
+from ...spec.problem import Operands
 from .tokens import Inputs
 
 

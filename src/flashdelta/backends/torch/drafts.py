@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
+from ...spec.problem import Operands, Problem
 from . import conv, recurrent
 from .carry import Carry
 from .journal import Entries, ancestry_of

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
-from ...faults import Fault
+from ...spec.faults import Fault
+from ...spec.problem import Operands, Problem
 from .rows import Rows
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
+from ...spec.problem import Operands, Problem
 from . import checkpoints
 from .host_rows import NO_SLOT, HostRows, as_index, is_run
 from .rows import Rows

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
+from ...spec.problem import Operands, Problem
 from . import checkpoints, conv, host_states
 from .carry import Carry, load_window
 from .host_groups import Group, depend_on_values, groups_of

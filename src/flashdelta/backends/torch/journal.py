@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
+from ...spec.problem import Operands, Problem
 from .carry import Carry
 from .conv import window_after
 from .decay import decay_, floored, split_factor

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...call import MAX_DRAFTS
+from ...spec.problem import MAX_DRAFTS
 
 _WORD = 2**32 - 1
 # The low bits of an fp32 that each dtype drops, and the factor that lines its subnormals up with fp32's.

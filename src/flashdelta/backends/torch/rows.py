@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
-from ...faults import Fault
+from ...spec.faults import Fault
+from ...spec.problem import Operands, Problem
 
 
 class Rows(NamedTuple):

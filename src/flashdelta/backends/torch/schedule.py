@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ...call import Operands, Problem
+from ...spec.problem import Operands, Problem
 from . import checkpoints, conv
 from .carry import Carry
 from .rows import Rows

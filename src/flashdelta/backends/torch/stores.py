@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...call import Problem
+from ...spec.problem import Problem
 
 
 def store(target: Tensor, index: tuple[Tensor, ...], values: Tensor, mask: Tensor, *, on_host: bool) -> None:

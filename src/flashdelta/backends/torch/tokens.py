@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...call import L2_EPSILON, LOG_RATES, Operands, Options, Problem
+from ...spec.problem import L2_EPSILON, LOG_RATES, Operands, Options, Problem
 from .scalars import scalar, scalar_beside
 
 # A state costs about as much memory as this many tokens.

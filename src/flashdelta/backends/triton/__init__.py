@@ -1,33 +1,41 @@
-"""The portable GPU back end."""
+"""The portable GPU back end. Triton is imported when the first program is built."""
 
-from ...device import Device
+from ...spec.problem import MAX_PROVEN_HEAD_DIM, Phase
+from ..device import Device
+from ..gpu.backend import PARTS, GpuBackend, Part
 from ..gpu.program import Program
 from ..gpu.views import Views
-from .chain import chain_kernel
-from .conv import conv_kernel
-from .launch import settle_cache_keys
-from .norm import norm_kernel
-from .prefill import add_prefill
-from .prepare import prepare_kernel
-from .recurrence import recurrence_kernel, recurrence_launch
-from .scan import scan_kernel
-from .scatter import scatter_kernel
-from .schedule import schedule_kernel
-from .split import split_kernel
-from .unfused import surround, with_unnormed
-from .window import window_kernel
-
-settle_cache_keys(
-    *(schedule_kernel, split_kernel, prepare_kernel, scan_kernel, chain_kernel),
-    *(recurrence_kernel, conv_kernel, norm_kernel, scatter_kernel, window_kernel),
-)
+from ..interface import Request
 
 
-def program(views: Views, device: Device) -> Program:
-    return surround(add_prefill if views.problem.options.phase == "prefill" else _add_recurrence, views, device)
+class TritonBackend(GpuBackend):
+    name = "triton"
 
+    def refusal(self, request: Request) -> str | None:
+        device = request.device
+        if not device.triton:
+            return "Triton is not installed"
+        if not device.is_gpu and not (device.interpreted and device.arch == "cpu"):
+            return f"it needs a GPU (or TRITON_INTERPRET=1), and the device is {device.arch}"
+        if device.arch.startswith("sm_") and int(device.arch[3:]) < 80:
+            return f"it needs sm_80 or newer, and the device is {device.arch}"
+        if device.triton_fault:
+            return device.triton_fault
+        if request.value_dim > MAX_PROVEN_HEAD_DIM and device.is_gpu and not request.is_forced:
+            return (
+                f"the Triton kernels have never run on a card with V > {MAX_PROVEN_HEAD_DIM}, and the call has "
+                f'V = {request.value_dim}; backend="triton" forces them'
+            )
+        return None
 
-def _add_recurrence(program: Program, views: Views, device: Device) -> None:
-    if views.pointer["norm_weight"] is not None:
-        views = with_unnormed(program, views)
-    program.steps.append(recurrence_launch(views, device))
+    def slowdown(self, refusal: str, device: Device) -> str | None:
+        return f"flashdelta is using its slow torch back end on a GPU: {refusal}" if device.is_gpu else None
+
+    def fuses(self, phase: Phase) -> frozenset[Part]:
+        return frozenset({"snapshots"}) if phase == "prefill" else PARTS
+
+    def program(self, views: Views, device: Device) -> Program:
+        from .core import add_core
+        from .unfused import surround
+
+        return surround(add_core, self.unfused_parts(views), views, device)

@@ -6,14 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ...device import Device
-from ...tiling.rule import chain_setting
+from ..device import Device
 from ..gpu.launch import Pointer
 from ..gpu.views import Views
 from .addressing import within
 from .arithmetic import dot
 from .jobs import carry_rows
 from .launch import Launch, follow_previous_kernel
+from .tiling.rule import chain_setting
 from .variant import dot_precision
 
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...device import Device
-from ...tiling.setting import padded
+from ..device import Device
 from ..gpu.form import Form, Sizes
 from ..gpu.views import Views
 from .addressing import at
@@ -14,6 +13,7 @@ from .arithmetic import store
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, locate, parent_of, snapshot_place
 from .rule import sigmoid
+from .tiling.setting import padded
 from .variant import Variant
 
 _TOKENS = 16

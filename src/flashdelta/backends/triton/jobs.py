@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...call import Problem
+from ...spec.problem import Problem
 from ..gpu.launch import Pointer
 from ..gpu.program import Program
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...call import MAX_DRAFTS
+from ...spec.problem import MAX_DRAFTS
 from .addressing import at, is_empty_row, row_tokens
 from .reports import ACCEPTED, OFFSETS, PARENTS, PENDING_DRAFTS, SLOT, TOO_LONG, WRITE_SLOT
 

@@ -6,13 +6,13 @@ from typing import Self
 import triton
 import triton.language as tl
 
-from ...tiling.setting import padded
 from ..gpu.form import Sizes
 from ..gpu.views import Views
 from .addressing import at, within
 from .arithmetic import store
 from .launch import Launch, follow_previous_kernel
 from .rule import sigmoid
+from .tiling.setting import padded
 
 NORM_TOKENS = tl.constexpr(16)
 

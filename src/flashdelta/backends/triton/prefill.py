@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from ...device import Device
+from ..device import Device
 from ..gpu.launch import MAILBOX, Pointer
 from ..gpu.program import Program
 from ..gpu.views import Views

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from ...device import Device
+from ..device import Device
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.views import Views
 from .addressing import at, load_state, store_state, within

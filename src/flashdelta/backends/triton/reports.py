@@ -1,10 +1,10 @@
-"""How a kernel tells the host about a bad value. See `flashdelta.faults`."""
+"""How a kernel tells the host about a bad value. See `spec/faults.py`."""
 
 import triton
 import triton.language as tl
 
-from ... import faults
-from ...faults import Fault
+from ...spec import faults
+from ...spec.faults import Fault
 
 OFFSETS = tl.constexpr(Fault.OFFSETS.value)
 SLOT = tl.constexpr(Fault.SLOT.value)

@@ -9,8 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...device import Device
-from ...tiling.setting import padded
+from ..device import Device
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.launch import Pointer, Strides
 from ..gpu.program import Program
@@ -21,6 +20,7 @@ from .launch import Launch, follow_previous_kernel
 from .locate import Row, locate
 from .reports import report
 from .sharing import find_shared_slots
+from .tiling.setting import padded
 
 _POINTERS = (
     "jobs second_pass chunks chunk_slots out cu_seqlens slots write_slots has_state target snapshots snapshot_slots "

@@ -20,9 +20,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...call import Problem
-from ...device import Device
-from ...tiling.rule import needs_spill_guard
+from ...spec.problem import Problem
+from ..device import Device
 from ..gpu.launch import Pointer, Step
 from ..gpu.program import Program
 from ..gpu.views import Views
@@ -32,6 +31,7 @@ from .jobs import FIRST, LOCAL, NO_OUTPUT, RESUMED, TRANSITION, Jobs, carry_shap
 from .launch import Launch, follow_previous_kernel
 from .rule import LOG2_DECAY_FLOOR, erase_gate, inverse_norm, log2_decay, sum_of_squares
 from .schedule import Schedule
+from .tiling.rule import needs_spill_guard
 from .variant import Variant
 
 _WARM_UP = tl.constexpr(64)

@@ -1,12 +1,12 @@
-"""A call's tile sizes and launch settings. `flashdelta.tiling` holds the rules and tables behind them."""
+"""A call's tile sizes and launch settings. `tiling` holds the rules and tables behind them."""
 
 from dataclasses import dataclass
 
-from ...device import Device
-from ...tiling.rule import Extras, checkpointing_scan, chunk_length, needs_spill_guard, resident_scans, ruled_setting
-from ...tiling.setting import Kernel, Use
-from ...tiling.table import setting_in_force, tuned_setting
+from ..device import Device
 from ..gpu.views import Views
+from .tiling.rule import Extras, checkpointing_scan, chunk_length, needs_spill_guard, resident_scans, ruled_setting
+from .tiling.setting import Kernel, Use
+from .tiling.table import setting_in_force, tuned_setting
 
 
 @dataclass(frozen=True, slots=True)

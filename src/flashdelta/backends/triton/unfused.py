@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from ...device import Device
+from ..device import Device
+from ..gpu.backend import Part
 from ..gpu.launch import Step, Strides
 from ..gpu.program import Program
 from ..gpu.views import Views
+from . import kernels  # noqa: F401 - every program with a Triton kernel is built here
 from .conv import conv_launch
 from .norm import norm_launch
 from .scatter import scatter_launch
@@ -16,19 +18,19 @@ AddCore = Callable[[Program, Views, Device], None]
 _CONV_TENSORS = ("conv_weight", "conv_bias", "history", "snapshot_history", "journal_inputs")
 
 
-def surround(add_core: AddCore, views: Views, device: Device) -> Program:
+def surround(add_core: AddCore, unfused: frozenset[Part], views: Views, device: Device) -> Program:
     """A program in which `add_core` sees only what it has to do itself."""
-    program, problem, options = Program(), views.problem, views.problem.options
-    is_prefill = options.phase == "prefill"
+    program, problem = Program(), views.problem
+    is_prefill = problem.options.phase == "prefill"
     after: list[Step] = []
 
-    if problem.conv_width and (is_prefill or not options.fuse_conv):
+    if "conv" in unfused:
         views = _convolve_first(program, views, device, views.dtype("q") if is_prefill else torch.float32)
-    if views.pointer["norm_weight"] is not None and (is_prefill or not options.fuse_norm):
+    if "norm" in unfused:
         views = with_unnormed(program, views)
         after.append(norm_launch(views))
         views = views.replaced(out=views.tensor("unnormed"), unnormed=None, norm_weight=None, norm_gate=None)
-    if not options.fuse_snapshots and (dtype := views.dtype("snapshots")):
+    if "snapshots" in unfused and (dtype := views.dtype("snapshots")):
         matrix = problem.key_dim * problem.value_dim
         column = problem.value_heads * matrix
         pointer = program.scratch(dtype, problem.rows, problem.snapshots, column)

@@ -5,9 +5,9 @@ from typing import Self
 
 import torch
 
-from ...device import Device
-from ...tiling.setting import padded
+from ..device import Device
 from ..gpu.views import Views
+from .tiling.setting import padded
 
 
 @dataclass(frozen=True, slots=True)

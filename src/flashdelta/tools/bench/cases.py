@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from ...call import MAX_DRAFTS, MAX_KEY_DIM, MAX_VALUE_DIM, Rule
+from ...spec.problem import MAX_DRAFTS, MAX_KEY_DIM, MAX_VALUE_DIM, Rule
 
 Kind = Literal["prefill", "decode", "verify", "accuracy"]
 TIMED_KINDS: tuple[Kind, ...] = ("prefill", "decode", "verify")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ...api import commit, decode
-from ...dispatch import select_backend
-from ...pool import StatePool
 from ...reference import reference
+from ...runtime.dispatch import select_backend
+from ...spec.pool import StatePool
 from .cases import CONV_WIDTH
 from .contenders import Call, Contender
 from .inputs import Inputs

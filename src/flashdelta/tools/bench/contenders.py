@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...api import decode, prefill, verify
-from ...fusions import Fusions
+from ...spec.fusions import Fusions
 from .inputs import Inputs
 
 # A prefill takes no argument and returns the output and the final states.

@@ -8,10 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ...fusions import GatedNorm, ShortConv
-from ...gates import Gates
-from ...journal import Journal
-from ...pool import StatePool
+from ...spec.fusions import GatedNorm, ShortConv
+from ...spec.gates import Gates
+from ...spec.journal import Journal
+from ...spec.pool import StatePool
 from .cases import CONV_WIDTH, DTYPES, LOWER_BOUND, Case
 
 # Steps rotate through this much state, so that no step finds its own in a cache.

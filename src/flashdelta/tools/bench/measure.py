@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...dispatch import BackendError
+from ...backends.interface import BackendError
 from ..worker import Worker, WorkerError
 from .cases import Case
 from .check import PrefillCheck, StepCheck

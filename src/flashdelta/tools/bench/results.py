@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
 
-from ...call import Rule
-from ...files import write_atomically
+from ...spec.problem import Rule
+from ...support.files import write_atomically
 from .cases import Kind
 
 FORMAT = "flashdelta-bench"

@@ -10,12 +10,12 @@ from unittest import mock
 
 import torch
 
-from ...call import RULES, Phase
-from ...device import Device
-from ...plans import planning_afresh
-from ...tiling.rule import EVERY_EXTRAS, chain_setting, chunk_length, ruled_setting
-from ...tiling.setting import KERNELS, Setting, Use, allowed_settings
-from ...tiling.table import forcing, setting_in_force
+from ...backends.device import Device
+from ...backends.triton.tiling.rule import EVERY_EXTRAS, chain_setting, chunk_length, ruled_setting
+from ...backends.triton.tiling.setting import KERNELS, Setting, Use, allowed_settings
+from ...backends.triton.tiling.table import forcing, setting_in_force
+from ...runtime.plans import planning_afresh
+from ...spec.problem import RULES, Phase
 from .cases import LAYER, Case, slot_table
 from .check import Check, NotApplicable
 from .kernel import Backend, Kernel

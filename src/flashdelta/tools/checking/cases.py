@@ -10,12 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...call import Rule
-from ...fusions import GatedNorm, ShortConv
-from ...gates import Gates
-from ...journal import Journal
-from ...pool import Layout, StatePool
-from ...snapshots import Checkpoints, Snapshots
+from ...spec.fusions import GatedNorm, ShortConv
+from ...spec.gates import Gates
+from ...spec.journal import Journal
+from ...spec.pool import Layout, StatePool
+from ...spec.problem import Rule
+from ...spec.snapshots import Checkpoints, Snapshots
 
 Case = dict[str, Any]
 Table = list[list[int]]

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ...dispatch import BackendError
-from ...plans import CHECK_VARIABLE
+from ...backends.interface import BackendError
+from ...runtime.plans import CHECK_VARIABLE
 from .compare import Error, Mismatch
 from .kernel import Backend, HostedKernel, Kernel
 

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ...call import MAX_DRAFTS
-from ...faults import Fault
 from ...reference import row_spans
+from ...spec.faults import Fault
+from ...spec.problem import MAX_DRAFTS
 from .cases import Case, ModelledJournal, pool_of
 
 _LISTS = ("cu_seqlens", "slots", "write_slots", "has_state", "accepted", "parents")

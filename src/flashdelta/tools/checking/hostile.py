@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...call import MAX_DRAFTS
+from ...spec.problem import MAX_DRAFTS
 from .cases import Case, ModelledJournal, fork, index_tensors, pool_of
 from .kernel import Kernel, replay_slack
 

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from ... import api
 from ...api import Result
-from ...call import Phase
-from ...device import Device
-from ...faults import Fault, FaultError, raise_faults
-from ...journal import Journal
+from ...backends.device import Device
+from ...spec.faults import Fault, FaultError, raise_faults
+from ...spec.journal import Journal
+from ...spec.problem import Phase
 from .cases import Case, ModelledJournal, pool_of
 from .compare import (
     DECODE_TOLERANCE,

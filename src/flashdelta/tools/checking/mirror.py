@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...api import Result
-from ...journal import Journal, journal_over
+from ...spec.journal import Journal, journal_over
 from .compare import bytes_behind
 
 

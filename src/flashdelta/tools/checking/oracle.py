@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...call import MAX_DRAFTS
-from ...journal import Journal
-from ...pool import StatePool
 from ...reference import reference, row_spans
+from ...spec.journal import Journal
+from ...spec.pool import StatePool
+from ...spec.problem import MAX_DRAFTS
 from .cases import Case, ModelledJournal, map_tokens, pool_of, take_tokens, token_inputs
 
 _ARITHMETIC = ("gates", "scale", "l2norm", "conv", "norm")

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import torch
 
-from ...call import RULES, Phase
-from ...fusions import Fusions
-from ...gates import ACTIVATED
-from ...pool import FLOAT_DTYPES
+from ...spec.fusions import Fusions
+from ...spec.gates import ACTIVATED
+from ...spec.pool import FLOAT_DTYPES
+from ...spec.problem import RULES, Phase
 from .cases import (
     GATE_FORMS,
     Case,

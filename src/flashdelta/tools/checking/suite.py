@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...call import RULES, Phase, Rule
+from ...spec.problem import RULES, Phase, Rule
 from .cases import LAYER, Case, cycled, fork, make_case, slot_table, with_checkpoints, with_side_buffer, with_strength
 from .check import Check
 from .compare import REPEATED_KEY_TOLERANCE, require, same_bits, same_storage

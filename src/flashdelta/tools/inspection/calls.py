@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from ... import api
+from ...backends.device import Device
+from ...backends.gpu.backend import GpuBackend
 from ...backends.gpu.launch import Step
 from ...backends.gpu.runner import staged_views
-from ...call import Operands, Phase, Problem, Rule
-from ...device import Device
-from ...fusions import Fusions, GatedNorm, ShortConv
-from ...gates import Gates
-from ...plans import load_backend, rehearsing
-from ...pool import Layout, StatePool
+from ...runtime.dispatch import BACKENDS
+from ...runtime.plans import rehearsing
+from ...spec.fusions import Fusions, GatedNorm, ShortConv
+from ...spec.gates import Gates
+from ...spec.pool import Layout, StatePool
+from ...spec.problem import Operands, Phase, Problem, Rule
 from ..bench.cases import CONV_WIDTH, LOWER_BOUND
 
 HEAD_SIZE = 128
@@ -79,9 +81,11 @@ def received(call: Callable[[], object]) -> tuple[Operands, Problem]:
     return seen[0]
 
 
-def launches(x: Operands, problem: Problem, backend: str, device: Device) -> list[Step]:
+def launches(x: Operands, problem: Problem, backend: str | GpuBackend, device: Device) -> list[Step]:
     """What a GPU back end would launch on a card. This imports Triton."""
-    return load_backend(backend).program(staged_views(x, problem)[0], device).steps
+    chosen = BACKENDS[backend] if isinstance(backend, str) else backend
+    assert isinstance(chosen, GpuBackend)
+    return chosen.program(staged_views(x, problem)[0], device).steps
 
 
 def _blank(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ...backends.device import Device
 from ...backends.gpu.launch import Step
 from ...backends.triton.launch import Launch
-from ...device import Device
 from .usage import Usage, read_amd, read_nvidia, static_shared_bytes
 
 

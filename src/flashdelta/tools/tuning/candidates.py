@@ -4,9 +4,9 @@ import dataclasses
 
 import torch
 
-from ...device import Device
-from ...tiling.setting import Setting, Use, allowed_settings
-from ...tiling.table import forcing, setting_in_force
+from ...backends.device import Device
+from ...backends.triton.tiling.setting import Setting, Use, allowed_settings
+from ...backends.triton.tiling.table import forcing, setting_in_force
 from ..bench.inputs import Inputs
 from ..bench.measure import sweep_calls
 from ..inspection.calls import launches, received

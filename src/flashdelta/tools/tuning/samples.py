@@ -6,8 +6,8 @@ import functools
 import torch
 
 from ...api import prefill
-from ...pool import Layout
-from ...tiling.setting import Use
+from ...backends.triton.tiling.setting import Use
+from ...spec.pool import Layout
 from ..bench.cases import FUSIONS, Case, Kind
 from ..bench.contenders import Call, fusion_arms
 from ..bench.inputs import Inputs

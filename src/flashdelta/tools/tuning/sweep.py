@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...device import Device
-from ...tiling.setting import Setting, Use
-from ...tiling.table import setting_in_force
+from ...backends.device import Device
+from ...backends.triton.tiling.setting import Setting, Use
+from ...backends.triton.tiling.table import setting_in_force
 from ..bench.cases import Case
 from ..worker import Worker, WorkerError
 from .trial import Rig, time_in_turns, try_setting

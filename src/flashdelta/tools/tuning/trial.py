@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...plans import planning_afresh
-from ...pool import Layout
-from ...tiling.setting import Setting, Use
-from ...tiling.table import WORK_CLASSES, forcing
+from ...backends.triton.tiling.setting import Setting, Use
+from ...backends.triton.tiling.table import WORK_CLASSES, forcing
+from ...runtime.plans import planning_afresh
+from ...spec.pool import Layout
 from ..bench.cases import Case
 from ..bench.check import PrefillCheck, StepCheck
 from ..bench.contenders import Call

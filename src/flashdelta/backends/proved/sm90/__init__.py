@@ -1,9 +1,9 @@
 """CUDA kernels for Hopper: a fused prefill and a fused step."""
 
-from ....device import Device
-from ....dispatch import BackendError
+from ...device import Device
 from ...gpu.program import Program
 from ...gpu.views import Views
+from ...interface import BackendError
 from .. import form
 from .step import add_step
 

@@ -4,8 +4,8 @@ import functools
 import struct
 from pathlib import Path
 
-from ....call import Problem
-from ....device import Device
+from ....spec.problem import Problem
+from ...device import Device
 from ...gpu.launch import Pointer
 from ...gpu.program import Program
 from ...gpu.views import Views

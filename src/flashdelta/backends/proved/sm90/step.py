@@ -3,11 +3,10 @@
 import struct
 from pathlib import Path
 
-from ....device import Device
-from ....dispatch import LARGEST_CLUSTER
+from ...device import Device
 from ...gpu.program import Program
 from ...gpu.views import Views
-from ...sm90 import variant
+from ...sm90 import LARGEST_CLUSTER, variant
 from ...sm90.driver import Launch
 from ..form import Form, Sizes
 

@@ -1,6 +1,6 @@
 """The portable GPU back end."""
 
-from ....device import Device
+from ...device import Device
 from ...gpu.program import Program
 from ...gpu.views import Views
 from ...triton.chain import chain_kernel

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ....device import Device
-from ....tiling.setting import padded
+from ...device import Device
 from ...gpu.views import Views
 from ...triton.arithmetic import store
 from ...triton.launch import Launch, follow_previous_kernel
+from ...triton.tiling.setting import padded
 from ...triton.variant import Variant
 from ..form import Form, Sizes
 from .addressing import at

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ....call import MAX_DRAFTS
+from ....spec.problem import MAX_DRAFTS
 from .addressing import at, row_tokens
 
 _MAX_DRAFTS = tl.constexpr(MAX_DRAFTS)

@@ -6,10 +6,10 @@ from typing import Self
 import triton
 import triton.language as tl
 
-from ....tiling.setting import padded
 from ...gpu.views import Views
 from ...triton.arithmetic import store
 from ...triton.launch import Launch, follow_previous_kernel
+from ...triton.tiling.setting import padded
 from ..form import Sizes
 from .addressing import at, within
 from .rule import sigmoid

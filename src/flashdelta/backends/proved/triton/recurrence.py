@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from ....device import Device
+from ...device import Device
 from ...gpu.views import Views
 from ...triton.arithmetic import store
 from ...triton.launch import Launch, follow_previous_kernel

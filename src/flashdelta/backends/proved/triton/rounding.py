@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ....call import MAX_DRAFTS
+from ....spec.problem import MAX_DRAFTS
 
 OWN_STATE = tl.constexpr(MAX_DRAFTS)  # numbers the store of a row's own state, after those of its snapshots
 

@@ -5,10 +5,10 @@ import math
 import triton
 import triton.language as tl
 
-from .... import call
+from ....spec import problem
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-L2_EPSILON = tl.constexpr(call.L2_EPSILON)
+L2_EPSILON = tl.constexpr(problem.L2_EPSILON)
 # 2 ** -160 is zero in fp32, so this floor changes no decay, and it keeps infinities out of sums.
 LOG2_DECAY_FLOOR = tl.constexpr(-160.0)
 

@@ -9,13 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ....device import Device
-from ....tiling.setting import padded
+from ...device import Device
 from ...gpu.launch import Pointer
 from ...gpu.program import Program
 from ...gpu.views import Views
 from ...triton.jobs import EMPTY, JOB_FIELDS, WHOLE, Jobs, new_jobs, store_job
 from ...triton.launch import Launch, follow_previous_kernel
+from ...triton.tiling.setting import padded
 from .addressing import ROW_BLOCK, at, row_bounds, row_offsets, row_slots, row_tokens
 
 

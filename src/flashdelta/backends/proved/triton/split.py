@@ -20,15 +20,15 @@ import torch
 import triton
 import triton.language as tl
 
-from ....call import Problem
-from ....device import Device
-from ....tiling.rule import needs_spill_guard
+from ....spec.problem import Problem
+from ...device import Device
 from ...gpu.launch import Pointer, Step
 from ...gpu.program import Program
 from ...gpu.views import Views
 from ...triton.chain import chain_launch
 from ...triton.jobs import FIRST, LOCAL, NO_OUTPUT, RESUMED, TRANSITION, Jobs, carry_shape, load_job, store_job
 from ...triton.launch import Launch, follow_previous_kernel
+from ...triton.tiling.rule import needs_spill_guard
 from ...triton.variant import Variant
 from .addressing import at, within
 from .rule import LOG2_DECAY_FLOOR, erase_gate, inverse_norm, log2_decay, sum_of_squares

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ....device import Device
+from ...device import Device
 from ...gpu.launch import Step, Strides
 from ...gpu.program import Program
 from ...gpu.views import Views

@@ -5,8 +5,8 @@ from typing import cast
 
 from torch import Tensor
 
-from ..call import Operands
-from ..extents import Extent, share_bytes
+from ...spec.problem import Operands
+from ...support.extents import Extent, share_bytes
 from .core import PUBLIC_NAMES
 
 

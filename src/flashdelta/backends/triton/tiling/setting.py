@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple, get_args
 
-from ..call import Rule
-from ..device import Device
-from ..pool import Layout
+from ....spec.pool import Layout
+from ....spec.problem import Rule
+from ...device import Device
 
 # A step is a "decode" if its rows have one token each and no journal. A "layer" step's programs take whole heads.
 Kernel = Literal["prepare", "scan", "decode", "verify", "layer-decode", "layer-verify"]

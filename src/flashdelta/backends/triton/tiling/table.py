@@ -13,10 +13,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from ..call import MAX_KEY_DIM, MAX_VALUE_DIM, RULES
-from ..device import Device
-from ..files import write_atomically
-from ..pool import FLOAT_DTYPES, Layout
+from ....spec.pool import FLOAT_DTYPES, Layout
+from ....spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, RULES
+from ....support.files import write_atomically
+from ...device import Device
 from .rule import ruled_setting
 from .setting import KERNELS, Setting, Use, allowed_settings
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .call import Rule
-from .pool import FLOAT_DTYPES
+from ..spec.pool import FLOAT_DTYPES
+from ..spec.problem import Rule
 
 # The oldest and newest whose layers were read. Another may have an option that nothing here asks about.
 _RELEASES = {"transformers": ("5.17", "5.27"), "fla": ("0.6", "0.6")}

@@ -1,23 +1,22 @@
-"""Readies a call. Validation, dispatch and launch set-up happen once for each distinct set of shapes and strides."""
+"""Validation, dispatch and launch set-up happen once for each distinct set of shapes and strides. A plan keeps them."""
 
 import contextlib
-import importlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from .backends.gpu.runner import build_runner
-from .call import Operands, Options, Problem, Runner, replace
-from .device import Device
-from .dispatch import requested_backend, select_backend, slowdown
-from .environment import is_switched_on
-from .faults import mailbox
-from .pool import memory_layout
+from ..backends.device import Device
+from ..backends.interface import Backend
+from ..backends.proved import PROVED
+from ..spec.faults import mailbox
+from ..spec.pool import memory_layout
+from ..spec.problem import Operands, Options, Problem, Runner, replace
+from ..support.environment import is_switched_on
+from .dispatch import BACKENDS, requested_backend, select_backend, slowdown
 from .validation.audit import audit
 from .validation.core import check_no_gradients, check_tensors, validate
 from .validation.overlap import overlap_check
@@ -166,9 +165,8 @@ def _build(signature: tuple[Any, ...], x: Operands, problem: Problem, backend: s
 
 def _runner(x: Operands, problem: Problem, backend: str) -> tuple[Runner, bool]:
     """What runs a call, and whether it does so on the host."""
-    name, device = choose(x, problem, backend)
-    module = load_backend(name)
-    run = module.build(x, problem, device) if name == "torch" else build_runner(module.program, x, problem, device)
+    chosen, device = choose(x, problem, backend)
+    run = chosen.build(x, problem, device)
 
     def run_and_reseed(x: Operands) -> None:
         """A launch of its own, because no block of a step knows that the others have read the seed."""
@@ -176,16 +174,11 @@ def _runner(x: Operands, problem: Problem, backend: str) -> tuple[Runner, bool]:
         assert x.rounding_seed is not None
         x.rounding_seed.add_(1)
 
-    return run if x.rounding_seed is None else run_and_reseed, name == "torch" and device.arch == "cpu"
+    return run if x.rounding_seed is None else run_and_reseed, not chosen.has_kernels and device.arch == "cpu"
 
 
-def load_backend(name: str) -> ModuleType:
-    """The GPU back ends load on first use, so importing flashdelta needs neither Triton nor a GPU."""
-    return importlib.import_module(f".backends.{name}", __package__)
-
-
-def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
-    """The package under `backends` that serves a call, and its device."""
+def choose(x: Operands, problem: Problem, backend: str) -> tuple[Backend, Device]:
+    """The back end that serves a call, and its device."""
     device = Device.of(x.q.device)
     choice = select_backend(
         problem.options.phase,
@@ -198,7 +191,8 @@ def choose(x: Operands, problem: Problem, backend: str) -> tuple[str, Device]:
         tree=x.parents is not None,
         backend=backend,
     )
-    if requested_backend(backend) == "auto" and (warning := slowdown(choice, device)):
+    if requested_backend(backend) != "auto":
+        return BACKENDS[choice.backend], device
+    if warning := slowdown(choice, device):
         warnings.warn(warning, stacklevel=8)
-    is_automatic = requested_backend(backend) == "auto" and choice.backend != "torch"
-    return f"proved.{choice.backend}" if is_automatic else choice.backend, device
+    return PROVED.get(choice.backend) or BACKENDS[choice.backend], device

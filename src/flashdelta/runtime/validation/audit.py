@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..call import Operands, Problem
-from ..faults import Fault
+from ...spec.faults import Fault
+from ...spec.problem import Operands, Problem
 
 
 class Finding(NamedTuple):

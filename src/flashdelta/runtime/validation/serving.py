@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from ..call import MAX_DRAFTS, Operands, Options, Problem
-from ..fusions import MAX_CONV_WIDTH
-from ..journal import decay_width
-from ..pool import check_matrices, is_stored_by_rows
+from ...spec.fusions import MAX_CONV_WIDTH
+from ...spec.journal import decay_width
+from ...spec.pool import check_matrices, is_stored_by_rows
+from ...spec.problem import MAX_DRAFTS, Operands, Options, Problem
 from .shapes import expect_shape
 
 

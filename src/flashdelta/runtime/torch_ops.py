@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .call import Operands, Options, Phase, Rule, replace
+from ..spec.journal import Journal, journal_over
+from ..spec.pool import Layout, StatePool
+from ..spec.problem import Operands, Options, Phase, Rule, replace
+from .arguments import gather_commit
 from .execute import execute
-from .gather import gather_commit
-from .journal import Journal, journal_over
-from .pool import Layout, StatePool
 from .validation.core import PUBLIC_NAMES, check_no_gradients, check_tensors
 
 _MUTATED = (

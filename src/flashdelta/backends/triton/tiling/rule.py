@@ -7,7 +7,7 @@ at head size 128 they do not spill on Ampere or CDNA.
 import itertools
 from typing import NamedTuple
 
-from ..device import Device
+from ...device import Device
 from .setting import Family, Setting, Use, family, padded
 
 

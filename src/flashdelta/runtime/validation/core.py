@@ -6,8 +6,8 @@ import numbers
 import torch
 from torch import Tensor
 
-from ..call import MAX_KEY_DIM, MAX_VALUE_DIM, Operands, Options, Problem, Rule
-from ..pool import FLOAT_DTYPES, check_layout, check_matrices
+from ...spec.pool import FLOAT_DTYPES, check_layout, check_matrices
+from ...spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Operands, Options, Problem, Rule
 from .serving import check_serving, conv_width, longest_row, snapshot_count, table_width
 from .shapes import expect_shape
 

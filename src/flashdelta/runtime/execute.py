@@ -7,14 +7,14 @@ and those that it writes are left with nothing pending. No step of this syncs.
 import torch
 from torch import Tensor
 
-from .backends.torch.faults import saved_slots
-from .backends.torch.rows import Rows
-from .call import Operands, Options, Problem, replace
-from .faults import Fault, raise_earlier, report
-from .gather import gather_commit
-from .journal import Journal, journal_of, journal_over
+from ..backends.torch.faults import saved_slots
+from ..backends.torch.rows import Rows
+from ..spec.faults import Fault, raise_earlier, report
+from ..spec.journal import Journal, journal_of, journal_over
+from ..spec.pool import StatePool
+from ..spec.problem import Operands, Options, Problem, replace
+from .arguments import gather_commit
 from .plans import describe, is_checking, is_rehearsing, plan
-from .pool import StatePool
 from .validation.core import PUBLIC_NAMES, check_tensors
 from .validation.serving import check_journal_serves
 from .validation.shapes import expect_shape
@@ -28,23 +28,12 @@ def execute(x: Operands, options: Options, backend: str, check: bool) -> Operand
         raise_earlier(x.q.device)
     if options.commit_rule:
         return _prefill_over_journal(x, options, backend, check)
-    may_be_commit = options.phase == "verify" and x.accepted is None
-    if may_be_commit and x.marks is not None and describe(x, options, backend).row_tokens == 0:
-        x = _without_drafts(x, x.marks)
     journal, saved = journal_of("state", x.target) if x.records is None else None, journal_of(_SAVED, x.snapshots)
     if journal or saved:
         return _run_beside(journal, saved, x, options, None, backend, check)
     x, launch = plan(x, options, backend, check)
     launch(x)
     return x
-
-
-def _without_drafts(x: Operands, marks: Tensor) -> Operands:
-    """A commit that skips the slots with drafts pending, which the kernels of `backends/proved` would drop."""
-    if x.slots is None or not len(marks):
-        return x
-    inside = x.slots.clamp(0, len(marks) - 1)
-    return replace(x, slots=x.slots.masked_fill((inside == x.slots) & (marks[inside, 0, 0] < 0), -1))
 
 
 def _prefill_over_journal(x: Operands, options: Options, backend: str, check: bool) -> Operands:

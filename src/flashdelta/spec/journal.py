@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import MAX_DRAFTS, Rule, check_rule
-from .extents import Extent, share_bytes
+from ..support.extents import Extent, share_bytes
 from .fusions import MAX_CONV_WIDTH, ShortConv
 from .pool import StatePool
+from .problem import MAX_DRAFTS, Rule, check_rule
 
 
 class Journal:

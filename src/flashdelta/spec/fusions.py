@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from .environment import is_switched_on
+from ..support.environment import is_switched_on
 
 MAX_CONV_WIDTH = 4
 

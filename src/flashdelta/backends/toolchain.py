@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-_TRITON_PROBE = Path(__file__).parent / "backends" / "triton" / "probe.py"
+_TRITON_PROBE = Path(__file__).parent / "triton" / "probe.py"
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def probe_triton(arch: str, wave_size: int) -> str:
 def probe_nvrtc() -> str:
     """Compile an empty kernel, since cuda-bindings imports without NVRTC, and NVRTC loads without its builtins."""
     try:
-        from .backends.sm90 import nvrtc
+        from .sm90 import nvrtc
 
         nvrtc.compile_source("empty.cu", ())
     except (ImportError, RuntimeError) as error:
@@ -50,7 +50,7 @@ def probe_nvrtc() -> str:
 @functools.cache
 def probe_driver() -> str:
     """A driver loads the binaries of every NVRTC up to the end of its own major version. Probe NVRTC first."""
-    from .backends.sm90 import driver, nvrtc
+    from .sm90 import driver, nvrtc
 
     try:
         supported = driver.version()

@@ -7,13 +7,13 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from . import api
-from .call import MAX_KEY_DIM, MAX_VALUE_DIM, Rule, check_rule
-from .fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
-from .gates import Gates
-from .journal import Journal
-from .layer_loading import read_layer
-from .pool import StatePool, new_rounding_seed
+from .. import api
+from ..spec.fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
+from ..spec.gates import Gates
+from ..spec.journal import Journal
+from ..spec.pool import StatePool, new_rounding_seed
+from ..spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Rule, check_rule
+from .loading import read_layer
 
 # Initial decay rates are uniform in the first range, and time steps log-uniform in the second.
 _RATES = (1.0, 16.0)

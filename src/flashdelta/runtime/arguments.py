@@ -4,13 +4,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from .call import Operands, Options, Phase, replace
-from .faults import Fault
-from .fusions import DEFAULT_FUSIONS, Fusions, GatedNorm, ShortConv
-from .gates import ACTIVATED, Gates
-from .journal import Journal, pool_of
-from .pool import Layout, StatePool
-from .snapshots import Checkpoints, Snapshots
+from ..spec.faults import Fault
+from ..spec.fusions import DEFAULT_FUSIONS, Fusions, GatedNorm, ShortConv
+from ..spec.gates import ACTIVATED, Gates
+from ..spec.journal import Journal, pool_of
+from ..spec.pool import Layout, StatePool
+from ..spec.problem import Operands, Options, Phase, replace
+from ..spec.snapshots import Checkpoints, Snapshots
 
 Call = tuple[Operands, Options]
 _T = TypeVar("_T")

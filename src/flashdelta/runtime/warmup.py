@@ -6,11 +6,10 @@ optional argument, and a warm-up that gets one wrong compiles the wrong kernel w
 
 from collections.abc import Callable
 
-from .backends.gpu.runner import MakeProgram
-from .backends.gpu.sizes import load_every_size, most_workspace
-from .call import Operands, Problem
-from .device import Device
-from .plans import choose, load_backend, rehearsing
+from ..backends.device import Device
+from ..backends.interface import Backend
+from ..spec.problem import Operands, Problem
+from .plans import choose, rehearsing
 
 
 def warmup(calls: Callable[[], object]) -> None:
@@ -20,7 +19,7 @@ def warmup(calls: Callable[[], object]) -> None:
     through a layer, a drop-in or a whole model. Here they are checked but not run, so they return zeros and change no
     state.
     """
-    _rehearse(calls, load_every_size)
+    _rehearse(calls, lambda backend, x, problem, device: backend.warm_up(x, problem, device))
 
 
 def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: int) -> int:
@@ -38,24 +37,23 @@ def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: in
             raise ValueError(f"{name} must be a positive integer, got {limit!r}")
     sizes = [0]
 
-    def measure(make_program: MakeProgram, x: Operands, problem: Problem, device: Device) -> None:
-        sizes.append(most_workspace(make_program, x, problem, device, max_tokens=max_tokens, max_rows=max_rows))
+    def measure(backend: Backend, x: Operands, problem: Problem, device: Device) -> None:
+        sizes.append(backend.workspace_size(x, problem, device, max_tokens=max_tokens, max_rows=max_rows))
 
     _rehearse(calls, measure)
     return max(sizes)
 
 
-def _rehearse(calls: Callable[[], object], visit: Callable[[MakeProgram, Operands, Problem, Device], None]) -> None:
-    """Visit each kind of call that a GPU back end serves. The torch back end has no kernels and no workspace."""
+def _rehearse(calls: Callable[[], object], visit: Callable[[Backend, Operands, Problem, Device], None]) -> None:
+    """Visit each kind of call, with the back end that would serve it."""
     if not callable(calls):
         raise TypeError(f"calls must be a function that takes no arguments, got {type(calls).__name__}")
     backends = []
 
     def observe(x: Operands, problem: Problem, backend: str) -> None:
-        name, device = choose(x, problem, backend)
-        backends.append(name)
-        if name != "torch":
-            visit(load_backend(name).program, x, problem, device)
+        chosen, device = choose(x, problem, backend)
+        backends.append(chosen)
+        visit(chosen, x, problem, device)
 
     with rehearsing(observe):
         calls()

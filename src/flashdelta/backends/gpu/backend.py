@@ -1,0 +1,51 @@
+"""A back end that runs a call as a program of kernel launches."""
+
+from abc import abstractmethod
+from typing import Literal, get_args
+
+from ...spec.problem import Operands, Phase, Problem, Runner
+from ..device import Device
+from ..interface import Backend
+from .program import Program
+from .runner import build_runner
+from .sizes import load_every_size, most_workspace
+from .views import Views
+
+# What a call may add to the recurrence, in the same launch or in one of its own.
+Part = Literal["conv", "norm", "snapshots"]
+PARTS: frozenset[Part] = frozenset(get_args(Part))
+
+
+class GpuBackend(Backend):
+    has_kernels = True
+
+    @abstractmethod
+    def fuses(self, phase: Phase) -> frozenset[Part]:
+        """The parts that its core kernel can do itself."""
+
+    @abstractmethod
+    def program(self, views: Views, device: Device) -> Program:
+        """The launches of one call. Nothing is compiled yet."""
+
+    def unfused_parts(self, views: Views) -> frozenset[Part]:
+        """The parts of this call that need kernels of their own, because they cannot or may not be fused."""
+        options, fusable = views.problem.options, self.fuses(views.problem.options.phase)
+        parts: dict[Part, tuple[str, bool]] = {
+            "conv": ("conv_weight", options.fuse_conv),
+            "norm": ("norm_weight", options.fuse_norm),
+            "snapshots": ("snapshots", options.fuse_snapshots),
+        }
+        return frozenset(
+            part
+            for part, (operand, may_fuse) in parts.items()
+            if views.pointer[operand] is not None and not (may_fuse and part in fusable)
+        )
+
+    def build(self, x: Operands, problem: Problem, device: Device) -> Runner:
+        return build_runner(self.program, x, problem, device)
+
+    def warm_up(self, x: Operands, problem: Problem, device: Device) -> None:
+        load_every_size(self.program, x, problem, device)
+
+    def workspace_size(self, x: Operands, problem: Problem, device: Device, *, max_tokens: int, max_rows: int) -> int:
+        return most_workspace(self.program, x, problem, device, max_tokens=max_tokens, max_rows=max_rows)

@@ -1,0 +1,55 @@
+"""What the runtime asks of a back end."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from ..spec.pool import Layout
+from ..spec.problem import Operands, Phase, Problem, Runner
+from .device import Device
+
+
+class BackendError(RuntimeError):
+    """A forced back end cannot serve the call."""
+
+
+class Request(NamedTuple):
+    """All that dispatch knows about a call. See `select_backend`."""
+
+    phase: Phase
+    dtype: torch.dtype
+    key_dim: int
+    value_dim: int
+    group: int
+    layout: Layout
+    tree: bool
+    device: Device
+    is_forced: bool  # the caller has named the back end that is asked
+
+
+class Backend(ABC):
+    """The module that defines one must import without a GPU, Triton or NVRTC."""
+
+    name: ClassVar[str]
+    has_kernels: ClassVar[bool]  # without a GPU these run in a debugger, so only a forced call gets them
+
+    @abstractmethod
+    def refusal(self, request: Request) -> str | None:
+        """Why it cannot serve such a call, if it cannot."""
+
+    def slowdown(self, refusal: str, device: Device) -> str | None:
+        """What to warn of when this refusal leaves a call to a slower back end."""
+        return None
+
+    @abstractmethod
+    def build(self, x: Operands, problem: Problem, device: Device) -> Runner:
+        """Prepare to run this call, and every later one with the same shapes, strides and dtypes."""
+
+    def warm_up(self, x: Operands, problem: Problem, device: Device) -> None:
+        """Compile all that a call of this kind can need, at any size."""
+        return
+
+    def workspace_size(self, x: Operands, problem: Problem, device: Device, *, max_tokens: int, max_rows: int) -> int:
+        """The most bytes of workspace that a call of this kind can need."""
+        return 0

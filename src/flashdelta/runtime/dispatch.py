@@ -1,0 +1,89 @@
+"""Which back end serves a call: a pure function of its shape and its device."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ..backends.device import Device
+from ..backends.interface import Backend, BackendError, Request
+from ..backends.sm90 import Sm90Backend
+from ..backends.torch import TorchBackend
+from ..backends.triton import TritonBackend
+from ..spec.pool import FLOAT_DTYPES, Layout, check_layout
+from ..spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Phase
+
+BACKEND_VARIABLE = "FLASHDELTA_BACKEND"
+# Fastest first.
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Sm90Backend(), TritonBackend(), TorchBackend())}
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """The back end that serves a call, why, and why each of the others that cannot serve it refuses."""
+
+    backend: str
+    reason: str
+    refusals: Mapping[str, str]
+
+
+def requested_backend(backend: str) -> str:
+    """The argument if it names a back end, else the environment's choice, else `"auto"`."""
+    return (os.environ.get(BACKEND_VARIABLE) or "auto") if backend == "auto" else backend
+
+
+def slowdown(choice: Choice, device: Device) -> str | None:
+    """What to warn of, if an automatic choice leaves a card well short of its speed."""
+    names = list(BACKENDS)
+    for name in reversed(names[: names.index(choice.backend)]):
+        if name in choice.refusals and (warning := BACKENDS[name].slowdown(choice.refusals[name], device)):
+            return warning
+    return None
+
+
+def select_backend(
+    phase: Phase,
+    *,
+    device: Device | torch.device | str,
+    dtype: torch.dtype = torch.bfloat16,
+    key_dim: int = 128,
+    value_dim: int = 128,
+    group: int = 1,
+    layout: Layout = "vk",
+    tree: bool = False,
+    backend: str = "auto",
+) -> Choice:
+    """Say which back end a call would use, and why. `commit` goes where `verify` does.
+
+    `dtype` is the activations', `group` the number of value heads per key head, `layout` the order of a state in
+    memory, and `tree` whether a verify has `parents`.
+
+    Raises:
+        BackendError: `backend`, or `FLASHDELTA_BACKEND`, forces one that cannot serve the call.
+    """
+    if phase not in ("prefill", "decode", "verify"):
+        raise ValueError(f"phase must be 'prefill', 'decode' or 'verify', got {phase!r}")
+    check_layout(layout)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
+    for name, size, most in (("key_dim", key_dim, MAX_KEY_DIM), ("value_dim", value_dim, MAX_VALUE_DIM)):
+        if not 1 <= size <= most:
+            raise ValueError(f"{name} must be from 1 to {most}, got {size}")
+    device = device if isinstance(device, Device) else Device.of(device)
+    forced = requested_backend(backend)
+    shape = phase, dtype, key_dim, value_dim, group, layout, tree, device
+    verdicts = {name: each.refusal(Request(*shape, is_forced=name == forced)) for name, each in BACKENDS.items()}
+    refusals = {name: reason for name, reason in verdicts.items() if reason}
+
+    if forced != "auto":
+        origin = BACKEND_VARIABLE if backend == "auto" else "backend"
+        if forced not in BACKENDS:
+            raise ValueError(f"{origin} must be one of auto, {', '.join(BACKENDS)}; got {forced!r}")
+        if forced in refusals:
+            raise BackendError(f"{origin}={forced} cannot serve this {phase} call: {refusals[forced]}")
+        return Choice(forced, f"forced by {origin}={forced}", refusals)
+    usable = [
+        name for name, each in BACKENDS.items() if name not in refusals and (device.is_gpu or not each.has_kernels)
+    ]
+    return Choice(usable[0], f"the fastest back end for this {phase} call on {device.arch}", refusals)
