@@ -104,6 +104,12 @@ def clean_environment(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_plans():
+    """A plan keeps the device, the back end and the tiles that it was built for, and tests patch all of them."""
+    plans.forget_plans()
+
+
+@pytest.fixture(autouse=True)
 def no_fault_is_left_unseen():
     yield
     if HAS_CARD and torch.cuda.is_initialized():
@@ -124,7 +130,6 @@ def spare_the_card():
 def backend(request, monkeypatch):
     if request.param == SYNC_FREE:
         monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="mps"))
-        monkeypatch.setattr(plans, "_plans", {})
     if request.param in ("torch", SYNC_FREE):
         yield Backend("torch", "cpu")
     elif request.param == "sm90" and not HAS_CARD:

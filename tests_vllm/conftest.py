@@ -8,7 +8,7 @@ from unittest import mock
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # otherwise vLLM, finding no driver, stubs out its own Triton kernels
 os.environ["HF_HUB_OFFLINE"] = "1"
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its tolerances and comparisons
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))  # for its tolerances and comparisons
 
 import pytest
 import stand_ins

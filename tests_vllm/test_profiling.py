@@ -33,7 +33,7 @@ def calls(monkeypatch):
         run, on_host = stock(x, problem, backend)
         return lambda x: (seen.append(describe(x, problem)), run(x)), on_host
 
-    monkeypatch.setattr(plans, "_plans", {})
+    plans.forget_plans()
     monkeypatch.setattr(plans, "_runner", runner)
     return seen
 

@@ -101,14 +101,18 @@ def is_rehearsing() -> bool:
     return _thread.rehearse is not None
 
 
+def forget_plans() -> None:
+    _plans.clear()
+
+
 @contextlib.contextmanager
 def planning_afresh() -> Iterator[None]:
     """A plan keeps the device and the tiles that it was built for, so none crosses either end of this."""
-    _plans.clear()
+    forget_plans()
     try:
         yield
     finally:
-        _plans.clear()
+        forget_plans()
 
 
 def describe(x: Operands, options: Options, backend: str = "auto") -> Problem:

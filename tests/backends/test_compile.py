@@ -1,0 +1,124 @@
+"""The real kernels compile with no GPU: Triton's for every card and within its shared memory, CUDA's without a spill.
+
+`--exhaustive` compiles every call of `every_triton_call`, at every size, for every card.
+"""
+
+import re
+
+import compiling
+import pytest
+from compiling import compile_case, compile_every_size, operands_of
+from variants import (
+    BF16,
+    CUDA_PREFILLS,
+    CUDA_STEPS,
+    FP16,
+    FP32,
+    SPLIT,
+    USUAL_CALLS,
+    every_triton_call,
+    prefill,
+    step,
+    variants,
+)
+
+import flashdelta as fd
+from flashdelta.backends.device import CARDS
+from flashdelta.backends.sm90 import nvrtc
+from flashdelta.backends.triton.launch import Launch
+from flashdelta.tools.inspection.calls import launches
+
+SPILL_FREE = ("gfx942", "gfx950", "sm_80")  # at head size 128 with bf16
+
+# Each card has the calls that come nearest to its limits.
+REPRESENTATIVE = {
+    "gfx942": [(step, {"rule": "kda", "form": "deferred", "conv": 4, "width": 8})],
+    "gfx950": [
+        (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 64}),
+        (step, {"rule": "gdn", "form": "rolling", "width": 9, "norm": "silu"}),
+    ],
+    "gfx1100": [
+        (prefill, {"rule": "gdn2", "dims": (256, 256)}),
+        (prefill, {"rule": "gdn", "layout": "kv"}),
+        (step, {"rule": "gdn2", "dims": (256, 256), "dtype": FP32, "state": None}),
+    ],
+    "sm_80": [
+        (prefill, {"rule": "gdn2", "gates": "bounded", "tokens": SPLIT, "checkpoint_every": 64, "layout": "kv"}),
+        (step, {"rule": "kda", "form": "side", "tree": True, "conv": 4, "norm": "sigmoid"}),
+        (step, {"rule": "gdn", "form": "table", "layout": "kv", "norm": "silu"}),
+        (step, {"rule": "gdn2", "form": "deferred", "norm": "silu"}),
+    ],
+    "sm_86": [
+        (prefill, {"rule": "gdn2", "dims": (256, 256), "state_dtype": BF16}),
+        (step, {"rule": "gdn2", "form": "commit", "conv": 4, "layout": "kv"}),
+    ],
+    "sm_89": [
+        (prefill, {"rule": "kda", "dtype": FP32, "state": "tensor"}),
+        (step, {"rule": "gdn2", "form": "table", "dims": (96, 192), "conv": 2, "state_dtype": FP16}),
+    ],
+    "sm_90": [
+        *USUAL_CALLS.values(),
+        (prefill, {"rule": "gdn2", "gates": "softplus", "dims": (64, 64), "state": None, "dtype": FP16, "conv": 2}),
+        (prefill, {"rule": "gdn", "dtype": FP32, "dims": (256, 256), "allow_tf32": True}),
+        (prefill, {"rule": "gdn2", "dims": (256, 256), "gate_dtype": FP32, "checkpoint_every": 64}),
+        (step, {"rule": "gdn", "form": "replay", "tree": True, "conv": 3, "width": 64, "dims": (64, 64)}),
+    ],
+    "sm_100": [
+        (prefill, {"rule": "gdn", "gates": "negative_eigenvalues", "tokens": SPLIT, "checkpoint_every": 16}),
+        (step, {"rule": "kda", "gates": "bounded", "layout": "kv", "state_dtype": BF16, "dtype": FP16}),
+    ],
+    "sm_120": [
+        (prefill, {"rule": "gdn", "dims": (96, 192), "conv": 3}),
+        (step, {"rule": "gdn", "gates": "softplus", "dims": (256, 256), "conv": 4, "norm": "silu"}),
+    ],
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "arch" in metafunc.fixturenames:
+        is_exhaustive = metafunc.config.getoption("--exhaustive")
+        calls = [
+            pytest.param(arch, *call.values, id=f"{arch}-{call.id}")
+            for arch in CARDS
+            for make, options in (every_triton_call() if is_exhaustive else REPRESENTATIVE[arch])
+            for call in variants(make, [options])
+        ]
+        metafunc.parametrize(("arch", "make", "options"), calls)
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with compiling.compiler() as process:
+        yield process
+
+
+def test_triton_kernels_compile_and_fit(compiler, arch, make, options, pytestconfig):
+    is_exhaustive = pytestconfig.getoption("--exhaustive")
+    usages, faults = compiler.call(compile_every_size if is_exhaustive else compile_case, arch, make, options)
+    assert not faults, "\n".join(faults)
+    kernels = {usage.kernel for usage in usages}
+    assert kernels >= ({"prepare", "scan"} if make is prefill else {"recurrence"})
+    assert "chain" in kernels or options.get("tokens") != SPLIT
+
+    dtype = options.get("dtype", BF16)
+    if arch in SPILL_FREE and options.get("dims", (128, 128)) == (128, 128) and dtype == BF16:
+        assert not [usage for usage in usages if usage.code.spills]
+    # Blackwell's own instruction is the one whose loops race. RDNA has none for fp32.
+    wanted = "v_mfma" if arch.startswith("gfx9") else "v_wmma" if arch.startswith("gfx") else ("mma.sync", "wgmma")
+    for usage in usages:
+        if usage.kernel in ("prepare", "scan", "chain") and not (wanted == "v_wmma" and dtype == FP32):
+            assert usage.code.matrix_instructions, usage
+            assert all(name.startswith(wanted) for name in usage.code.matrix_instructions), usage
+
+
+def test_a_prompt_too_long_for_its_scratch_compiles(compiler):
+    usages, faults = compiler.call(compile_every_size, "sm_90", prefill, {}, ["window"])
+    assert usages and not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize(("make", "options"), variants(prefill, CUDA_PREFILLS) + variants(step, CUDA_STEPS))
+def test_cuda_kernels_compile_without_spills(make, options):
+    steps = launches(*operands_of(make, options), "sm90", fd.Device.named("sm_90"))
+    (launch,) = [launch for launch in steps if not isinstance(launch, Launch)]
+    log = nvrtc.compile_source(launch.source, launch.macros).log
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

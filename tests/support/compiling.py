@@ -1,0 +1,63 @@
+"""Compiles test cases for cards that are not here. The `compile_` functions run in the process of `compiler`."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import flashdelta as fd
+from flashdelta.backends.triton.tiling.table import TABLES_VARIABLE
+from flashdelta.runtime.dispatch import BACKENDS
+from flashdelta.tools.inspection.calls import launches, received
+from flashdelta.tools.inspection.parallel import Compiler
+
+
+@contextlib.contextmanager
+def compiler():
+    """One that does not see the user's tables."""
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, {TABLES_VARIABLE: empty}),
+        contextlib.closing(Compiler()) as process,
+    ):
+        yield process
+
+
+def operands_of(make, options):
+    phase, case = make(**options)
+    return received(functools.partial(getattr(fd, phase), **case))
+
+
+def views_of(phase, case, **options):
+    """A case's operands, with its results allocated, and the kernels' view of them. Nothing runs."""
+    from flashdelta.backends.gpu.views import describe
+
+    x, problem = received(functools.partial(getattr(fd, phase), **case | options))
+    return x, describe(x, problem)
+
+
+def compile_case(arch, make, options, backend="triton", kernels=None):
+    device = fd.Device.named(arch)
+    return _compile(launches(*operands_of(make, options), backend, device), device, kernels)
+
+
+def compile_every_size(arch, make, options, kernels=None):
+    """All that warm-up would compile for the case."""
+    from flashdelta.backends.gpu.sizes import load_every_size
+
+    device, steps = fd.Device.named(arch), []
+
+    def collect(views, device):
+        steps.extend(BACKENDS["triton"].program(views, device).steps)
+        return SimpleNamespace(load=lambda *_, **__: None)
+
+    load_every_size(collect, *operands_of(make, options), device)
+    return _compile(steps, device, kernels)
+
+
+def _compile(steps, device, kernels):
+    from flashdelta.tools.inspection.compiler import compile_steps, kernel_name
+
+    return compile_steps([step for step in steps if kernels is None or kernel_name(step) in kernels], device)

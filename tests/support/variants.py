@@ -1,0 +1,141 @@
+"""Calls that between them reach every compile-time option of the kernels, with every other."""
+
+import dataclasses
+import functools
+import itertools
+
+import pytest
+import torch
+from cases import LAYER, RULES, make_case, pool_of, short_id, slot_table, with_checkpoints, with_side_buffer
+
+import flashdelta as fd
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+GATES = ("activated", "softplus", "softplus_no_bias", "bounded")
+UNFUSED = fd.Fusions(conv=False, norm=False, snapshots=False)
+FORMS = ("decode", "table", "rolling", "side", "deferred", "replay", "commit")
+SPLIT = 4096  # tokens enough to cut a row of two heads across any card
+
+
+def prefill(*, tokens=100, rows=1, checkpoint_every=0, **options):
+    case = make_case(lengths=[tokens] * rows, pool_slots=2 * rows + 1, **{"dims": (128, 128)} | options)
+    spare_slots = [[rows + 1 + row] for row in range(rows)]
+    return "prefill", with_checkpoints(case, spare_slots, every=checkpoint_every) if checkpoint_every else case
+
+
+def step(*, form="decode", width=4, tree=False, seeded=False, **options):
+    options = {"dims": (128, 128), "pool_slots": 2 * width + 1} | options
+    if form in ("deferred", "replay", "commit"):
+        options["journal"] = width
+    if form in ("decode", "deferred"):
+        return "decode", _seeded(make_case(shape=(2,), **options), seeded)
+    if form in ("table", "rolling"):
+        options["slots"] = slot_table(2, width)
+    if form == "rolling":
+        options.update(conv=4, entries=2 + width, rolling=True)
+    if form != "side":
+        options["accepted"] = [1, 2]
+    if tree and form != "rolling":
+        options["parents"] = [[-1] + [0] * (width - 1)] * 2
+    case = _seeded(make_case(lengths=[width, 2], **options), seeded)
+    if form == "commit":
+        inputs, conv = case["state"].no_tokens(2)
+        kept = {name: case[name] for name in ("state", "slots", "accepted")}
+        case = dict(zip(("q", "k", "v", "g", "beta"), inputs, strict=True), conv=conv, **kept)
+    return "verify", with_side_buffer(case, 2, width) if form == "side" else case
+
+
+def _seeded(case, seeded):
+    """With stochastic rounding, if it is wanted and the pool has 16 bits."""
+    state, pool = case["state"], pool_of(case["state"])
+    if not seeded or pool.tensor.dtype == FP32:
+        return case
+    pool = dataclasses.replace(pool, rounding_seed=torch.tensor(1, device=pool.tensor.device))
+    is_journal = isinstance(state, fd.Journal)
+    return case | {"state": type(state)(pool, rule=state.rule, capacity=state.capacity) if is_journal else pool}
+
+
+def pairwise(**axes):
+    """A few combinations in which every two axes meet in every pair of their values."""
+    combinations = list(itertools.product(*([(name, value) for value in values] for name, values in axes.items())))
+    pairs = {combination: set(itertools.combinations(combination, 2)) for combination in combinations}
+    missing = set().union(*pairs.values())
+    while missing:
+        best = max(combinations, key=lambda combination: len(pairs[combination] & missing))
+        missing -= pairs[best]
+        yield dict(best)
+
+
+def product(**axes):
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _usual_calls():
+    for rule in RULES:
+        raw = {"rule": rule, "gates": "bounded" if rule == "kda" else "softplus", "gate_dtype": BF16}
+        yield f"{rule} prefill", (prefill, raw | {"tokens": SPLIT})
+        yield f"{rule} decode", (step, raw)
+        yield f"{rule} layer-verify", (step, LAYER | raw | {"form": "rolling"})
+    unfused = LAYER | {"form": "table", "fusions": UNFUSED, "state_dtype": BF16, "seeded": True}
+    yield "gdn unfused verify", (step, unfused)
+
+
+USUAL_CALLS = dict(_usual_calls())
+CUDA_PREFILLS = list(
+    pairwise(
+        rule=RULES,
+        gates=GATES,
+        dtype=(BF16, FP16),
+        gate_dtype=(BF16, FP32),
+        state_dtype=(FP32, BF16, FP16),
+        layout=("vk", "kv"),
+        checkpoint_every=(0, 16, 64),  # also the chunk lengths, as a chunk ends at every checkpoint
+    )
+)
+CUDA_STEPS = list(
+    pairwise(
+        form=FORMS,
+        rule=RULES,
+        gates=("activated", "softplus", "bounded"),
+        dtype=(BF16, FP16, FP32),
+        state_dtype=(FP32, BF16, FP16),
+        conv=(0, 2, 3, 4),
+        norm=(None, "silu", "sigmoid"),
+        heads=((1, 1), (1, 3), (1, 8), (36, 72)),  # they set the blocks that share a head
+    )
+)
+
+
+@functools.cache  # finding the pairs takes seconds, and few runs need them
+def every_triton_call():
+    """Every combination of what chooses tiles, and every pair of the other options.
+
+    The pairs come twice: at head size 128 with bf16, where no kernel may spill, and at other sizes and dtypes.
+    """
+    sizes, layouts = ((64, 64), (128, 128), (256, 256)), ("vk", "kv")
+    shared = {
+        "rule": RULES,
+        "gates": ("activated", "softplus", "bounded"),
+        "gate_dtype": (BF16, FP32),
+        "layout": layouts,
+    }
+    shared |= {"state_dtype": (FP32, BF16), "conv": (0, 4), "norm": (None, "silu")}
+    unusual = {"dims": ((8, 8), (96, 192), (256, 32), (32, 256), (256, 256)), "dtype": (BF16, FP16, FP32)}
+    prefills = [
+        *pairwise(**shared, checkpoint_every=(0, 16, 64), batch_invariant=(False, True)),
+        *product(rule=RULES, dims=sizes, dtype=(BF16, FP32), checkpoint_every=(0, 64)),
+        *pairwise(**shared, **unusual, allow_tf32=(False, True)),
+    ]
+    steps = [
+        *pairwise(**shared, form=FORMS, tree=(False, True), seeded=(False, True)),
+        *product(rule=RULES, dims=sizes[1:], layout=layouts, form=("decode", "table"), norm=(None, "silu")),
+        *pairwise(**shared, **unusual, form=FORMS),
+    ]
+    return [(prefill, options) for options in prefills] + [(step, options) for options in steps]
+
+
+def variants(make, listed):
+    names = ("-".join(f"{name}={short_id(value)}" for name, value in options.items()) for options in listed)
+    return [
+        pytest.param(make, options, id=f"{make.__name__}:{name}") for options, name in zip(listed, names, strict=True)
+    ]
