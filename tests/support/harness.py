@@ -1,12 +1,13 @@
-"""The package's checked calls, sized for each back end, and skipped where one refuses."""
+"""The package's checked calls, sized for each back end, and skipped where one has a known limit."""
 
 import contextlib
 
 import pytest
 import torch
-from cases import make_case
+from cases import make_case, pool_of
 
 import flashdelta as fd
+from flashdelta.spec.pool import memory_layout
 from flashdelta.spec.problem import MAX_DRAFTS
 from flashdelta.tools.checking.compare import (  # noqa: F401
     DECODE_TOLERANCE,
@@ -42,14 +43,14 @@ class Kernel(CheckedKernel):
         return min(tokens, MAX_DRAFTS) if self.phase == "verify" else tokens
 
     def case(self, rule="gdn", *, dims=None, dtype=torch.bfloat16, **options):
-        """`make_case` on this back end's device. Skips the test if the back end refuses such a call."""
+        """`make_case` on this back end's device. Skips the test if such a call is beyond the back end."""
         name, device = self.backend
         dims = dims or ((128, 128) if self.on_card or name == "sm90" else self.size((32, 64), interpreted=(32, 8)))
         key_heads, value_heads = options.setdefault("heads", self.size((1, 2), interpreted=(1, 1)))
-        shape = {"key_dim": dims[0], "value_dim": dims[1], "group": value_heads // key_heads}
+        shape = {"dtype": dtype, "key_dim": dims[0], "value_dim": dims[1], "group": value_heads // key_heads}
         shape |= {"layout": options.get("layout", "vk"), "tree": options.get("parents") is not None}
-        with _skipping_refusals():
-            fd.select_backend(self.phase, device=device, dtype=dtype, backend=name, **shape)
+        with self._skipping_known_limits(lambda: _is_beyond_cuda(self.phase, **shape)):
+            fd.select_backend(self.phase, device=device, backend=name, **shape)
         return make_case(rule, dims=dims, dtype=dtype, device=device, **options)
 
     def complete(self, case):
@@ -57,8 +58,19 @@ class Kernel(CheckedKernel):
         return case
 
     def invoke(self, function, arguments):
-        with _skipping_refusals():
+        with self._skipping_known_limits(lambda: _is_call_beyond_cuda(function.__name__, arguments)):
             return super().invoke(function, arguments)
+
+    @contextlib.contextmanager
+    def _skipping_known_limits(self, is_beyond_cuda):
+        """Any other refusal fails the test, so that one which grows by mistake cannot quietly cost us tests."""
+        try:
+            yield
+        except fd.BackendError as refusal:
+            is_other_card = self.on_card and fd.Device.of("cuda").arch != "sm_90"
+            if self.backend.name == "sm90" and (is_other_card or is_beyond_cuda()):
+                pytest.skip(str(refusal))
+            raise
 
     def changed_slots(self, case):
         """`check`, and say which states of the pool it changed."""
@@ -92,12 +104,23 @@ class VerifyInPlace(Kernel):
         return case | {"slots": torch.where(is_last, slots[:, None], -1), "accepted": accepted}
 
 
-@contextlib.contextmanager
-def _skipping_refusals():
-    try:
-        yield
-    except fd.BackendError as refusal:
-        pytest.skip(str(refusal))
+def _is_beyond_cuda(phase, *, dtype, key_dim, value_dim, group, layout, tree):
+    """The limits that the docs give for the CUDA kernels, stated apart from the code that enforces them."""
+    is_beyond_step = layout == "kv" or group > 8 or tree
+    return (key_dim, value_dim) != (128, 128) or (dtype == torch.float32 if phase == "prefill" else is_beyond_step)
+
+
+def _is_call_beyond_cuda(phase, arguments):
+    state = arguments.get("journal", arguments.get("state"))
+    pool = pool_of(state)
+    layout = arguments.get("layout", "vk") if pool is None else memory_layout(pool.tensor, pool.layout)
+    if isinstance(state, fd.Journal) and layout == "kv":  # a commit is a step, and a prefill begins with one
+        return True
+    if phase == "commit":
+        return False
+    q, v, tree = arguments["q"], arguments["v"], arguments.get("parents") is not None
+    sizes = {"key_dim": q.size(-1), "value_dim": v.size(-1), "group": v.size(-2) // q.size(-2)}
+    return _is_beyond_cuda(phase, dtype=q.dtype, layout=layout, tree=tree, **sizes)
 
 
 @contextlib.contextmanager

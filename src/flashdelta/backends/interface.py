@@ -5,8 +5,9 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from ..spec.operands import Operands
 from ..spec.pool import Layout
-from ..spec.problem import Operands, Phase, Problem, Runner
+from ..spec.problem import Phase, Problem, Runner
 from .device import Device
 
 

@@ -8,8 +8,9 @@ from ..spec.faults import Fault
 from ..spec.fusions import DEFAULT_FUSIONS, Fusions, GatedNorm, ShortConv
 from ..spec.gates import ACTIVATED, Gates
 from ..spec.journal import Journal, pool_of
+from ..spec.operands import Operands
 from ..spec.pool import Layout, StatePool
-from ..spec.problem import Operands, Options, Phase, replace
+from ..spec.problem import Options, Phase, replace
 from ..spec.snapshots import Checkpoints, Snapshots
 
 Call = tuple[Operands, Options]

@@ -11,11 +11,12 @@ from ..backends.torch.faults import saved_slots
 from ..backends.torch.rows import Rows
 from ..spec.faults import Fault, raise_earlier, report
 from ..spec.journal import Journal, journal_of, journal_over
+from ..spec.operands import PUBLIC_NAMES, Operands
 from ..spec.pool import StatePool
-from ..spec.problem import Operands, Options, Problem, replace
+from ..spec.problem import Options, Problem, replace
 from .arguments import gather_commit
 from .plans import describe, is_checking, is_rehearsing, plan
-from .validation.core import PUBLIC_NAMES, check_tensors
+from .validation.core import check_tensors
 from .validation.serving import check_journal_serves
 from .validation.shapes import expect_shape
 

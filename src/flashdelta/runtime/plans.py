@@ -13,8 +13,9 @@ from ..backends.device import Device
 from ..backends.interface import Backend
 from ..backends.proved import PROVED
 from ..spec.faults import mailbox
+from ..spec.operands import Operands
 from ..spec.pool import memory_layout
-from ..spec.problem import Operands, Options, Problem, Runner, replace
+from ..spec.problem import Options, Problem, Runner, replace
 from ..support.environment import is_switched_on
 from .dispatch import BACKENDS, requested_backend, select_backend, slowdown
 from .validation.audit import audit

@@ -7,31 +7,20 @@ so no shape is ever specialised and a compiled call fails as an eager one does.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..spec.journal import Journal, journal_over
+from ..spec.operands import PUBLIC_NAMES, WRITTEN, Operands
 from ..spec.pool import Layout, StatePool
-from ..spec.problem import Operands, Options, Phase, Rule, replace
+from ..spec.problem import Options, Phase, Rule, replace
 from .arguments import gather_commit
 from .execute import execute
-from .validation.core import PUBLIC_NAMES, check_no_gradients, check_tensors
+from .validation.core import check_no_gradients, check_tensors
 
-_MUTATED = (
-    "out",
-    "target",
-    "history",
-    "snapshots",
-    "snapshot_history",
-    "records",
-    "marks",
-    "journal_inputs",
-    "rounding_seed",
-    "workspace",
-)
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt", float: "float"}
 _SCHEMA_TYPES |= {float | None: "float?"}
 # A graph loses track of which arguments were one tensor, and may copy one that is passed twice. So each of these
@@ -129,11 +118,11 @@ def _functionalize(mode: Any, operation: Any, types: Any, arguments: Any, keywor
     from torch._higher_order_ops.auto_functionalize import get_base  # eager calls do not depend on this
 
     for parameter, tensor in zip(operation._schema.arguments, arguments, strict=False):
-        if parameter.name in _MUTATED and tensor is not None:
+        if parameter.name in WRITTEN and tensor is not None:
             base = get_base(tensor)
             if not torch._is_functional_tensor_base((tensor if base is None else base).elem):
                 raise ValueError(
-                    f"{PUBLIC_NAMES.get(parameter.name, parameter.name)} is a view that changes dtype or detaches "
+                    f"{PUBLIC_NAMES[parameter.name]} is a view that changes dtype or detaches "
                     "inside the compiled function: make the view, and any StatePool of it, outside"
                 )
     return mode.__torch_dispatch__(operation, types, arguments, keywords)
@@ -151,7 +140,7 @@ def _define(name: str, parameters: dict[str, Any], body: Callable[..., None]) ->
     declared: list[str] = []
     for parameter, annotation in parameters.items():
         kind = _SCHEMA_TYPES.get(annotation, "str")
-        if parameter in _MUTATED:
+        if parameter in WRITTEN:
             kind = kind.replace("Tensor", f"Tensor(a{len(declared)}!)")
         declared.append(f"{kind} {parameter}")
     tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
@@ -166,7 +155,7 @@ def _define_all() -> None:
     settings = {name: Options.__annotations__[name] for name in Options._fields[1:]}
     phase: Phase
     for phase in ("prefill", "decode", "verify"):
-        _define(phase, Operands.__annotations__ | settings | flags | controls, functools.partial(_operation, phase))
+        _define(phase, get_type_hints(Operands) | settings | flags | controls, functools.partial(_operation, phase))
     parameters = inspect.signature(_commit_operation).parameters
     _define("commit", {name: parameter.annotation for name, parameter in parameters.items()}, _commit_operation)
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from ..backends.device import Device
 from ..backends.interface import Backend
-from ..spec.problem import Operands, Problem
+from ..spec.operands import Operands
+from ..spec.problem import Problem
 from .plans import choose, rehearsing
 
 

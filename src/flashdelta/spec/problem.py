@@ -1,12 +1,11 @@
-"""A call as the back ends see it: its tensors, its options and the shape that they describe."""
+"""A call as the back ends see it: its options, and the shape that they and its tensors describe."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
-from torch import Tensor
-
+from .operands import Operands
 from .pool import Layout, matrix_shape
 
 Phase = Literal["prefill", "decode", "verify"]
@@ -26,53 +25,6 @@ LOG_RATES = (-80.0, 64.0)
 def check_rule(rule: str) -> None:
     if rule not in RULES:
         raise ValueError(f"rule must be one of {', '.join(RULES)}; got {rule!r}")
-
-
-class Operands(NamedTuple):
-    """Every tensor of a call, as the caller gave it.
-
-    With a pool, `source` and `target` are both its tensor. Without one, `source` holds the initial states, if
-    any, and `target` is a fresh fp32 tensor. Only validation sees `target` and `out` before they are allocated.
-
-    States saved from inside a row go to `snapshots`, and their convolution windows to `snapshot_history`. These are a
-    pool's tensors, indexed by the table `snapshot_slots`, or else a side buffer with an axis for rows and one for
-    tokens, and then `snapshot_slots` is each sequence's row, if given.
-    """
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    g: Tensor
-    beta: Tensor
-    w: Tensor | None
-    out: Tensor
-    source: Tensor | None
-    target: Tensor
-    A_log: Tensor | None
-    dt_bias: Tensor | None
-    cu_seqlens: Tensor | None
-    slots: Tensor | None
-    write_slots: Tensor | None
-    has_state: Tensor | None
-    accepted: Tensor | None = None
-    parents: Tensor | None = None
-    conv_weight: Tensor | None = None
-    conv_bias: Tensor | None = None
-    history: Tensor | None = None
-    norm_weight: Tensor | None = None
-    norm_gate: Tensor | None = None
-    snapshots: Tensor | None = None
-    snapshot_history: Tensor | None = None
-    snapshot_slots: Tensor | None = None
-    snapshot_positions: Tensor | None = None
-    records: Tensor | None = None
-    marks: Tensor | None = None
-    journal_inputs: Tensor | None = None
-    rounding_seed: Tensor | None = None
-    workspace: Tensor | None = None
-
-    def saves_to_own_pool(self) -> bool:
-        return self.snapshots is not None and self.snapshots.data_ptr() == self.target.data_ptr()
 
 
 class Options(NamedTuple):

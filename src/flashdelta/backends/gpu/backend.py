@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from typing import Literal, get_args
 
-from ...spec.problem import Operands, Phase, Problem, Runner
+from ...spec.operands import Operands
+from ...spec.problem import Phase, Problem, Runner
 from ..device import Device
 from ..interface import Backend
 from .program import Program

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
-from ...spec.problem import Operands
+from ...spec.operands import Operands
 
 _WIDEST_VECTOR = 8  # elements
 

@@ -9,8 +9,9 @@ import numpy
 import torch
 
 from ...spec.faults import mailbox
+from ...spec.operands import Operands
 from ...spec.pool import with_own_storage
-from ...spec.problem import Operands, Runner
+from ...spec.problem import Runner
 from .launch import MAILBOX, Pointer, Step
 
 _SCRATCH_ALIGNMENT = 256

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...spec.problem import Operands, Problem, Runner
+from ...spec.operands import Operands
+from ...spec.problem import Problem, Runner
 from ..device import Device
 from .program import Program, aligned
 from .views import Views, describe, unloadable

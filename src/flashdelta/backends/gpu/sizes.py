@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ...spec.problem import Operands, Problem
+from ...spec.operands import OPERANDS, Operands
+from ...spec.problem import Problem
 from ..device import Device
 from .program import aligned
 from .runner import MakeProgram, staged_views
-from .views import TOKEN_TENSORS
 
 # No choice of kernel changes beyond these.
 _MOST_ROW_HEADS = 2**16
@@ -71,6 +71,6 @@ def _resized(problem: Problem, rows: int, tokens: int, row_tokens: int | None) -
 
 
 def _resized_bytes(name: str, tensor: Tensor, problem: Problem) -> int:
-    if name in TOKEN_TENSORS:
+    if OPERANDS[name].kind == "tokens":
         return problem.tokens * math.prod(tensor.shape[problem.token_axes :]) * tensor.itemsize
     return problem.rows * tensor[0].nbytes if name == "source" else tensor.nbytes

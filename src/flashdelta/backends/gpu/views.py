@@ -8,14 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ...spec.operands import OPERANDS, Operands
 from ...spec.pool import memory_layout
-from ...spec.problem import Operands, Problem
+from ...spec.problem import Problem
 from .launch import MAILBOX, Pointer, Strides
 
 _VECTOR_BYTES = 16
 _ABSENT = Strides((0, 0))
-TOKEN_TENSORS = ("q", "k", "v", "g", "beta", "w", "out", "norm_gate")
-_PARAMETERS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
 _SCRATCH_TENSORS = ("convolved", "unnormed", "staged", "jobs", "second_pass", "chunks", "chunk_slots")
 
 # The pointers or the strides of a call, as one kernel parameter.
@@ -80,10 +79,10 @@ def describe(x: Operands, problem: Problem) -> Views:
 
 
 def _strides(name: str, tensor: Tensor, problem: Problem) -> Strides:
-    strides = tensor.stride()
-    if name in TOKEN_TENSORS:
+    strides, kind = tensor.stride(), OPERANDS[name].kind
+    if kind == "tokens":
         return Strides(_token_strides(tensor, problem), _vector_length(tensor, problem))
-    if name in _PARAMETERS:
+    if kind == "parameter":
         return Strides((0,), _VECTOR_BYTES // tensor.itemsize if name.startswith(("conv", "norm")) else 1)
     if name in ("source", "target", "records"):
         return _vector_strides(tensor, strides[: 3 if name == "records" else 2])
@@ -97,14 +96,14 @@ def _strides(name: str, tensor: Tensor, problem: Problem) -> Strides:
 def _is_loadable(name: str, tensor: Tensor | None, problem: Problem) -> bool:
     if tensor is None or tensor.numel() == 0:
         return True
-    if name in _PARAMETERS:
+    if OPERANDS[name].kind == "parameter":
         return (
             tensor.is_contiguous()
             and tensor.data_ptr() % (_strides(name, tensor, problem).multiple * tensor.itemsize) == 0
         )
     if name == "source" and not problem.options.pooled:
         return tensor[0, 0].is_contiguous()
-    if name not in TOKEN_TENSORS:
+    if OPERANDS[name].kind != "tokens":
         return True
     if problem.token_axes == 2 and min(tensor.shape[:2]) > 1 and tensor.stride(0) != tensor.size(1) * tensor.stride(1):
         return False

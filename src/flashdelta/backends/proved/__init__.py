@@ -6,7 +6,8 @@ compiled code to what was proved. Once the successors pass on a card, delete thi
 
 import importlib
 
-from ...spec.problem import Operands, Problem, Runner, replace
+from ...spec.operands import Operands
+from ...spec.problem import Problem, Runner, replace
 from ..device import Device
 from ..gpu.backend import GpuBackend
 from ..gpu.program import Program

@@ -3,7 +3,8 @@
 import torch
 
 from ...spec.faults import mailbox
-from ...spec.problem import Operands, Problem, Runner
+from ...spec.operands import Operands
+from ...spec.problem import Problem, Runner
 from ..device import Device
 from ..interface import Backend, Request
 from . import chunked, recurrent

@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ...spec.problem import Operands, Problem
+from ...spec.operands import Operands
+from ...spec.problem import Problem
 from .rounding import dither_all, dither_unmoved
 from .rows import Rows
 from .stores import store, swap_layout

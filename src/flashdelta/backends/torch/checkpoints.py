@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...spec.problem import Operands, Problem
+from ...spec.operands import Operands
+from ...spec.problem import Problem
 from .carry import Carry
 from .rows import Rows
 from .stores import names_a_slot

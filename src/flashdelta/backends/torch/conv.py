@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...spec.problem import Operands
+from ...spec.operands import Operands
 from .tokens import Inputs
 
 

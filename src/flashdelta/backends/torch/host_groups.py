@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...spec.problem import Operands, Problem
+from ...spec.operands import Operands
+from ...spec.problem import Problem
 from . import checkpoints
 from .host_rows import NO_SLOT, HostRows, as_index, is_run
 from .rows import Rows

@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ...spec.problem import Operands, Problem
+from ...spec.operands import Operands
+from ...spec.problem import Problem
 from .rows import Rows
 
 NO_SLOT = -1

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...spec.problem import Operands, Problem
+from ...spec.operands import Operands
+from ...spec.problem import Problem
 from . import checkpoints, conv, host_states
 from .carry import Carry, load_window
 from .host_groups import Group, depend_on_values, groups_of

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ...spec.problem import Operands, Problem
+from ...spec.operands import Operands
+from ...spec.problem import Problem
 from .carry import Carry
 from .conv import window_after
 from .decay import decay_, floored, split_factor

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...spec.faults import Fault
-from ...spec.problem import Operands, Problem
+from ...spec.operands import Operands
+from ...spec.problem import Problem
 
 
 class Rows(NamedTuple):

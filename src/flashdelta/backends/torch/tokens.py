@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...spec.problem import L2_EPSILON, LOG_RATES, Operands, Options, Problem
+from ...spec.operands import Operands
+from ...spec.problem import L2_EPSILON, LOG_RATES, Options, Problem
 from .scalars import scalar, scalar_beside
 
 # A state costs about as much memory as this many tokens.

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...spec.faults import Fault
-from ...spec.problem import Operands, Problem
+from ...spec.operands import Operands
+from ...spec.problem import Problem
 
 
 class Finding(NamedTuple):

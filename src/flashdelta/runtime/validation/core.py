@@ -6,41 +6,12 @@ import numbers
 import torch
 from torch import Tensor
 
-from ...spec.pool import FLOAT_DTYPES, check_layout, check_matrices
-from ...spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Operands, Options, Problem, Rule
+from ...spec.operands import OPERANDS, PUBLIC_NAMES, Operands
+from ...spec.pool import check_layout, check_matrices
+from ...spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Options, Problem, Rule
 from .serving import check_serving, conv_width, longest_row, snapshot_count, table_width
 from .shapes import expect_shape
 
-_INDICES = (
-    "cu_seqlens",
-    "slots",
-    "write_slots",
-    "accepted",
-    "parents",
-    "snapshot_slots",
-    "snapshot_positions",
-    "marks",
-)
-_DTYPES = {
-    **dict.fromkeys(_INDICES, (torch.int32, torch.int64)),
-    "has_state": (torch.bool,),
-    "rounding_seed": (torch.int64,),
-    "workspace": (torch.uint8,),
-}
-PUBLIC_NAMES = {
-    "source": "state",
-    "target": "state",
-    "history": "state.history",
-    "rounding_seed": "state.rounding_seed",
-    "conv_bias": "conv.bias",
-    "conv_weight": "conv.weight",
-    "norm_gate": "norm.gate",
-    "norm_weight": "norm.weight",
-    "snapshots": "the states of snapshots or checkpoints",
-    "snapshot_history": "the history of snapshots or checkpoints",
-    "snapshot_slots": "snapshots.rows or checkpoints.slots",
-    "snapshot_positions": "checkpoints.positions",
-}
 _REQUIRED = ("q", "k", "v", "g", "beta")
 _MAX_TOKENS = 2**31 - 2**20  # token indices are int32 in the kernels, with room for a padded tail
 
@@ -101,12 +72,12 @@ def validate(x: Operands, options: Options) -> Problem:
 def check_tensors(x: Operands) -> None:
     """Every operand is a tensor of a served dtype, on q's device."""
     for field, tensor in zip(x._fields, x, strict=True):
-        name = PUBLIC_NAMES.get(field, field)
+        name = PUBLIC_NAMES[field]
         if tensor is None and field not in _REQUIRED:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-        allowed = _DTYPES.get(field, FLOAT_DTYPES)
+        allowed = OPERANDS[field].dtypes
         if field in ("k", "v", "out"):
             allowed = (x.q.dtype, torch.float32) if field == "out" else (x.q.dtype,)
         if tensor.dtype not in allowed:
@@ -120,7 +91,7 @@ def check_no_gradients(x: Operands) -> None:
     for field, tensor in zip(x._fields, x, strict=True):
         if tensor is not None and tensor.requires_grad:
             raise RuntimeError(
-                f"{PUBLIC_NAMES.get(field, field)} requires gradients, but flashdelta has no backward pass: "
+                f"{PUBLIC_NAMES[field]} requires gradients, but flashdelta has no backward pass: "
                 "call it under torch.no_grad() or torch.inference_mode()"
             )
 

@@ -5,9 +5,8 @@ from typing import cast
 
 from torch import Tensor
 
-from ...spec.problem import Operands
+from ...spec.operands import PUBLIC_NAMES, Operands
 from ...support.extents import Extent, share_bytes
-from .core import PUBLIC_NAMES
 
 
 def overlap_check(x: Operands) -> Callable[[Operands], None]:
@@ -24,7 +23,6 @@ def overlap_check(x: Operands) -> Callable[[Operands], None]:
         for index, layout, nearest in others:
             distance = tensors[index].data_ptr() - start
             if nearest < distance < span and share_bytes(out, layout, distance):
-                field = x._fields[index]
-                raise ValueError(f"out must not share memory with {PUBLIC_NAMES.get(field, field)}")
+                raise ValueError(f"out must not share memory with {PUBLIC_NAMES[x._fields[index]]}")
 
     return check

@@ -4,8 +4,9 @@ from torch import Tensor
 
 from ...spec.fusions import MAX_CONV_WIDTH
 from ...spec.journal import decay_width
+from ...spec.operands import Operands
 from ...spec.pool import check_matrices, is_stored_by_rows
-from ...spec.problem import MAX_DRAFTS, Operands, Options, Problem
+from ...spec.problem import MAX_DRAFTS, Options, Problem
 from .shapes import expect_shape
 
 

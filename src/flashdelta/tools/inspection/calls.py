@@ -16,8 +16,9 @@ from ...runtime.dispatch import BACKENDS
 from ...runtime.plans import rehearsing
 from ...spec.fusions import Fusions, GatedNorm, ShortConv
 from ...spec.gates import Gates
+from ...spec.operands import Operands
 from ...spec.pool import Layout, StatePool
-from ...spec.problem import Operands, Phase, Problem, Rule
+from ...spec.problem import Phase, Problem, Rule
 from ..bench.cases import CONV_WIDTH, LOWER_BOUND
 
 HEAD_SIZE = 128

@@ -1,0 +1,90 @@
+"""Every tensor of a call, declared once. Validation, the torch operations and the kernels' parameters follow this."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, get_args, get_type_hints
+
+import torch
+from torch import Tensor
+
+from .pool import FLOAT_DTYPES
+
+Kind = Literal[
+    "tokens",  # [..., head] or [..., head, channel], after the axes that count tokens
+    "parameter",  # a layer's weight, which kernels read as a flat array
+    "states",  # [slot, head, ...], or [row, column, head, ...] in a side buffer
+    "history",  # [slot, channel, entry], or [row, column, channel, entry] in a side buffer
+    "rows",  # [row] or [row, column]
+    "buffer",  # dense, in a layout of our own
+]
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    kind: Kind
+    public_name: str = ""  # what an error calls it, if not by its field
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
+    is_written: bool = False
+
+
+_TOKENS, _INDICES = Operand("tokens"), Operand("rows", dtypes=INDEX_DTYPES)
+
+
+class Operands(NamedTuple):
+    """The tensors as the caller gave them.
+
+    With a pool, `source` and `target` are both its tensor. Without one, `source` holds the initial states, if
+    any, and `target` is a fresh fp32 tensor. Only validation sees `target` and `out` before they are allocated.
+
+    States saved from inside a row go to `snapshots`, and their convolution windows to `snapshot_history`. These are a
+    pool's tensors, indexed by the table `snapshot_slots`, or else a side buffer with an axis for rows and one for
+    tokens, and then `snapshot_slots` is each sequence's row, if given.
+    """
+
+    q: Annotated[Tensor, _TOKENS]
+    k: Annotated[Tensor, _TOKENS]
+    v: Annotated[Tensor, _TOKENS]
+    g: Annotated[Tensor, _TOKENS]
+    beta: Annotated[Tensor, _TOKENS]
+    w: Annotated[Tensor | None, _TOKENS]
+    out: Annotated[Tensor, Operand("tokens", is_written=True)]
+    source: Annotated[Tensor | None, Operand("states", "state")]
+    target: Annotated[Tensor, Operand("states", "state", is_written=True)]
+    A_log: Annotated[Tensor | None, Operand("parameter")]
+    dt_bias: Annotated[Tensor | None, Operand("parameter")]
+    cu_seqlens: Annotated[Tensor | None, _INDICES]
+    slots: Annotated[Tensor | None, _INDICES]
+    write_slots: Annotated[Tensor | None, _INDICES]
+    has_state: Annotated[Tensor | None, Operand("rows", dtypes=(torch.bool,))]
+    accepted: Annotated[Tensor | None, _INDICES] = None
+    parents: Annotated[Tensor | None, _INDICES] = None
+    conv_weight: Annotated[Tensor | None, Operand("parameter", "conv.weight")] = None
+    conv_bias: Annotated[Tensor | None, Operand("parameter", "conv.bias")] = None
+    history: Annotated[Tensor | None, Operand("history", "state.history", is_written=True)] = None
+    norm_weight: Annotated[Tensor | None, Operand("parameter", "norm.weight")] = None
+    norm_gate: Annotated[Tensor | None, Operand("tokens", "norm.gate")] = None
+    snapshots: Annotated[
+        Tensor | None, Operand("states", "the states of snapshots or checkpoints", is_written=True)
+    ] = None
+    snapshot_history: Annotated[
+        Tensor | None, Operand("history", "the history of snapshots or checkpoints", is_written=True)
+    ] = None
+    snapshot_slots: Annotated[Tensor | None, Operand("rows", "snapshots.rows or checkpoints.slots", INDEX_DTYPES)] = (
+        None
+    )
+    snapshot_positions: Annotated[Tensor | None, Operand("rows", "checkpoints.positions", INDEX_DTYPES)] = None
+    records: Annotated[Tensor | None, Operand("buffer", dtypes=(torch.float32,), is_written=True)] = None
+    marks: Annotated[Tensor | None, Operand("buffer", dtypes=(torch.int64,), is_written=True)] = None
+    journal_inputs: Annotated[Tensor | None, Operand("buffer", is_written=True)] = None
+    rounding_seed: Annotated[Tensor | None, Operand("buffer", "state.rounding_seed", (torch.int64,), True)] = None
+    workspace: Annotated[Tensor | None, Operand("buffer", dtypes=(torch.uint8,), is_written=True)] = None
+
+    def saves_to_own_pool(self) -> bool:
+        return self.snapshots is not None and self.snapshots.data_ptr() == self.target.data_ptr()
+
+
+OPERANDS: dict[str, Operand] = {
+    name: get_args(hint)[1] for name, hint in get_type_hints(Operands, include_extras=True).items()
+}
+PUBLIC_NAMES = {name: operand.public_name or name for name, operand in OPERANDS.items()}
+WRITTEN = tuple(name for name, operand in OPERANDS.items() if operand.is_written)
