@@ -3,6 +3,7 @@
 from .api import Result, commit, decode, prefill, verify
 from .backends.device import Device
 from .backends.interface import BackendError
+from .binding import BoundCall, bind
 from .layer import GatedDeltaLayer
 from .moving import copy_slots, export_slots, import_slots
 from .reference import reference
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
+    "BoundCall",
     "Checkpoints",
     "Choice",
     "Device",
@@ -33,6 +35,7 @@ __all__ = [
     "ShortConv",
     "Snapshots",
     "StatePool",
+    "bind",
     "commit",
     "copy_slots",
     "decode",

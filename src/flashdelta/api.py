@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .runtime.arguments import add_checkpoints, add_commit, add_layer, add_snapshots, gather, tolerated_bits
+from .runtime.arguments import fix, gather, tolerated_bits
 from .runtime.torch_ops import run, run_commit
 from .spec.faults import Fault
 from .spec.fusions import Fusions, GatedNorm, ShortConv
 from .spec.gates import Gates
 from .spec.journal import Journal
 from .spec.pool import Layout, StatePool
-from .spec.problem import replace
 from .spec.snapshots import Checkpoints, Snapshots
 
 
@@ -95,20 +94,23 @@ def prefill(
         check: Sync, so that a bad value on a GPU raises in this call, as on a CPU, and not in a later one.
         tolerate: Kinds of bad value that are no error. They still make a row null, where they do.
     """
-    pool = state.pool if isinstance(state, Journal) else state
-    tensors, indices = (q, k, v, g, beta, w, out), (cu_seqlens, slots, write_slots, has_state, accepted)
-    call = gather("prefill", tensors, indices, gates, pool, layout, scale, l2norm, tolerate, workspace)
-    if conv is not None or norm is not None:
-        call = add_layer(call, pool, conv, norm, None)
-    if checkpoints is not None:
-        call = add_checkpoints(call, pool, checkpoints)
-    if isinstance(state, Journal):
-        call = add_commit(call, state)
-    x, options = call
-    if allow_tf32 or batch_invariant:
-        options = replace(options, allow_tf32=allow_tf32, batch_invariant=batch_invariant)
-    x = run(x, options, backend, check)
-    return Result(x.out, None if options.commit_rule else x.target)
+    fixed = fix(
+        "prefill",
+        state,
+        gates=gates,
+        layout=layout,
+        scale=scale,
+        l2norm=l2norm,
+        conv=conv,
+        norm=norm,
+        allow_tf32=allow_tf32,
+        batch_invariant=batch_invariant,
+        tolerate=tolerate,
+    )
+    rows = cu_seqlens, slots, write_slots, has_state, accepted, None
+    call = gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace, checkpoints)
+    x = run(*call, backend, check)
+    return Result(x.out, None if fixed.options.commit_rule else x.target)
 
 
 def decode(
@@ -146,11 +148,20 @@ def decode(
     After a `verify`, pass its slot table or journal with `accepted`. A table's final state goes to its first column.
     With a journal, a row's tokens are only recorded until they would fill it; then its state is written.
     """
-    tensors, indices = (q, k, v, g, beta, w, out), (cu_seqlens, slots, write_slots, has_state, accepted)
-    call = gather("decode", tensors, indices, gates, state, layout, scale, l2norm, tolerate, workspace)
-    if conv is not None or norm is not None:
-        call = add_layer(call, state, conv, norm, fusions)
-    x = run(*call, backend, check)
+    fixed = fix(
+        "decode",
+        state,
+        gates=gates,
+        layout=layout,
+        scale=scale,
+        l2norm=l2norm,
+        conv=conv,
+        norm=norm,
+        fusions=fusions,
+        tolerate=tolerate,
+    )
+    rows = cu_seqlens, slots, write_slots, has_state, accepted, None
+    x = run(*gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace), backend, check)
     return Result(x.out, x.target if x.records is None else None)
 
 
@@ -200,11 +211,19 @@ def verify(
             follows the resumed state. Any other parent must be an earlier token.
         fusions: Which parts share the one launch.
     """
-    if not isinstance(state, Journal | StatePool):
-        raise TypeError(f"state must be a flashdelta.StatePool or Journal, got {type(state).__name__}")
-    tensors, indices = (q, k, v, g, beta, w, out), (cu_seqlens, slots, None, has_state, accepted, parents)
-    call = gather("verify", tensors, indices, gates, state, None, scale, l2norm, tolerate, workspace)
-    call = add_snapshots(add_layer(call, state, conv, norm, fusions), snapshots, fusions)
+    fixed = fix(
+        "verify",
+        state,
+        gates=gates,
+        scale=scale,
+        l2norm=l2norm,
+        conv=conv,
+        norm=norm,
+        fusions=fusions,
+        tolerate=tolerate,
+    )
+    rows = cu_seqlens, slots, None, has_state, accepted, parents
+    call = gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace, snapshots=snapshots)
     return run(*call, backend, check).out
 
 

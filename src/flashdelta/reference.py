@@ -37,6 +37,8 @@ def reference(
     A `conv` starts from the pool's history, or from zeros without a pool.
     """
     token_shape = q.shape[:-2]
+    if norm is not None and norm.gate is None:
+        raise TypeError("norm.gate must be a torch.Tensor, got None")
     q, k, v, g, beta = (t.flatten(0, len(token_shape) - 1).double() for t in (q, k, v, g, beta))
     heads, value_dim = v.shape[1:]
     key_dim = q.shape[-1]

@@ -2,6 +2,8 @@
 
 import runpy
 import sys
+import weakref
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +14,7 @@ from harness import HALF_TOLERANCE, assert_close
 import flashdelta as fd
 from flashdelta.adapters.vllm import plugin
 from flashdelta.adapters.vllm.batch import run_batch
-from flashdelta.adapters.vllm.core import Core, Tokens
+from flashdelta.adapters.vllm.core import Core, Tokens, core_of
 from flashdelta.adapters.vllm.packed import split_qkv
 from flashdelta.adapters.vllm.warm_up import warm_up
 
@@ -44,15 +46,45 @@ def layer(rule, tokens, device):
     pool = fd.StatePool(states.fill_(torch.nan), null_zero=True, history=history.fill_(torch.nan), rolling=True)
     gates = fd.Gates(A_log=random(HEADS, dtype=torch.float32), dt_bias=random(*decays, dtype=torch.float32) - 4)
     conv = fd.ShortConv(random(CHANNELS, 1, 4, dtype=torch.bfloat16 if rule == "gdn" else torch.float32) / 2)
-    core = Core(pool, conv, gates, random(DIM), 1e-6, "sigmoid", 64 if rule == "gdn" else 16)
+    core = Core(pool, conv, gates, fd.GatedNorm(random(DIM), activation="sigmoid"), 64 if rule == "gdn" else 16)
     shapes = (CHANNELS,), decays, (HEADS,), (HEADS, DIM), (HEADS, DIM)
     return core, *(Tokens._make(random(tokens, *shape) for shape in shapes) for _ in range(2))
 
 
 def expected(core, x):
     inputs = (t[None] for t in (*split_qkv(x.mixed_qkv, core.pool.tensor), x.g, x.beta))
-    norm = fd.GatedNorm(core.norm_weight, x.output_gate[None], activation="sigmoid")
+    norm = fd.GatedNorm(core.norm.weight, x.output_gate[None], activation="sigmoid")
     return fd.reference(*inputs, gates=core.gates, conv=core.conv, norm=norm)[0][0]
+
+
+def test_a_layer_binds_again_for_a_new_cache_or_weight_and_frees_the_old_cache():
+    model, x, _ = layer("gdn", 1, "cpu")
+    module = SimpleNamespace(conv1d=model.conv, A_log=model.gates.A_log, dt_bias=model.gates.dt_bias)
+
+    def new_cache():
+        """As in vLLM, both are views of one buffer."""
+        pages = torch.zeros(2, HEADS * DIM * DIM + 3 * CHANNELS)
+        states, history = pages.split([HEADS * DIM * DIM, 3 * CHANNELS], dim=1)
+        return [history.view(2, 3, CHANNELS), states.view(2, HEADS, DIM, DIM)]
+
+    def step(cache):
+        core = core_of(module, cache, model.norm, lower_bound=None, channels_first=False, alignment=None)
+        core.run(fd.decode, x, slots=torch.tensor([1]))
+        return core
+
+    cache = new_cache()
+    assert step(cache) is step(cache)
+    memory, cache = weakref.ref(cache[1].untyped_storage()), new_cache()
+    assert memory() is None
+    step(cache)
+    assert_close(x.out, expected(model, x), HALF_TOLERANCE)
+    assert cache[1][1].any()
+
+    for part in cache:
+        part.zero_()
+    module.conv1d = fd.ShortConv(-model.conv.weight)
+    step(cache)
+    assert_close(x.out, expected(replace(model, conv=module.conv1d), x), HALF_TOLERANCE)
 
 
 @pytest.mark.heavy

@@ -140,7 +140,11 @@ BAD_DRAFTS = {
     "parents_rows": ({"parents": CHAINS[:1]}, ValueError, "^parents must have shape"),
     "parents_of_65": ({"parents": zeros(2, 65).int()}, ValueError, "^parents must have shape"),
     "parents_float": ({"parents": CHAINS.float()}, TypeError, "^parents must have dtype"),
-    "rolling_tree": ({"parents": CHAINS, "state": pool(rolling=True)}, ValueError, "^parents cannot be combined"),
+    "rolling_tree": (
+        {"parents": CHAINS, "state": pool(rolling=True), "slots": tensor(TABLE)},
+        ValueError,
+        "^parents cannot be combined",
+    ),
     "newest_first_tree": ({"parents": CHAINS} | side_buffer(newest_first=True), ValueError, "^parents cannot be"),
     "snapshots_tensor": ({"snapshots": zeros(2, 4, HV, V, K)}, TypeError, "^snapshots must be a flashdelta.Snapshots"),
     "snapshots_and_a_table": (side_buffer() | {"slots": tensor(TABLE)}, ValueError, "^snapshots cannot be combined"),
@@ -209,7 +213,9 @@ def test_a_call_that_does_not_suit_its_journal_is_named(phase, changes, error, m
 
 
 def test_a_journal_takes_no_write_slots():
-    assert_refused("decode", layer(journal=8, write_slots=[3, 4]), ValueError, "with no write_slots")
+    assert_refused(
+        "decode", layer(journal=8, write_slots=[3, 4]), ValueError, "^write_slots cannot be combined with a journal"
+    )
 
 
 def test_a_refused_prefill_does_not_flush_its_journal():

@@ -23,6 +23,7 @@ from flashdelta.backends import toolchain
 from flashdelta.backends.gpu.signals import keeping_signal_actions
 from flashdelta.backends.sm90 import driver, nvrtc
 from flashdelta.runtime import plans
+from flashdelta.runtime.controls import read_controls
 
 PACKAGE = Path(fd.__file__).parent
 
@@ -136,7 +137,7 @@ def card(monkeypatch):
 
 def chosen_for(device, monkeypatch, backend="auto", **options):
     monkeypatch.setattr(fd.Device, "of", lambda _: device)
-    return plans.choose(*operands_of(step, options), backend)[0].name
+    return plans.choose(*operands_of(step, options), read_controls(backend))[0].name
 
 
 @pytest.mark.parametrize(("compiler", "supported"), [((13, 0), 13000), ((13, 2), 13000), ((12, 8), 13010)])

@@ -13,6 +13,7 @@ from variants import USUAL_CALLS
 import flashdelta as fd
 from flashdelta.backends.proved import PROVED
 from flashdelta.runtime import plans
+from flashdelta.runtime.controls import read_controls
 from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.inspection.calls import received
 
@@ -50,7 +51,7 @@ def test_they_compile_to_the_code_that_was_proved(compiler, kind, name):
 def test_only_a_forced_back_end_runs_their_successors(monkeypatch, name):
     x, problem = received(lambda: fd.decode(**make_case(shape=(1,), dims=(128, 128))))
     monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="sm_90"))
-    assert plans.choose(x, problem, name)[0] is (PROVED["sm90"] if name == "auto" else BACKENDS[name])
+    assert plans.choose(x, problem, read_controls(name))[0] is (PROVED["sm90"] if name == "auto" else BACKENDS[name])
 
 
 @pytest.fixture

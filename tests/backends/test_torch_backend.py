@@ -14,7 +14,7 @@ from flashdelta.backends.torch import host_groups
 from flashdelta.backends.torch.host_rows import HostRows
 from flashdelta.backends.torch.rows import Rows
 from flashdelta.runtime import plans
-from flashdelta.runtime.arguments import gather
+from flashdelta.runtime.arguments import fix, gather
 from flashdelta.runtime.validation import audit
 from flashdelta.runtime.validation.core import validate
 
@@ -175,8 +175,7 @@ def random_calls():
         state = fd.StatePool(torch.zeros(6, 1, 2, 2), null_zero=indices["slots"] is not None and rng.random() < 0.5)
         if rng.random() < 0.2:
             state, indices = torch.zeros(rows, 1, 2, 2), indices | {"slots": None, "write_slots": None}
-        tensors = q, q, q, g, g, None, None
-        x, options = gather("decode", tensors, (*indices.values(), None), None, state, None, None, True)
+        x, options = gather(fix("decode", state), (q, q, q, g, g, None), **indices)
         problem = validate(x, options)
         calls.append((plans.allocate(x, problem), problem))
     return calls

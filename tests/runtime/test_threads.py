@@ -1,6 +1,7 @@
 """Calls from several threads at once, each on its own stream, and on a device that is not the current one."""
 
 import contextlib
+import functools
 import math
 import sys
 import threading
@@ -62,7 +63,7 @@ def test_racing_first_calls_build_one_plan_and_keep_their_own_results(kernel, mo
 
 
 def test_threads_share_a_pool_while_plans_are_evicted(kernel, monkeypatch):
-    monkeypatch.setattr(plans, "_MAX_PLANS", 1)
+    monkeypatch.setattr(plans, "_entry", functools.lru_cache(maxsize=1)(plans._entry.__wrapped__))
     case = kernel.case(shape=(THREADS, 8), **LAYER)
     twin = fork(case)
 

@@ -26,7 +26,7 @@ class Request(NamedTuple):
     layout: Layout
     tree: bool
     device: Device
-    is_forced: bool  # the caller has named the back end that is asked
+    is_forced: bool = False  # the caller has named the back end that is asked
 
 
 class Backend(ABC):

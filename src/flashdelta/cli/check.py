@@ -12,7 +12,8 @@ import torch
 
 from ..backends.device import CARDS, Device
 from ..backends.triton.tiling.table import user_entries
-from ..runtime.dispatch import BACKENDS, requested_backend
+from ..runtime.controls import read_controls
+from ..runtime.dispatch import BACKENDS
 from ..tools.checking.cards import card_checks
 from ..tools.checking.check import Check, Outcome
 from ..tools.checking.kernel import Backend
@@ -82,7 +83,7 @@ def _chosen_checks(args: argparse.Namespace, device: torch.device) -> list[Check
 def _default_backends(device: torch.device) -> list[str]:
     """Triton takes the calls that the sm90 back end refuses."""
     fastest = choose_backend("decode", device, torch.bfloat16).backend
-    return [fastest, "triton"] if fastest == "sm90" and requested_backend("auto") == "auto" else [fastest]
+    return [fastest, "triton"] if fastest == "sm90" and read_controls().backend == "auto" else [fastest]
 
 
 def _default_jobs(device: torch.device) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import api
+from ..binding import BoundCall, bind, kept
 from ..spec.fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from ..spec.gates import Gates
 from ..spec.journal import Journal
@@ -18,6 +19,7 @@ from .loading import read_layer
 # Initial decay rates are uniform in the first range, and time steps log-uniform in the second.
 _RATES = (1.0, 16.0)
 _TIME_STEPS = (1e-3, 1e-1)
+_BOUND_OPTIONS = ("layout", "fusions", "allow_tf32", "batch_invariant", "backend", "check", "tolerate")
 
 
 class GatedDeltaLayer(nn.Module):
@@ -143,16 +145,15 @@ class GatedDeltaLayer(nn.Module):
 
     def prefill(self, hidden: Tensor, cache: Journal | StatePool | None = None, **options: Any) -> Tensor:
         """Run prompts. Without a cache they start from zeros, and no state is kept."""
-        cache = None if cache is None else _checked(cache)
-        return self._project_out(api.prefill(**self._arguments(hidden, cache), **options).out)
+        return self._run(api.prefill, hidden, None if cache is None else _checked(cache), options)
 
     def decode(self, hidden: Tensor, cache: Journal | StatePool, **options: Any) -> Tensor:
         """Run the next token of each row, or the next few."""
-        return self._project_out(api.decode(**self._arguments(hidden, _checked(cache)), **options).out)
+        return self._run(api.decode, hidden, _checked(cache), options)
 
     def verify(self, hidden: Tensor, cache: Journal | StatePool, **options: Any) -> Tensor:
         """Run drafts."""
-        return self._project_out(api.verify(**self._arguments(hidden, _checked(cache)), **options))
+        return self._run(api.verify, hidden, _checked(cache), options)
 
     def forward(self, hidden: Tensor, cache: Journal | StatePool | None = None, **options: Any) -> Tensor:
         return self.prefill(hidden, cache, **options)
@@ -161,8 +162,30 @@ class GatedDeltaLayer(nn.Module):
         names = ("rule", "key_heads", "value_heads", "key_dim", "value_dim", "conv_width")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _arguments(self, hidden: Tensor, cache: Journal | StatePool | None) -> dict[str, Any]:
-        """Everything that the layer sets. The inputs are views of its projections."""
+    def _run(
+        self, call: Callable[..., Any], hidden: Tensor, cache: Journal | StatePool | None, options: dict[str, Any]
+    ) -> Tensor:
+        inputs, gate = self._project_in(hidden)
+        fixed = {name: options.pop(name) for name in _BOUND_OPTIONS if name in options}
+        result = self._bound(call, cache, fixed)(*inputs, gate=gate, out=None, **options)
+        return self.out_proj((result if call is api.verify else result.out).flatten(-2))
+
+    def _bound(
+        self, call: Callable[..., Any], cache: Journal | StatePool | None, options: dict[str, Any]
+    ) -> BoundCall[Any]:
+        weights = self.A_log, self.dt_bias, self.conv_weight, self.conv_bias, self.norm_weight
+        settings = self.lower_bound, self.allow_neg_eigval, self.norm_eps, self.gate_activation, options
+
+        def make(cache: Journal | StatePool | None) -> BoundCall[Any]:
+            (A_log, dt_bias, taps, bias, norm_weight), (bound, doubles, eps, activation, _) = weights, settings
+            gates = Gates(A_log=A_log, dt_bias=dt_bias, lower_bound=bound, allow_neg_eigval=doubles)
+            norm = GatedNorm(norm_weight, eps=eps, activation=activation)
+            return bind(call, state=cache, gates=gates, conv=ShortConv(taps, bias), norm=norm, **options)
+
+        return make(None) if cache is None else kept(make, call, (cache,), weights, settings)
+
+    def _project_in(self, hidden: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """The inputs from `q` on, and the output gate. They are views of the projections."""
         if not isinstance(hidden, Tensor):
             raise TypeError(f"hidden must be a torch.Tensor, got {type(hidden).__name__}")
         if hidden.ndim not in (2, 3) or hidden.size(-1) != self.hidden_size:
@@ -170,29 +193,9 @@ class GatedDeltaLayer(nn.Module):
         q, k, v, gate, g, beta, *w = self.in_proj(hidden).split(self._widths, dim=-1)
         keys, values, decays = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim), (-1, self.key_dim)
         gate, g = self.gate_proj(gate).unflatten(-1, values), self.decay_proj(g)
-        return {
-            "q": q.unflatten(-1, keys),
-            "k": k.unflatten(-1, keys),
-            "v": v.unflatten(-1, values),
-            "g": g if self.rule == "gdn" else g.unflatten(-1, decays),
-            "beta": beta.unflatten(-1, decays) if w else beta,
-            "w": w[0].unflatten(-1, values) if w else None,
-            "gates": Gates(
-                A_log=self.A_log,
-                dt_bias=self.dt_bias,
-                lower_bound=self.lower_bound,
-                allow_neg_eigval=self.allow_neg_eigval,
-            ),
-            "conv": ShortConv(self.conv_weight, self.conv_bias),
-            "norm": GatedNorm(self.norm_weight, gate, eps=self.norm_eps, activation=self.gate_activation),
-            "state": cache,
-            "scale": None,
-            "l2norm": True,
-            "out": None,
-        }
-
-    def _project_out(self, out: Tensor) -> Tensor:
-        return self.out_proj(out.flatten(-2))
+        g = g if self.rule == "gdn" else g.unflatten(-1, decays)
+        strengths = (beta.unflatten(-1, decays), w[0].unflatten(-1, values)) if w else (beta,)
+        return (q.unflatten(-1, keys), k.unflatten(-1, keys), v.unflatten(-1, values), g, *strengths), gate
 
     def _check_settings(self) -> None:
         check_rule(self.rule)

@@ -1,6 +1,5 @@
 """Which back end serves a call: a pure function of its shape and its device."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,8 +12,8 @@ from ..backends.torch import TorchBackend
 from ..backends.triton import TritonBackend
 from ..spec.pool import FLOAT_DTYPES, Layout, check_layout
 from ..spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Phase
+from .controls import Controls, read_controls
 
-BACKEND_VARIABLE = "FLASHDELTA_BACKEND"
 # Fastest first.
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Sm90Backend(), TritonBackend(), TorchBackend())}
 
@@ -26,11 +25,6 @@ class Choice:
     backend: str
     reason: str
     refusals: Mapping[str, str]
-
-
-def requested_backend(backend: str) -> str:
-    """The argument if it names a back end, else the environment's choice, else `"auto"`."""
-    return (os.environ.get(BACKEND_VARIABLE) or "auto") if backend == "auto" else backend
 
 
 def slowdown(choice: Choice, device: Device) -> str | None:
@@ -71,13 +65,16 @@ def select_backend(
         if not 1 <= size <= most:
             raise ValueError(f"{name} must be from 1 to {most}, got {size}")
     device = device if isinstance(device, Device) else Device.of(device)
-    forced = requested_backend(backend)
-    shape = phase, dtype, key_dim, value_dim, group, layout, tree, device
-    verdicts = {name: each.refusal(Request(*shape, is_forced=name == forced)) for name, each in BACKENDS.items()}
+    request = Request(phase, dtype, key_dim, value_dim, group, layout, tree, device)
+    return choice_for(request, read_controls(backend))
+
+
+def choice_for(request: Request, controls: Controls) -> Choice:
+    forced, origin, phase, device = controls.backend, controls.origin, request.phase, request.device
+    verdicts = {name: each.refusal(request._replace(is_forced=name == forced)) for name, each in BACKENDS.items()}
     refusals = {name: reason for name, reason in verdicts.items() if reason}
 
     if forced != "auto":
-        origin = BACKEND_VARIABLE if backend == "auto" else "backend"
         if forced not in BACKENDS:
             raise ValueError(f"{origin} must be one of auto, {', '.join(BACKENDS)}; got {forced!r}")
         if forced in refusals:

@@ -4,6 +4,8 @@ Such a call is a prefill, or any call that is given the pool itself. The slots t
 and those that it writes are left with nothing pending. No step of this syncs.
 """
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,8 @@ from ..spec.operands import PUBLIC_NAMES, Operands
 from ..spec.pool import StatePool
 from ..spec.problem import Options, Problem, replace
 from .arguments import gather_commit
-from .plans import describe, is_checking, is_rehearsing, plan
+from .controls import Controls
+from .plans import describe, is_rehearsing, plan
 from .validation.core import check_tensors
 from .validation.serving import check_journal_serves
 from .validation.shapes import expect_shape
@@ -23,21 +26,21 @@ from .validation.shapes import expect_shape
 _SAVED = PUBLIC_NAMES["snapshots"]
 
 
-def execute(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+def execute(x: Operands, options: Options, controls: Controls, bound_key: Hashable = None) -> Operands:
     """Return the operands with the results allocated."""
     if isinstance(x.q, Tensor):
         raise_earlier(x.q.device)
     if options.commit_rule:
-        return _prefill_over_journal(x, options, backend, check)
+        return _prefill_over_journal(x, options, controls)
     journal, saved = journal_of("state", x.target) if x.records is None else None, journal_of(_SAVED, x.snapshots)
     if journal or saved:
-        return _run_beside(journal, saved, x, options, None, backend, check)
-    x, launch = plan(x, options, backend, check)
+        return _run_beside(journal, saved, x, options, None, controls)
+    x, launch = plan(x, options, controls, bound_key)
     launch(x)
     return x
 
 
-def _prefill_over_journal(x: Operands, options: Options, backend: str, check: bool) -> Operands:
+def _prefill_over_journal(x: Operands, options: Options, controls: Controls) -> Operands:
     assert options.commit_rule and x.records is not None and x.marks is not None
     pool = StatePool(
         x.target, layout=options.layout, null_zero=options.null_zero, history=x.history, rounding_seed=x.rounding_seed
@@ -46,13 +49,13 @@ def _prefill_over_journal(x: Operands, options: Options, backend: str, check: bo
     x = replace(x, history=None if x.conv_weight is None else x.history, rounding_seed=None, accepted=None)
     x = replace(x, records=None, marks=None, journal_inputs=None)
     options = replace(options, commit_rule="")
-    problem = describe(x, options, backend)
+    problem = describe(x, options, controls)
     check_journal_serves(journal.records, journal.inputs, problem)
     if accepted is not None:
         check_tensors(replace(x, accepted=accepted))
         expect_shape("accepted", accepted, [problem.rows], "one per sequence")
     saved = journal if x.saves_to_own_pool() else journal_of(_SAVED, x.snapshots)
-    return _run_beside(journal, saved, x, options, accepted, backend, check)
+    return _run_beside(journal, saved, x, options, accepted, controls)
 
 
 def _run_beside(
@@ -61,26 +64,25 @@ def _run_beside(
     x: Operands,
     options: Options,
     accepted: Tensor | None,
-    backend: str,
-    check: bool,
+    controls: Controls,
 ) -> Operands:
     """`journal` wraps the call's pool, and `saved` the one that takes its checkpoints or snapshots."""
-    problem = describe(x, options, backend)
+    problem = describe(x, options, controls)
     if not problem.rows:
         journal = saved = None
     if journal:
         resumed, blocked, faulty = _resumed(journal, x, problem, accepted)
         slots = torch.arange(problem.rows, device=x.q.device) if x.slots is None else x.slots
         x = replace(x, slots=slots.masked_fill(blocked[:, None] if problem.table_width else blocked, -1))
-        committed, commit = plan(*gather_commit(journal, resumed, accepted, 0), backend, False)
-    x, launch = plan(x, options, backend, check)
+        committed, commit = plan(*gather_commit(journal, resumed, accepted, 0), controls)
+    x, launch = plan(x, options, controls)
     if is_rehearsing():
         launch(x)
         return x
     if journal:
         fault = Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
         if not fault.value & options.tolerated:
-            report(fault, faulty, sync=check or is_checking())
+            report(fault, faulty, sync=controls.check)
         commit(committed)
     launch(x)
     if journal or saved:

@@ -18,6 +18,7 @@ from ..spec.operands import PUBLIC_NAMES, WRITTEN, Operands
 from ..spec.pool import Layout, StatePool
 from ..spec.problem import Options, Phase, Rule, replace
 from .arguments import gather_commit
+from .controls import read_controls
 from .execute import execute
 from .validation.core import check_no_gradients, check_tensors
 
@@ -34,14 +35,14 @@ def run(x: Operands, options: Options, backend: str, check: bool) -> Operands:
     """Run a prefill, decode or verify, and return its operands with the results allocated."""
     if is_compiling():
         return _trace(x, options, backend, check)
-    return execute(x, options, backend, check)
+    return execute(x, options, read_controls(backend, check))
 
 
 def run_commit(
     journal: Journal, slots: Tensor, accepted: Tensor | None, tolerated: int, backend: str, check: bool
 ) -> None:
     if not is_compiling():
-        execute(*gather_commit(journal, slots, accepted, tolerated), backend, check)
+        execute(*gather_commit(journal, slots, accepted, tolerated), read_controls(backend, check))
         return
     pool = journal.pool
     tensors = (
@@ -86,7 +87,7 @@ def _operation(phase: Phase, *arguments: Any) -> None:
     *flags, backend, check = arguments[tensors + settings :]
     aliases = zip(_ALIASES.items(), flags, strict=True)
     x = replace(x, **{name: getattr(x, original) for (name, original), is_alias in aliases if is_alias})
-    execute(x, options, backend, check)
+    execute(x, options, read_controls(backend, check))
 
 
 def _commit_operation(
@@ -107,7 +108,7 @@ def _commit_operation(
 ) -> None:
     pool = StatePool(target, layout=layout, null_zero=null_zero, history=history, rounding_seed=rounding_seed)
     journal = journal_over(pool, rule, records, marks, journal_inputs)
-    execute(*gather_commit(journal, slots, accepted, tolerated), backend, check)
+    execute(*gather_commit(journal, slots, accepted, tolerated), read_controls(backend, check))
 
 
 def _functionalize(mode: Any, operation: Any, types: Any, arguments: Any, keywords: Any) -> Any:

@@ -10,6 +10,7 @@ from ..backends.device import Device
 from ..backends.interface import Backend
 from ..spec.operands import Operands
 from ..spec.problem import Problem
+from .controls import Controls
 from .plans import choose, rehearsing
 
 
@@ -51,8 +52,8 @@ def _rehearse(calls: Callable[[], object], visit: Callable[[Backend, Operands, P
         raise TypeError(f"calls must be a function that takes no arguments, got {type(calls).__name__}")
     backends = []
 
-    def observe(x: Operands, problem: Problem, backend: str) -> None:
-        chosen, device = choose(x, problem, backend)
+    def observe(x: Operands, problem: Problem, controls: Controls) -> None:
+        chosen, device = choose(x, problem, controls)
         backends.append(chosen)
         visit(chosen, x, problem, device)
 

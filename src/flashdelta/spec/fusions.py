@@ -9,6 +9,7 @@ from torch import Tensor
 from ..support.environment import is_switched_on
 
 MAX_CONV_WIDTH = 4
+FUSE_VARIABLES = {part: f"FLASHDELTA_FUSE_{part.upper()}" for part in ("conv", "norm", "snapshots")}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,11 +34,11 @@ class GatedNorm:
 
     Attributes:
         weight: `[V]`.
-        gate: Shaped like `v`.
+        gate: Shaped like `v`. It is left out for `bind`, and then comes with each call.
     """
 
     weight: Tensor
-    gate: Tensor
+    gate: Tensor = None  # type: ignore[assignment]
     _: KW_ONLY
     eps: float = 1e-6
     activation: Literal["silu", "sigmoid"] = "silu"
@@ -66,7 +67,7 @@ class Fusions:
 
     def is_on(self, part: str) -> bool:
         chosen: bool | None = getattr(self, part)
-        return is_switched_on(f"FLASHDELTA_FUSE_{part.upper()}", default=True) if chosen is None else chosen
+        return is_switched_on(FUSE_VARIABLES[part], default=True) if chosen is None else chosen
 
 
 DEFAULT_FUSIONS = Fusions()

@@ -1,5 +1,6 @@
 """Every tensor of a call, declared once. Validation, the torch operations and the kernels' parameters follow this."""
 
+import functools
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple, get_args, get_type_hints
 
@@ -25,9 +26,12 @@ class Operand:
     public_name: str = ""  # what an error calls it, if not by its field
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
     is_written: bool = False
+    is_bound: bool = False  # it stays the same from call to call, so `bind` can fix it
 
 
 _TOKENS, _INDICES = Operand("tokens"), Operand("rows", dtypes=INDEX_DTYPES)
+_weight = functools.partial(Operand, "parameter", is_bound=True)
+_of_pool = functools.partial(Operand, is_written=True, is_bound=True)
 
 
 class Operands(NamedTuple):
@@ -48,20 +52,20 @@ class Operands(NamedTuple):
     beta: Annotated[Tensor, _TOKENS]
     w: Annotated[Tensor | None, _TOKENS]
     out: Annotated[Tensor, Operand("tokens", is_written=True)]
-    source: Annotated[Tensor | None, Operand("states", "state")]
-    target: Annotated[Tensor, Operand("states", "state", is_written=True)]
-    A_log: Annotated[Tensor | None, Operand("parameter")]
-    dt_bias: Annotated[Tensor | None, Operand("parameter")]
+    source: Annotated[Tensor | None, Operand("states", "state", is_bound=True)]
+    target: Annotated[Tensor, _of_pool("states", "state")]
+    A_log: Annotated[Tensor | None, _weight()]
+    dt_bias: Annotated[Tensor | None, _weight()]
     cu_seqlens: Annotated[Tensor | None, _INDICES]
     slots: Annotated[Tensor | None, _INDICES]
     write_slots: Annotated[Tensor | None, _INDICES]
     has_state: Annotated[Tensor | None, Operand("rows", dtypes=(torch.bool,))]
     accepted: Annotated[Tensor | None, _INDICES] = None
     parents: Annotated[Tensor | None, _INDICES] = None
-    conv_weight: Annotated[Tensor | None, Operand("parameter", "conv.weight")] = None
-    conv_bias: Annotated[Tensor | None, Operand("parameter", "conv.bias")] = None
-    history: Annotated[Tensor | None, Operand("history", "state.history", is_written=True)] = None
-    norm_weight: Annotated[Tensor | None, Operand("parameter", "norm.weight")] = None
+    conv_weight: Annotated[Tensor | None, _weight("conv.weight")] = None
+    conv_bias: Annotated[Tensor | None, _weight("conv.bias")] = None
+    history: Annotated[Tensor | None, _of_pool("history", "state.history")] = None
+    norm_weight: Annotated[Tensor | None, _weight("norm.weight")] = None
     norm_gate: Annotated[Tensor | None, Operand("tokens", "norm.gate")] = None
     snapshots: Annotated[
         Tensor | None, Operand("states", "the states of snapshots or checkpoints", is_written=True)
@@ -73,10 +77,10 @@ class Operands(NamedTuple):
         None
     )
     snapshot_positions: Annotated[Tensor | None, Operand("rows", "checkpoints.positions", INDEX_DTYPES)] = None
-    records: Annotated[Tensor | None, Operand("buffer", dtypes=(torch.float32,), is_written=True)] = None
-    marks: Annotated[Tensor | None, Operand("buffer", dtypes=(torch.int64,), is_written=True)] = None
-    journal_inputs: Annotated[Tensor | None, Operand("buffer", is_written=True)] = None
-    rounding_seed: Annotated[Tensor | None, Operand("buffer", "state.rounding_seed", (torch.int64,), True)] = None
+    records: Annotated[Tensor | None, _of_pool("buffer", dtypes=(torch.float32,))] = None
+    marks: Annotated[Tensor | None, _of_pool("buffer", dtypes=(torch.int64,))] = None
+    journal_inputs: Annotated[Tensor | None, _of_pool("buffer")] = None
+    rounding_seed: Annotated[Tensor | None, _of_pool("buffer", "state.rounding_seed", (torch.int64,))] = None
     workspace: Annotated[Tensor | None, Operand("buffer", dtypes=(torch.uint8,), is_written=True)] = None
 
     def saves_to_own_pool(self) -> bool:
@@ -88,3 +92,4 @@ OPERANDS: dict[str, Operand] = {
 }
 PUBLIC_NAMES = {name: operand.public_name or name for name, operand in OPERANDS.items()}
 WRITTEN = tuple(name for name, operand in OPERANDS.items() if operand.is_written)
+BOUND = tuple(name for name, operand in OPERANDS.items() if operand.is_bound)

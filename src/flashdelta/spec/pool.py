@@ -67,7 +67,7 @@ def _check_rounding_seed(seed: Tensor, states: Tensor) -> None:
         raise ValueError("rounding_seed is for bfloat16 and float16 pools, and this one is float32")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class StatePool:
     """A view of the caller's own state tensor. It is never copied.
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
+from .drafts import DraftMode
 from .operands import Operands
 from .pool import Layout, matrix_shape
 
@@ -39,19 +40,20 @@ class Options(NamedTuple):
     layout: Layout
     pooled: bool
     null_zero: bool
-    tolerated: int = 0  # the bits of a `Fault`
-    allow_tf32: bool = False
-    batch_invariant: bool = False
-    rolling: bool = False
-    norm_eps: float = 0.0
-    norm_silu: bool = False
+    rolling: bool
+    tolerated: int  # the bits of a `Fault`
+    allow_tf32: bool
+    batch_invariant: bool
+    norm_eps: float
+    norm_silu: bool
+    fuse_conv: bool
+    fuse_norm: bool
+    commit_rule: Rule | Literal[""]  # of a prefill's journal; back ends see only its pool
+    # These come with a call's checkpoints or snapshots.
     snapshot_every: int = 0
     snapshot_null_zero: bool = False
     newest_first: bool = False
-    fuse_conv: bool = True
-    fuse_norm: bool = True
     fuse_snapshots: bool = True
-    commit_rule: Rule | Literal[""] = ""  # of a prefill's journal; back ends see only its pool
 
 
 _Fields = TypeVar("_Fields", Operands, Options)
@@ -82,6 +84,7 @@ class Problem:
     value_dim: int
     scale: float
     conv_width: int  # 0 without a convolution
+    drafts: DraftMode
     table_width: int  # the columns of a slot table, or 0 where each row has one slot
     snapshots: int  # the most that one row saves
     capacity: int  # of a journal, or 0

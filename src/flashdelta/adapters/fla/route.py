@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...api import decode
-from ...runtime.arguments import gather
+from ...runtime.arguments import fix, gather
+from ...runtime.controls import read_controls
 from ...runtime.dispatch import select_backend
 from ...runtime.plans import describe
 from ...runtime.validation.core import check_no_gradients
@@ -47,10 +48,10 @@ class Route:
             if name not in self._defaults or given[name] is not self._defaults[name]:
                 return False, f"flashdelta does not serve {name}"
         try:
-            tensors, indices = (*_inputs(given), given.get("out")), (given["cu_seqlens"], None, None, None)
-            settings = _state(given), _layout(given), given["scale"], given["use_qk_l2norm_in_kernel"]
-            x, options = gather(self._phase, tensors, indices, self._gates(given), *settings)
-            problem = describe(x, options)
+            settings = {"layout": _layout(given), "scale": given["scale"], "l2norm": given["use_qk_l2norm_in_kernel"]}
+            fixed = fix(self._phase, _state(given), gates=self._gates(given), **settings)
+            x, options = gather(fixed, _inputs(given), out=given.get("out"), cu_seqlens=given["cu_seqlens"])
+            problem = describe(x, options, read_controls())
             if x.out is not None:
                 overlap_check(x)(x)
             if torch.is_grad_enabled():

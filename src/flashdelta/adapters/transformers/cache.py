@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...spec.pool import StatePool
 from .families import Projected
@@ -28,8 +29,8 @@ def _stores_as(owner: Any, stock: Any) -> bool:
     )
 
 
-def pool_of(entry: Any, x: Projected, rows: int, layer: Any) -> StatePool:
-    """The entry is allocated on first use, with the stock code's shapes and strides."""
+def tensors_of(entry: Any, x: Projected, rows: int, layer: Any) -> tuple[Tensor, Tensor]:
+    """The states and the convolution's inputs, allocated on first use with the stock code's shapes and strides."""
     if not entry.has_previous_state[0]:
         for kept in (entry.conv_states[0], entry.recurrent_states[0]):
             if kept is not None:
@@ -42,8 +43,12 @@ def pool_of(entry: Any, x: Projected, rows: int, layer: Any) -> StatePool:
     states = entry.recurrent_states[0]
     if states.size(0) != rows:
         raise ValueError(f"past_key_values holds {states.size(0)} sequences, but the input has {rows}")
-    # transformers keeps W inputs, of which no convolution reads the oldest.
-    return StatePool(states, layout="kv", history=entry.conv_states[0][:, :, 1:])
+    return states, entry.conv_states[0]
+
+
+def pool_of(states: Tensor, inputs: Tensor) -> StatePool:
+    """transformers keeps W inputs, of which no convolution reads the oldest."""
+    return StatePool(states, layout="kv", history=inputs[:, :, 1:])
 
 
 def record_tokens(entry: Any, tokens: int) -> None:

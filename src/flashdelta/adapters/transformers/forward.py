@@ -9,10 +9,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...api import decode, prefill
+from ...api import Result, decode, prefill
+from ...binding import BoundCall, bind, kept
 from ...spec.faults import Fault
 from ...spec.fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
-from .cache import cache_refusal, pool_of, record_tokens
+from ...spec.gates import Gates
+from .cache import cache_refusal, pool_of, record_tokens, tensors_of
 from .families import Family
 from .padding import is_known_to_keep_all, once_a_pass, packing, step_slots
 from .submodules import Forwards, is_plain
@@ -84,38 +86,47 @@ def _fused(
             hidden = hidden * mask[:, :, None].to(hidden.dtype)  # what a hook or an adapter sees in the stock code
 
     x = family.project(layer, hidden, forwards)
-    pool = None if entry is None else pool_of(entry, x, batch if offsets is None else offsets.size(0) - 1, layer)
+    cache = None if entry is None else tensors_of(entry, x, batch if offsets is None else offsets.size(0) - 1, layer)
     q, k, v, g, beta = x[:5]
     norm = getattr(layer, family.norm)
     if order is not None:
         q, k, v, g, beta = (order.pack(tensor) for tensor in x[:5])
         offsets = order.offsets
-    fused_norm = None
-    if is_plain(norm, forwards) and norm.activation in _ACTIVATIONS:
+    gate, fuses_norm = None, is_plain(norm, forwards) and norm.activation in _ACTIVATIONS
+    if fuses_norm:
         gate = x.output_gate if order is None else order.pack(x.output_gate)
-        fused_norm = GatedNorm(norm.weight, gate, eps=norm.variance_epsilon, activation=_ACTIVATIONS[norm.activation])
 
-    out, _ = (decode if tokens == 1 else prefill)(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        gates=x.gates,
-        state=pool,
-        slots=slots,
-        cu_seqlens=offsets,
-        conv=ShortConv(conv.weight, conv.bias),
-        norm=fused_norm,
-        tolerate=Fault.POSITIVE_DECAY,  # a hooked gate may give any decay, and the stock code applies it
-    )
+    call = _bound(decode if tokens == 1 else prefill, cache, x.gates, conv, norm if fuses_norm else None)
+    out, _ = call(q, k, v, g, beta, gate=gate, slots=slots, cu_seqlens=offsets)
     if entry is not None:
         record_tokens(entry, tokens)
     if order is not None:
         out = order.unpack(out)
-    if fused_norm is None:
+    if not fuses_norm:
         out = family.call_norm(norm, out, x.output_gate).reshape(out.shape)
     return getattr(layer, family.out_proj)(out.flatten(2))
+
+
+def _bound(
+    call: Callable[..., Result], cache: tuple[Tensor, Tensor] | None, gates: Gates, conv: Any, norm: Any
+) -> BoundCall[Result]:
+    taps, bias = conv.weight, conv.bias
+    gain, eps, activation = (None, 0, "") if norm is None else (norm.weight, norm.variance_epsilon, norm.activation)
+
+    def make(*cache: Tensor) -> BoundCall[Result]:
+        return bind(
+            call,
+            state=pool_of(*cache) if cache else None,
+            gates=gates,
+            conv=ShortConv(taps, bias),
+            norm=None if gain is None else GatedNorm(gain, eps=eps, activation=_ACTIVATIONS[activation]),
+            tolerate=Fault.POSITIVE_DECAY,  # a hooked gate may give any decay, and the stock code applies it
+        )
+
+    if cache is None:
+        return make()
+    settings = gates.lower_bound, gates.allow_neg_eigval, eps, activation
+    return kept(make, call, cache, (gates.A_log, gates.dt_bias, taps, bias, gain), settings)
 
 
 def _gradient_refusal(layer: Any, entry: Any, hidden: Tensor) -> str | None:

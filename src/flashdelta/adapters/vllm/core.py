@@ -1,10 +1,13 @@
 """A layer's convolution, recurrence and norm, over some of a batch's tokens."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...binding import BoundCall, bind, kept
+from ...spec.faults import Fault
 from ...spec.fusions import GatedNorm, ShortConv
 from ...spec.gates import Gates
 from ...spec.pool import StatePool
@@ -31,21 +34,47 @@ class Tokens(NamedTuple):
         return Tokens._make((*inputs, self.out.new_empty(len(indices), *self.out.shape[1:])))
 
 
-class Core(NamedTuple):
-    """A layer's weights and cache."""
+@dataclass(frozen=True, slots=True)
+class Core:
+    """A layer's weights and cache. `norm` has no gate."""
 
     pool: StatePool
     conv: ShortConv
     gates: Gates
-    norm_weight: Tensor
-    norm_eps: float
-    norm_activation: Literal["silu", "sigmoid"]
+    norm: GatedNorm
     checkpoint_alignment: int | None
+    _bound: dict[Hashable, BoundCall[Any]] = field(default_factory=dict, init=False)
 
-    def run(self, call: Callable[..., Any], x: Tokens, **rows: Any) -> None:
+    def run(self, call: Callable[..., Any], x: Tokens, tolerate: Fault | None = None, **rows: Any) -> None:
         """Make a `prefill`, `decode` or `verify`. Tokens outside its rows output zeros."""
-        norm = None
-        if x.output_gate is not None:
-            norm = GatedNorm(self.norm_weight, x.output_gate, eps=self.norm_eps, activation=self.norm_activation)
-        inputs = *split_qkv(x.mixed_qkv, self.pool.tensor), x.g, x.beta
-        call(*inputs, gates=self.gates, conv=self.conv, norm=norm, state=self.pool, out=x.out, **rows)
+        norm = None if x.output_gate is None else self.norm
+        if (bound := self._bound.get(use := (call, norm, tolerate))) is None:
+            bound = bind(call, state=self.pool, gates=self.gates, conv=self.conv, norm=norm, tolerate=tolerate)
+            self._bound[use] = bound
+        bound(*split_qkv(x.mixed_qkv, self.pool.tensor), x.g, x.beta, gate=x.output_gate, out=x.out, **rows)
+
+
+def core_of(
+    layer: Any,
+    cache: Sequence[Tensor],
+    norm: Any,
+    *,
+    lower_bound: float | None,
+    channels_first: bool,
+    alignment: int | None,
+) -> Core:
+    """Asked for on each call, because vLLM may give a layer another cache or other weights at any time."""
+    conv = layer.conv1d
+    weights = conv.weight, conv.bias, layer.A_log, layer.dt_bias, norm.weight
+
+    def make(history: Tensor, states: Tensor) -> Core:
+        taps, bias, A_log, dt_bias, norm_weight = weights
+        return Core(
+            StatePool(states, null_zero=True, history=history if channels_first else history.mT, rolling=True),
+            ShortConv(taps, bias),
+            Gates(A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound),
+            GatedNorm(norm_weight, eps=norm.eps, activation=norm.activation),
+            alignment,
+        )
+
+    return kept(make, Core, tuple(cache), weights, (lower_bound, channels_first, alignment, norm.eps, norm.activation))

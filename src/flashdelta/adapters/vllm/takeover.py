@@ -10,12 +10,10 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from ...spec.fusions import MAX_CONV_WIDTH, ShortConv
-from ...spec.gates import Gates
-from ...spec.pool import StatePool
+from ...spec.fusions import MAX_CONV_WIDTH
 from ...spec.problem import MAX_DRAFTS, MAX_PROVEN_HEAD_DIM
 from .batch import run_batch
-from .core import Core, Tokens
+from .core import Core, Tokens, core_of
 from .plugin import LOGGER
 from .warm_up import warm_up
 
@@ -65,15 +63,5 @@ class Takeover(GatedDeltaNetAttention):
         x.out.zero_()
 
     def _core(self, cache: Sequence[Tensor], norm: Any, lower_bound: float | None) -> Core:
-        """Built for each call, because vLLM may bind another cache or other weights at any time."""
-        history, states = cache
-        history = history if is_conv_state_dim_first() else history.mT
-        return Core(
-            StatePool(states, null_zero=True, history=history, rolling=True),
-            ShortConv(self.conv1d.weight, self.conv1d.bias),
-            Gates(A_log=self.A_log, dt_bias=self.dt_bias, lower_bound=lower_bound),
-            norm.weight,
-            norm.eps,
-            norm.activation,
-            self._checkpoint_alignment,
-        )
+        layout, alignment = is_conv_state_dim_first(), self._checkpoint_alignment
+        return core_of(self, cache, norm, lower_bound=lower_bound, channels_first=layout, alignment=alignment)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from ...spec.drafts import DraftMode
 from .views import Views
 
 USE_TILE = 32
@@ -78,8 +79,8 @@ class Form:
             pooled=options.pooled,
             one_token=problem.row_tokens == 1,
             has_table=problem.table_width > 0,
-            rolling=options.rolling and problem.table_width > 0,
-            newest_first=options.newest_first,
+            rolling=problem.drafts is DraftMode.ROLLING,
+            newest_first=problem.drafts is DraftMode.NEWEST_FIRST,
             staged=not options.fuse_snapshots,
             window=max(problem.conv_width - 1, 0),
         )

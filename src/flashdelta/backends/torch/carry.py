@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ...spec.drafts import DraftMode
 from ...spec.operands import Operands
 from ...spec.problem import Problem
 from .rounding import dither_all, dither_unmoved
@@ -84,7 +85,7 @@ def load_window(x: Operands, problem: Problem, rows: Rows) -> Tensor:
     if x.history is None:
         return x.v.new_zeros(len(rows.loads), size, problem.channels, dtype=torch.float32)
     slot, entries = rows.read_slot, torch.arange(size, device=x.q.device)
-    if problem.options.rolling and problem.table_width:
+    if problem.drafts is DraftMode.ROLLING:
         assert x.slots is not None
         slot = x.slots[rows.number, 0] * rows.loads
         entries = entries + ((rows.accepted(x, 1) - 1) * rows.loads)[:, None]

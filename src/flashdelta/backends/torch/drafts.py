@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...spec.drafts import DraftMode
 from ...spec.operands import Operands
 from ...spec.problem import Problem
 from . import conv, recurrent
@@ -81,7 +82,7 @@ class Drafts:
             if x.snapshots is not None:
                 where, has_room = _snapshot_place(x, x.snapshots, problem, rows, index)
                 token.carry.save(x, problem, where, has_room & group.real[:, index], token=index, on_host=self.on_host)
-        if problem.options.rolling and problem.table_width:
+        if problem.drafts is DraftMode.ROLLING:
             assert x.history is not None and trail is not None
             entry = torch.arange(trail.size(1) - 1, device=trail.device)
             kept = (entry < problem.conv_width - 2 + rows.length[:, None]) & (rows.length[:, None] > 0)

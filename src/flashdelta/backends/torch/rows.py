@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ...spec.drafts import DraftMode
 from ...spec.faults import Fault
 from ...spec.operands import Operands
 from ...spec.problem import Problem
@@ -40,7 +41,7 @@ class Rows(NamedTuple):
             bad[Fault.ACCEPTED] = (column < 0) | (column >= problem.table_width)
             read, first = read[number, column * ~bad[Fault.ACCEPTED]], read[:, 0]
             # To a verify the first slot is otherwise just one snapshot's, which may be skipped.
-            home = first if options.rolling else read
+            home = first if problem.drafts is DraftMode.ROLLING else read
             write = first if options.phase == "decode" else home
         bad[Fault.SLOT] = (read >= size) | (home >= size)
         if x.write_slots is None:

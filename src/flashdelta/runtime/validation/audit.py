@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...spec.drafts import DraftMode
 from ...spec.faults import Fault
 from ...spec.operands import Operands
 from ...spec.problem import Problem
@@ -132,7 +133,7 @@ class _Audit:
             count = self.accepted[row]
             yield Fault.ACCEPTED, f"accepted[{row}] is {count}; it must be from 1 to the table's width, {width}"
         named = [self.source(row)]
-        if self.options.rolling:
+        if self.problem.drafts is DraftMode.ROLLING:
             named.append(home)
             if home.slot < self.options.null_zero:
                 yield Fault.NONE, f"{home} is null, but a rolling history is kept in the row's first slot"
@@ -158,7 +159,7 @@ class _Audit:
         """Note the slots of a row that is not null."""
         x, options, source, target = self.x, self.options, self.source(row), self.target(row)
         stores = options.phase != "verify" or x.marks is not None
-        sources = [source, self.columns(row)[0]] if options.rolling else [source]
+        sources = [source, self.columns(row)[0]] if self.problem.drafts is DraftMode.ROLLING else [source]
         stays = all(use.slot == target.slot for use in sources)
         is_idle = self.is_empty(row) and (stays or not stores or target.slot < options.null_zero)
         if self.resumes[row] and not is_idle:

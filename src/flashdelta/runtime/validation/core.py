@@ -9,7 +9,7 @@ from torch import Tensor
 from ...spec.operands import OPERANDS, PUBLIC_NAMES, Operands
 from ...spec.pool import check_layout, check_matrices
 from ...spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Options, Problem, Rule
-from .serving import check_serving, conv_width, longest_row, snapshot_count, table_width
+from .serving import check_serving, conv_width, draft_mode, longest_row, snapshot_count, table_width
 from .shapes import expect_shape
 
 _REQUIRED = ("q", "k", "v", "g", "beta")
@@ -59,6 +59,7 @@ def validate(x: Operands, options: Options) -> Problem:
         value_dim=value_dim,
         scale=key_dim**-0.5 if options.scale is None else float(options.scale),
         conv_width=conv_width(x),
+        drafts=draft_mode(x, options),
         table_width=table_width(x, options),
         snapshots=snapshot_count(x, options),
         capacity=0 if x.records is None else x.records.size(2),

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ...spec.drafts import ALLOWED_ARGUMENTS, DraftMode
 from ...spec.fusions import MAX_CONV_WIDTH
 from ...spec.journal import decay_width
 from ...spec.operands import Operands
@@ -25,6 +26,19 @@ def table_width(x: Operands, options: Options) -> int:
     if not 1 <= x.slots.size(1) <= MAX_DRAFTS:
         raise ValueError(f"slots has {x.slots.size(1)} columns; a slot table has from 1 to {MAX_DRAFTS}")
     return x.slots.size(1)
+
+
+def draft_mode(x: Operands, options: Options) -> DraftMode:
+    has_table = table_width(x, options) > 0
+    if x.records is not None:
+        if has_table:
+            raise ValueError("slots must be one per sequence when state is a journal")
+        return DraftMode.JOURNAL
+    if has_table:
+        return DraftMode.ROLLING if options.rolling else DraftMode.TABLE
+    if x.snapshots is not None and options.phase == "verify":
+        return DraftMode.NEWEST_FIRST if options.newest_first else DraftMode.SIDE_BUFFER
+    return DraftMode.NONE
 
 
 def snapshot_count(x: Operands, options: Options) -> int:
@@ -60,14 +74,17 @@ def longest_row(x: Operands, options: Options, tokens: int, row_tokens: int | No
 
 
 def check_serving(x: Operands, problem: Problem) -> None:
-    if x.norm_weight is not None and x.norm_gate is not None:
+    if x.norm_weight is None:
+        if x.norm_gate is not None:
+            raise ValueError("gate needs a norm: bind one")
+    elif x.norm_gate is None:
+        raise TypeError("norm.gate must be a torch.Tensor, got None; a bound call takes it as gate=")
+    else:
         expect_shape("norm.weight", x.norm_weight, [problem.value_dim], "one per value channel")
         expect_shape("norm.gate", x.norm_gate, x.v.shape, "the shape of v")
     _check_drafts(x, problem)
     if x.records is not None:
         check_journal_serves(x.records, x.journal_inputs, problem)
-        if problem.table_width or x.write_slots is not None:
-            raise ValueError("slots must be one per sequence, with no write_slots, when state is a journal")
     if x.snapshots is not None:
         _check_snapshots(x, x.snapshots, problem)
     if x.conv_weight is not None:
@@ -75,16 +92,16 @@ def check_serving(x: Operands, problem: Problem) -> None:
 
 
 def _check_drafts(x: Operands, problem: Problem) -> None:
+    if x.accepted is not None and problem.drafts is DraftMode.NONE:
+        table = "" if problem.options.phase == "prefill" else "a slot table (slots of shape [N, M]) or "
+        raise ValueError(f"accepted needs {table}a Journal as state")
+    for name in ("accepted", "parents", "write_slots"):
+        if getattr(x, name) is not None and name not in ALLOWED_ARGUMENTS[problem.drafts]:
+            raise ValueError(f"{name} cannot be combined with {problem.drafts.value}")
     if x.accepted is not None:
-        if problem.options.phase == "prefill":
-            raise ValueError("accepted needs a Journal as state")
-        if not problem.table_width and x.records is None:
-            raise ValueError("accepted needs a slot table (slots of shape [N, M]) or a Journal as state")
         expect_shape("accepted", x.accepted, [problem.rows], "one per sequence")
     if x.parents is not None:
         expect_shape("parents", x.parents, [problem.rows, x.parents.size(1)], "one row per sequence")
-        if problem.options.rolling or problem.options.newest_first:
-            raise ValueError("parents cannot be combined with a rolling history or newest_first, which hold one chain")
 
 
 def check_journal_serves(records: Tensor, inputs: Tensor | None, problem: Problem) -> None:
@@ -117,8 +134,7 @@ def _check_conv(x: Operands, weight: Tensor, problem: Problem) -> None:
     if x.conv_bias is not None:
         expect_shape("conv.bias", x.conv_bias, [channels], "one per channel of q, k and v")
     if x.source is not None:
-        is_rolled = options.rolling and problem.table_width > 0
-        entries = window - 1 + problem.table_width if is_rolled else window
+        entries = window - 1 + problem.table_width if problem.drafts is DraftMode.ROLLING else window
         _check_history("state.history", x.history, [len(x.source), channels], entries)
         if x.records is not None and x.history is not None:
             expect_shape("state.history", x.history, [len(x.source), channels, window], "exact, for a journal")

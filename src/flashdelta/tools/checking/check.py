@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...backends.interface import BackendError
-from ...runtime.plans import CHECK_VARIABLE
+from ...runtime.controls import CHECK_VARIABLE
 from .compare import Error, Mismatch
 from .kernel import Backend, HostedKernel, Kernel
 

@@ -1,0 +1,169 @@
+"""`bind`: a call whose pool, weights and options are fixed once, so that it takes less host time."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..api import Result, decode, prefill, verify
+from ..runtime.arguments import Fixed, fix, gather
+from ..runtime.controls import Controls, read_controls
+from ..runtime.execute import execute
+from ..runtime.plans import key_of_bound
+from ..runtime.torch_ops import run
+from ..runtime.validation.core import check_no_gradients
+from ..spec.faults import Fault
+from ..spec.fusions import Fusions, GatedNorm, ShortConv
+from ..spec.gates import Gates
+from ..spec.journal import Journal
+from ..spec.operands import BOUND, PUBLIC_NAMES
+from ..spec.pool import Layout, StatePool
+from ..spec.problem import Phase
+from ..spec.snapshots import Checkpoints, Snapshots
+
+_Returned = TypeVar("_Returned", covariant=True)
+_NO_INPUTS = (None,) * 6
+
+
+class _Pinned(NamedTuple):
+    """The bound tensors as they were last seen.
+
+    Assigning to a tensor's `data`, as `Module.to` does, changes its address. These aliases keep the old memory, so
+    nothing else can come to lie at the old address and pass for it.
+    """
+
+    aliases: Fixed
+    key: Hashable
+    addresses: list[int]
+
+
+class BoundCall(Generic[_Returned]):
+    """What `bind` returns. It takes the tokens and indices of the call that was bound, and returns what that does."""
+
+    def __init__(self, fixed: Fixed, controls: Controls) -> None:
+        self._fixed, self._controls = fixed, controls
+        self._tensors = [tensor for tensor in fixed.tensors if tensor is not None]
+        self._pinned: _Pinned | None = None
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        w: Tensor | None = None,
+        *,
+        gate: Tensor | None = None,
+        out: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        slots: Tensor | None = None,
+        write_slots: Tensor | None = None,
+        has_state: Tensor | None = None,
+        accepted: Tensor | None = None,
+        parents: Tensor | None = None,
+        checkpoints: Checkpoints | None = None,
+        snapshots: Snapshots | None = None,
+        workspace: Tensor | None = None,
+    ) -> _Returned:
+        """`gate` is the gate of the bound `norm`. Every other argument means what it does in a plain call."""
+        fixed, controls = self._fixed, self._controls
+        phase = fixed.options.phase
+        if phase == "verify":
+            if not (write_slots is checkpoints is None):
+                _refuse(phase, write_slots=write_slots, checkpoints=checkpoints)
+        elif not (parents is snapshots is None) or (phase == "decode" and checkpoints is not None):
+            _refuse(phase, parents=parents, snapshots=snapshots, checkpoints=checkpoints)
+
+        rows = cu_seqlens, slots, write_slots, has_state, accepted, parents
+        given = (q, k, v, g, beta, w), gate, out, *rows, workspace, checkpoints, snapshots
+        if is_compiling():
+            x = run(*gather(fixed, *given), controls.backend, controls.check)
+        else:
+            pinned = self._pinned
+            if pinned is None or pinned.addresses != [tensor.data_ptr() for tensor in self._tensors]:
+                pinned = self._pinned = self._pin()
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self._tensors):
+                check_no_gradients(gather(fixed, _NO_INPUTS)[0])
+            x = execute(*gather(pinned.aliases, *given), controls, pinned.key)
+
+        returned: Any = x.out
+        if phase != "verify":
+            state = fixed.tensors[0] if fixed.options.pooled else x.target
+            returned = Result(x.out, state if x.records is None and not fixed.options.commit_rule else None)
+        return returned
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pinned": None}  # a copy has addresses of its own
+
+    def _pin(self) -> _Pinned:
+        by_identity = {id(tensor): tensor.detach() for tensor in self._tensors}
+        aliases = self._fixed._replace(tensors=tuple(by_identity.get(id(tensor)) for tensor in self._fixed.tensors))
+        key = key_of_bound(gather(aliases, _NO_INPUTS)[0], self._controls)
+        return _Pinned(aliases, key, [tensor.data_ptr() for tensor in self._tensors])
+
+
+def bind(
+    call: Callable[..., _Returned],
+    *,
+    state: Journal | StatePool | Tensor | None = None,
+    gates: Gates | None = None,
+    layout: Layout | None = None,
+    scale: float | None = None,
+    l2norm: bool = True,
+    conv: ShortConv | None = None,
+    norm: GatedNorm | None = None,
+    fusions: Fusions | None = None,
+    allow_tf32: bool = False,
+    batch_invariant: bool = False,
+    backend: str = "auto",
+    check: bool = False,
+    tolerate: Fault | None = None,
+) -> BoundCall[_Returned]:
+    """Fix the arguments of `prefill`, `decode` or `verify` that stay the same from call to call.
+
+        step = bind(decode, state=pool, gates=gates, conv=conv, norm=GatedNorm(weight))
+        out, _ = step(q, k, v, g, beta, gate=z, slots=slots)
+
+    The result takes tokens and indices of any shape that a plain call takes, and checks them as that does. It sees
+    updates in place to the tensors that are bound, and follows them through `Module.to`. The `FLASHDELTA_` variables
+    are read now.
+
+    Args:
+        norm: Without its gate, which comes with each call.
+    """
+    if call not in (prefill, decode, verify):
+        raise TypeError(f"call must be flashdelta.prefill, decode or verify, got {call!r}")
+    phase: Phase = "prefill" if call is prefill else "decode" if call is decode else "verify"
+    if phase == "prefill":
+        _refuse(phase, fusions=fusions)
+    else:
+        _refuse(phase, allow_tf32=allow_tf32 or None, batch_invariant=batch_invariant or None)
+    if isinstance(norm, GatedNorm) and norm.gate is not None:
+        raise ValueError("norm.gate changes with the tokens: bind GatedNorm(weight), and pass gate= to each call")
+    fixed = fix(
+        phase,
+        state,
+        gates=gates,
+        layout=layout,
+        scale=scale,
+        l2norm=l2norm,
+        conv=conv,
+        norm=norm,
+        fusions=fusions,
+        allow_tf32=allow_tf32,
+        batch_invariant=batch_invariant,
+        tolerate=tolerate,
+    )
+    for name, tensor in zip(BOUND, fixed.tensors, strict=True):
+        if not (tensor is None or isinstance(tensor, Tensor)):
+            raise TypeError(f"{PUBLIC_NAMES[name]} must be a torch.Tensor, got {type(tensor).__name__}")
+    return BoundCall(fixed, read_controls(backend, check))
+
+
+def _refuse(phase: Phase, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise TypeError(f"{name} is not an argument of {phase}")
