@@ -1,5 +1,7 @@
 """The work of vLLM's profiling pass, which comes before there is a cache."""
 
+from typing import Any
+
 import torch
 
 from ...api import decode, prefill, verify
@@ -25,7 +27,7 @@ def warm_up(core: Core, x: Tokens, *, max_rows: int, num_spec: int) -> None:
         if num_spec:
             drafts, table = x.between(0, rows * (num_spec + 1)), zeros(rows, num_spec + 1)
             core.run(verify, drafts, slots=table, accepted=zeros(rows) + 1, cu_seqlens=zeros(rows + 1))
-        prompts = {"slots": zeros(rows), "cu_seqlens": zeros(rows + 1), "has_state": zeros(rows).bool()}
+        prompts: dict[str, Any] = {"slots": zeros(rows), "cu_seqlens": zeros(rows + 1), "has_state": zeros(rows).bool()}
         core.run(prefill, x, **prompts)
         if core.checkpoint_alignment:
             checkpoints = Checkpoints(zeros(rows, 1), every=core.checkpoint_alignment, positions=zeros(rows, 1))
