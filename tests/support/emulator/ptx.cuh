@@ -74,7 +74,7 @@ inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 struct BarrierState { int bytes; unsigned expected : 10, pending : 10, parity : 1; };
 struct Tensor { char* base; i64 tokens, token_stride, head_stride, itemsize, box_tokens; };
 
-inline void settle(Barrier& barrier, int arrivals, int bytes) {
+inline void settle(MBarrier& barrier, int arrivals, int bytes) {
   auto& state = reinterpret_cast<BarrierState&>(barrier);
   state.pending -= arrivals, state.bytes += bytes;
   if (state.pending == 0 && state.bytes == 0) state.pending = state.expected, state.parity ^= 1;
@@ -143,75 +143,76 @@ template <class T> u32 narrow(float x) {
 
 template <class T> float2 unpack(u32 pair) { return {widen<T>(pair), widen<T>(pair >> 16)}; }
 template <class T> u32 pack(float2 x) { return narrow<T>(x.x) | narrow<T>(x.y) << 16; }
-inline float maximum(float a, float b) { return std::isnan(a) || a > b ? a : b; }
+inline float max_nan(float a, float b) { return std::isnan(a) || a > b ? a : b; }
 inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0.f : x; }
-inline float fast_exp2(float x) { return flushed(std::exp2(x)); }
-inline float fast_reciprocal(float x) { return flushed(1 / x); }
-inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
+inline float ex2_approx(float x) { return flushed(std::exp2(x)); }
+inline float rcp_approx(float x) { return flushed(1 / x); }
+inline float rsqrt_approx(float x) { return 1 / std::sqrt(x); }
 
-inline u32 pack_finite_f16(float2 x) {
+inline u32 cvt_satfinite_f16x2(float2 x) {
   return pack<f16>({std::clamp(x.x, -65504.f, 65504.f), std::clamp(x.y, -65504.f, 65504.f)});
 }
 
 inline float truncate_to_tf32(float x) { return __uint_as_float(__float_as_uint(x) & ~0x1fff); }
 
-inline float round_to_tf32(float x) {
+inline float cvt_tf32(float x) {
   const u32 bits = __float_as_uint(x);
   return std::isnan(x) ? x : truncate_to_tf32(__uint_as_float(bits + 0xfff + (bits >> 13 & 1)));
 }
 
-inline u32 multiply_bf16(u32 a, u32 b) {
+inline u32 mul_bf16x2(u32 a, u32 b) {
   const float2 x = unpack<bf16>(a), y = unpack<bf16>(b);
   return pack<bf16>({x.x * y.x, x.y * y.y});
 }
 
-inline u32 maximum_f16(u32 a, u32 b) {
+inline u32 max_nan_f16x2(u32 a, u32 b) {
   const float2 x = unpack<f16>(a), y = unpack<f16>(b);
-  return pack<f16>({maximum(x.x, y.x), maximum(x.y, y.y)});
+  return pack<f16>({max_nan(x.x, y.x), max_nan(x.y, y.y)});
 }
 
 // sync.cuh
 
 template <class T> T& shared_memory() { return *reinterpret_cast<T*>(emulator::shared); }
 template <class T> T& static_shared_memory() { return shared_memory<T>(); }
-inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared; }
-inline void arrive(Barrier& barrier) { emulator::settle(barrier, 1, 0); }
-inline void arrive_expecting(Barrier& barrier, int bytes) { emulator::settle(barrier, 1, bytes); }
-inline void fence_async_proxy() {}
-inline void follow_previous_kernel() {}
-inline bool elect_one() { return lane() == 0; }
-template <int> void grow_registers() {}
-template <int> void shrink_registers() {}
+inline u32 cvta_to_shared(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared; }
+inline void mbarrier_arrive(MBarrier& barrier) { emulator::settle(barrier, 1, 0); }
+inline void mbarrier_arrive_expect_tx(MBarrier& barrier, int bytes) { emulator::settle(barrier, 1, bytes); }
+inline void fence_proxy_async() {}
+inline void griddepcontrol_wait() {}
+inline void griddepcontrol_launch_dependents() {}
+inline bool elect_sync() { return lane() == 0; }
+template <int> void setmaxnreg_inc() {}
+template <int> void setmaxnreg_dec() {}
 
-inline void initialize(Barrier& barrier, int arrivals) {
+inline void mbarrier_init(MBarrier& barrier, int arrivals) {
   reinterpret_cast<emulator::BarrierState&>(barrier) = {0, unsigned(arrivals), unsigned(arrivals), 0};
 }
 
-inline void wait(Barrier& barrier, int parity) {
+inline void mbarrier_wait(MBarrier& barrier, int parity) {
   emulator::block_until([&] { return reinterpret_cast<emulator::BarrierState&>(barrier).parity != parity; });
 }
 
 // cluster.cuh
 
-inline void publish_barriers() {}
+inline void fence_mbarrier_init() {}
 
-inline void meet_cluster() {
+inline void barrier_cluster_sync() {
   static emulator::Meeting meeting;
   meeting.attend(emulator::cluster_size * blockDim.x);
 }
 
-inline void send(float& place, float value, Barrier& landed, int rank) {
+inline void st_async(float& place, float value, MBarrier& landed, int rank) {
   char* remote = emulator::shared_by_rank[rank];
-  *reinterpret_cast<float*>(remote + shared_address(&place)) = value;
-  emulator::settle(*reinterpret_cast<Barrier*>(remote + shared_address(&landed)), 0, -int(sizeof value));
+  *reinterpret_cast<float*>(remote + cvta_to_shared(&place)) = value;
+  emulator::settle(*reinterpret_cast<MBarrier*>(remote + cvta_to_shared(&landed)), 0, -int(sizeof value));
 }
 
 // copy.cuh
 
-template <int kBytes> void copy_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
-inline void await_copies() {}
-template <class T> T load_uncached(const T* from) { return *from; }
-template <class T> T load_now(const T* from) { return *from; }
+template <int kBytes> void cp_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
+inline void cp_async_wait_all() {}
+template <class T> T ld_volatile(const T* from) { return *from; }
+template <class T> T ld_global(const T* from) { return *from; }
 
 // tma.cuh
 
@@ -221,23 +222,23 @@ template <class F> int for_each_byte(const void* box, const TensorMap& map, int 
   for (int row = 0; row < tensor.box_tokens; ++row, ++token) {
     char* start = tensor.base + (token * tensor.token_stride + head * tensor.head_stride + channel) * tensor.itemsize;
     for (int byte = 0; byte < 128; ++byte)
-      visit(emulator::shared[emulator::swizzled(shared_address(box) + 128 * row + byte)],
+      visit(emulator::shared[emulator::swizzled(cvta_to_shared(box) + 128 * row + byte)],
             token >= 0 && token < tensor.tokens ? start + byte : nullptr);
   }
   return tensor.box_tokens * 128;
 }
 
-inline void load_box(void* box, const TensorMap& map, int token, int head, int channel, Barrier& landed) {
+inline void cp_async_bulk_tensor_load(void* box, const TensorMap& map, int token, int head, int channel, MBarrier& landed) {
   const auto copy = [](char& to, char* from) { to = from ? *from : 0; };
   emulator::settle(landed, 0, -for_each_byte(box, map, token, head, channel, copy));
 }
 
-inline void store_box(const void* box, const TensorMap& map, int token, int head, int channel) {
+inline void cp_async_bulk_tensor_store(const void* box, const TensorMap& map, int token, int head, int channel) {
   for_each_byte(box, map, token, head, channel, [](char from, char* to) { *to = from; });
 }
 
-inline void await_stores() {}
-inline void prefetch_to_l2(const void*, int) {}
+inline void cp_async_bulk_commit_and_wait() {}
+inline void cp_async_bulk_prefetch_l2(const void*, int) {}
 
 // mma.cuh
 
@@ -246,23 +247,23 @@ template <bool kTransposed> u16& block_element(u16* const* rows, int block, int 
   return kTransposed ? rows[8 * block + column][row] : rows[8 * block + row][column];
 }
 
-template <bool kTransposed = false> Packed load_blocks(void* row) {
+template <bool kTransposed = false> FragA ldmatrix(void* row) {
   u16* const* rows = emulator::exchange(static_cast<u16*>(row));
-  Packed x;
+  FragA x;
   for (int b = 0; b < 4; ++b)
     x.block[b] = block_element<kTransposed>(rows, b, 0) | u32(block_element<kTransposed>(rows, b, 1)) << 16;
   __syncwarp();
   return x;
 }
 
-template <bool kTransposed = false> void store_blocks(void* row, const Packed& x) {
+template <bool kTransposed = false> void stmatrix(void* row, const FragA& x) {
   u16* const* rows = emulator::exchange(static_cast<u16*>(row));
   for (int b = 0; b < 4; ++b)
     for (int which = 0; which < 2; ++which) block_element<kTransposed>(rows, b, which) = x.block[b] >> 16 * which;
 }
 
 // sum + a b^T for this lane's four entries, given a(row, k) and b(column, k).
-template <class A, class B> Stacked multiply(int depth, A a, B b, Stacked sum) {
+template <class A, class B> FragC multiply(int depth, A a, B b, FragC sum) {
   const int row = lane() / 4, column = lane() % 4 * 2;
   for (int k = 0; k < depth; ++k) {
     const float top = a(row, k), bottom = a(row + 8, k), left = b(column, k), right = b(column + 1, k);
@@ -271,25 +272,25 @@ template <class A, class B> Stacked multiply(int depth, A a, B b, Stacked sum) {
   return sum;
 }
 
-template <class T> float entry(const Packed& held, int row, int k) {
+template <class T> float entry(const FragA& held, int row, int k) {
   return widen<T>(held.block[row / 8 + k / 8 * 2] >> k % 2 * 16);
 }
 inline int holder(int row, int k) { return row % 8 * 4 + k % 8 / 2; }
 
-template <class T> Stacked mma(const Packed& a, u32 left, u32 right, Stacked sum = {}) {
-  struct Operands { Packed a, b; };
+template <class T> FragC mma_m16n8k16(const FragA& a, u32 left, u32 right, FragC sum = {}) {
+  struct Operands { FragA a, b; };
   const Operands* all = emulator::exchange(Operands{a, {left, 0, right, 0}});
   return multiply(16, [&](int i, int k) { return entry<T>(all[holder(i, k)].a, i, k); },
                   [&](int j, int k) { return entry<T>(all[holder(j, k)].b, j, k); }, sum);
 }
 
-inline Stacked mma_blocks(u32 top, u32 bottom, u32 b, Stacked sum) { return mma<bf16>({top, bottom, 0, 0}, b, 0, sum); }
+inline FragC mma_m16n8k8_bf16(u32 top, u32 bottom, u32 b, FragC sum) { return mma_m16n8k16<bf16>({top, bottom, 0, 0}, b, 0, sum); }
 
 inline float tf32_entry(float2 held, int k) { return truncate_to_tf32(k % 2 ? held.y : held.x); }
-inline float tf32_entry(const Stacked& held, int row, int k) { return tf32_entry(row < 8 ? held.top : held.bottom, k); }
+inline float tf32_entry(const FragC& held, int row, int k) { return tf32_entry(row < 8 ? held.top : held.bottom, k); }
 
-inline Stacked mma_tf32(const Stacked& a, float2 b, Stacked sum = {}) {
-  struct Operands { Stacked a; float2 b; };
+inline FragC mma_m16n8k8_tf32(const FragC& a, float2 b, FragC sum = {}) {
+  struct Operands { FragC a; float2 b; };
   const Operands* all = emulator::exchange(Operands{a, b});
   return multiply(8, [&](int i, int k) { return tf32_entry(all[holder(i, k)].a, i, k); },
                   [&](int j, int k) { return tf32_entry(all[holder(j, k)].b, k); }, sum);
@@ -297,33 +298,33 @@ inline Stacked mma_tf32(const Stacked& a, float2 b, Stacked sum = {}) {
 
 // wgmma.cuh
 
-struct Operand {
+struct MatrixDescriptor {
   u32 start, next_columns;
-  Operand operator+(int bytes) const { return {start + bytes, next_columns}; }
+  MatrixDescriptor operator+(int bytes) const { return {start + bytes, next_columns}; }
 };
 
-inline Operand describe_tile(const void* start, u32 next_columns) { return {shared_address(start), next_columns}; }
-inline Operand describe_blocks(const void* start) { return {shared_address(start), 0}; }
-inline void begin_products() {}
-inline void commit_products() {}
-template <class T> void pin(T&) {}
-template <class T> void await_products(T&) {}
+inline MatrixDescriptor swizzled_descriptor(const void* start, u32 next_columns) { return {cvta_to_shared(start), next_columns}; }
+inline MatrixDescriptor unswizzled_descriptor(const void* start) { return {cvta_to_shared(start), 0}; }
+inline void wgmma_fence() {}
+inline void wgmma_commit_group() {}
+template <class T> void fence_registers(T&) {}
+template <class T> void wgmma_wait_group(T&) {}
 
-inline float operand_entry(Operand operand, int row, int column) {
+inline float operand_entry(MatrixDescriptor operand, int row, int column) {
   const u32 address = operand.start + column / 64 * operand.next_columns + 128 * row + column % 64 * 2;
   return widen<bf16>(*reinterpret_cast<u16*>(emulator::shared + emulator::swizzled(address)));
 }
 
-template <int kCount, class B> void multiply_async(Stacked (&sums)[kCount], const Packed& a, B b) {
-  const Packed* all = emulator::exchange(a);
+template <int kCount, class B> void multiply_async(FragC (&sums)[kCount], const FragA& a, B b) {
+  const FragA* all = emulator::exchange(a);
   for (int n = 0; n < kCount; ++n)
     sums[n] = multiply(16, [&](int i, int k) { return entry<bf16>(all[holder(i, k)], i, k); },
                        [&](int j, int k) { return b(8 * n + j, k); }, sums[n]);
 }
 
-template <int kCount> void multiply_tf32(Stacked (&sums)[kCount], const Stacked& a, Operand b, bool accumulate) {
-  if (!accumulate) std::fill_n(sums, kCount, Stacked{});
-  const Stacked* all = emulator::exchange(a);
+template <int kCount> void wgmma_tf32(FragC (&sums)[kCount], const FragC& a, MatrixDescriptor b, bool accumulate) {
+  if (!accumulate) std::fill_n(sums, kCount, FragC{});
+  const FragC* all = emulator::exchange(a);
   const float* blocks = reinterpret_cast<const float*>(emulator::shared + b.start);
   for (int n = 0; n < kCount; ++n)
     sums[n] = multiply(
@@ -331,11 +332,11 @@ template <int kCount> void multiply_tf32(Stacked (&sums)[kCount], const Stacked&
         [&](int j, int k) { return truncate_to_tf32(blocks[64 * n + k % 2 * 32 + holder(j, k)]); }, sums[n]);
 }
 
-template <int kCount> void multiply_by_rows(Stacked (&sums)[kCount], const Packed& a, Operand b, bool accumulate) {
-  if (!accumulate) std::fill_n(sums, kCount, Stacked{});
+template <int kCount> void wgmma_bf16(FragC (&sums)[kCount], const FragA& a, MatrixDescriptor b, bool accumulate) {
+  if (!accumulate) std::fill_n(sums, kCount, FragC{});
   multiply_async(sums, a, [&](int j, int k) { return operand_entry(b, j, k); });
 }
 
-inline void multiply_by_columns(Stacked (&sums)[16], const Packed& a, Operand b) {
+inline void wgmma_bf16_transposed(FragC (&sums)[16], const FragA& a, MatrixDescriptor b) {
   multiply_async(sums, a, [&](int j, int k) { return operand_entry(b, k, j); });
 }

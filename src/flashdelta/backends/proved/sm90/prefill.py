@@ -9,11 +9,11 @@ from ...device import Device
 from ...gpu.launch import Pointer
 from ...gpu.program import Program
 from ...gpu.views import Views
-from ...sm90 import variant
 from ...sm90.driver import Launch, TensorShape
 from ...triton.jobs import Jobs
 from ..triton.schedule import add_schedule
 from ..triton.split import add_passes, usable_lanes
+from . import variant
 
 _THREADS = 512
 _SHARED_BYTES = 227 * 1024
@@ -48,7 +48,7 @@ def _launch(views: Views, device: Device, snapshot_slots: Pointer | None, jobs: 
         *(jobs.count, problem.value_heads, problem.value_heads // problem.key_heads, problem.any_state_is_stored),
     )
     return Launch(
-        str(Path(__file__).with_name("csrc") / "prefill.cu"),
+        str(Path(__file__).with_name("shim") / "prefill.cu"),
         variant.macros(views, {}, {"CHUNK": _chunk_length(problem), "KEY_MAJOR": views.key_major}),
         grid=(min(jobs.count, device.multiprocessors), 1, 1),
         threads=_THREADS,

@@ -6,9 +6,10 @@ from pathlib import Path
 from ...device import Device
 from ...gpu.program import Program
 from ...gpu.views import Views
-from ...sm90 import LARGEST_CLUSTER, variant
+from ...sm90 import LARGEST_CLUSTER
 from ...sm90.driver import Launch
 from ..form import Form, Sizes
+from . import variant
 
 _GRID_AXIS = 65535
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
@@ -74,7 +75,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
     program.steps += [
         Launch(
-            str(Path(__file__).with_name("csrc") / "step.cu"),
+            str(Path(__file__).with_name("shim") / "step.cu"),
             variant.macros(views, types | {"STRIDE": "u32" if is_short else "u64"}, numbers),
             grid=(group * shares, problem.key_heads, min(spans - first_row, _GRID_AXIS)),
             threads=256 if shares == 1 else 128,

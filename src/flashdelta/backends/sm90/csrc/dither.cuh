@@ -14,7 +14,7 @@ DEVICE u32 salt_of(const float (&key)[4]) {
   u32 sum = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) sum += (__float_as_uint(key[i]) >> 16) * (2 * (4 * lane() + i) + 1);
-  return __reduce_add_sync(kAllLanes, sum);
+  return __reduce_add_sync(kFullMask, sum);
 }
 
 // Both halves of a word. The sum of the resumed bits of each 8 value rows joins the salt, to change the noise where a

@@ -17,28 +17,29 @@ static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4));
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     fused_prefill(const __grid_constant__ Maps maps, const __grid_constant__ Params params) {
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x < kLoadedBarriers) initialize(shared.loaded[threadIdx.x], 1);
+  if (threadIdx.x < kLoadedBarriers) mbarrier_init(shared.loaded[threadIdx.x], 1);
   if (threadIdx.x < kStages) {
-    initialize(shared.prepared[threadIdx.x], 32);
-    initialize(shared.released[threadIdx.x], 32 * kScanWarps);
+    mbarrier_init(shared.prepared[threadIdx.x], 32);
+    mbarrier_init(shared.released[threadIdx.x], 32 * kScanWarps);
     shared.records[threadIdx.x].job = {kEmpty};
   }
   if (threadIdx.x < sizeof(Mixer) / sizeof(uint4)) {  // for the blocks above the diagonal, which nothing writes again
 #pragma unroll
     for (Record& record : shared.records) reinterpret_cast<uint4*>(&record.mixer)[threadIdx.x] = {};
   }
-  fence_async_proxy();
+  fence_proxy_async();
   __syncthreads();
-  follow_previous_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
-  const int warp = from_lane(threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
+  const int warp = shfl(threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
   if (warp < kScanWarps) {
-    grow_registers<kScanRegisters>();
+    setmaxnreg_inc<kScanRegisters>();
     scan_jobs(params, shared, warp);
   } else {
-    shrink_registers<kPrepareRegisters>();
+    setmaxnreg_dec<kPrepareRegisters>();
     if (warp == kScanWarps + kPrepareWarps) {
-      if (elect_one()) Loader(maps, params, shared).run();
+      if (elect_sync()) Loader(maps, params, shared).run();
     } else if constexpr (kChannelDecay) {
       prepare_chunks<ChannelDecay>(params, shared, warp - kScanWarps);
     } else {

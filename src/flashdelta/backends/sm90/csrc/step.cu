@@ -13,9 +13,10 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
     fused_step(const __grid_constant__ Params params) {
   Shared& shared = static_shared_memory<Shared>();
   const Place place(params);
-  if (kSendsOutputs && threadIdx.x == 0) initialize(shared.outputs_landed, 1), publish_barriers();
+  if (kSendsOutputs && threadIdx.x == 0) mbarrier_init(shared.outputs_landed, 1), fence_mbarrier_init();
   guess_state(params, place);
-  follow_previous_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   if (place.row >= params.first_spare_row) return find_shared_slots(params, place);
 
   const Indices indices = fetch_indices(params, place);
@@ -27,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
   if (row.faults && place.head == 0 && threadIdx.x == 0) report(params, row.faults, place.row);
   if (!row.live || row.first < row.start) {
     zero_padding(params, place, row);
-    if (!row.live && (kOneToken || row.target < 0)) return await_copies();
+    if (!row.live && (kOneToken || row.target < 0)) return cp_async_wait_all();
   }
   if (!kOneToken && !row.live) batch.count = 0;
 
@@ -40,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
   State state = widen(stored);
   const Resumed resumed = kReloads ? Resumed{} : remember(stored);
   for (;;) {
-    if (kClustered && !has_more) meet_cluster();
+    if (kClustered && !has_more) barrier_cluster_sync();
     fold(state, place, shared, records);
     if (!has_more) break;
     __syncthreads();
@@ -67,6 +68,6 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
     batch = {batch.token + kBatch, batch.first + kBatch, min(row.length - batch.first - kBatch, kBatch)};
     activate_tokens<false>(params, place, row, shared, batch, fetch_tokens(params, place, shared, batch));
     __syncthreads();
-    if (kSendsOutputs) meet_cluster();  // the last batch's outputs have been read
+    if (kSendsOutputs) barrier_cluster_sync();  // the last batch's outputs have been read
   }
 }

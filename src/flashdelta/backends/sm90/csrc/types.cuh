@@ -16,11 +16,11 @@ template <class A> constexpr bool kSame<A, A> = true;
 
 // Fragments are made of 8x8 blocks. Of each block, a lane holds row lane / 4 at columns 2 (lane % 4) and the next.
 // A 16x16 fragment lists its blocks as top left, bottom left, top right, bottom right.
-struct Packed { u32 block[4]; };
-struct Floats { float2 block[4]; };
+struct FragA { u32 block[4]; };
+struct FloatFragA { float2 block[4]; };
 
 // A 16x8 accumulator.
-struct Stacked { float2 top, bottom; };
+struct FragC { float2 top, bottom; };
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
-struct alignas(8) Barrier { u64 opaque; };
+struct alignas(8) MBarrier { u64 opaque; };

@@ -24,17 +24,17 @@ constexpr bool kAlignedStates = ALIGNED_STATES;
 constexpr bool kSnapshots = SNAPSHOTS;
 
 constexpr int kDim = 128;
-constexpr u32 kAllLanes = 0xffffffff;
+constexpr u32 kFullMask = 0xffffffff;
 constexpr float kLog2E = 1.4426950409f;
 constexpr float kL2Epsilon = 1e-6f;
 // 2^-160 is zero in fp32, so this floor changes no decay, and it keeps infinities out of sums.
 constexpr float kLog2DecayFloor = -160.f;
 
-template <class T> DEVICE T from_lane(T x, int source) { return __shfl_sync(kAllLanes, x, source); }
+template <class T> DEVICE T shfl(T x, int source) { return __shfl_sync(kFullMask, x, source); }
 
 DEVICE float warp_sum(float x) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kFullMask, x, distance);
   return x;
 }
 
@@ -48,7 +48,7 @@ template <class T> DEVICE T from_float(float x) {
   else return {u16(pack<T>({x, 0.f}))};
 }
 
-DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-kLog2E * x)); }
+DEVICE float sigmoid(float x) { return rcp_approx(1.f + ex2_approx(-kLog2E * x)); }
 DEVICE float write_gate(float w) { return kRawBeta ? sigmoid(w) : w; }
 
 // exp(A_log) within the range of `LOG_RATES` in call.py, and what a softplus's argument takes over from it.
@@ -56,7 +56,7 @@ struct DecayRate {
   float rate, excess;
 
   DEVICE explicit DecayRate(float log_rate)
-      : rate(fast_exp2(-kLog2E * maximum(-maximum(log_rate, -80.f), -64.f))),
+      : rate(ex2_approx(-kLog2E * max_nan(-max_nan(log_rate, -80.f), -64.f))),
         excess(kSoftplus ? fmaxf(log_rate - 64.f, 0.f) : 0.f) {}
 };
 
@@ -66,5 +66,5 @@ struct Scalars {
   float scale, lower_bound, beta_factor;
 
   DEVICE float erase_gate(float beta) const { return kRawBeta ? beta_factor * sigmoid(beta) : beta; }
-  DEVICE float inverse_norm(float squares) const { return l2norm ? fast_rsqrt(squares + kL2Epsilon) : 1.f; }
+  DEVICE float inverse_norm(float squares) const { return l2norm ? rsqrt_approx(squares + kL2Epsilon) : 1.f; }
 };

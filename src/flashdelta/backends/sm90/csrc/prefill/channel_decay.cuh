@@ -30,25 +30,25 @@ class ChannelDecay {
     u32 mildest = 0;  // two fp16 gates
 #pragma unroll 1
     for (int channel = 0; channel < kDim; channel += 16) {
-      const Packed k = load_blocks(KeyTile::row(tiles, channel)), q = load_blocks(QueryTile::row(tiles, channel));
+      const FragA k = ldmatrix(KeyTile::row(tiles, channel)), q = ldmatrix(QueryTile::row(tiles, channel));
       float total;
-      const Packed gates = activate(gate, GateTile::load<true>(tiles, channel), channel, total);
-      if (lane() % 4 < 2) (&record.decay[lane() % 2 * 8 + lane_row()])[channel] = fast_exp2(total / kGateScale);
-      for (const u32 pair : gates.block) mildest = maximum_f16(mildest, pair);
+      const FragA gates = activate(gate, GateTile::load<true>(tiles, channel), channel, total);
+      if (lane() % 4 < 2) (&record.decay[lane() % 2 * 8 + lane_row()])[channel] = ex2_approx(total / kGateScale);
+      for (const u32 pair : gates.block) mildest = max_nan_f16x2(mildest, pair);
       key_squares.add(k), query_squares.add(q);
-      const Packed e = erasers(k, tiles, channel);
+      const FragA e = erasers(k, tiles, channel);
 
-      const Floats exponents = sums(up_to_, gates), from_start = exp2_of(exponents);
-      const Packed decayed_erasers = scaled(e, from_start), decayed_queries = scaled(q, from_start);
-      Floats to_end;
-      if (__all_sync(kAllLanes, total >= kMildTotal * kGateScale)) {
-        const Floats undone = exp2_of(exponents, -1.f);
-        const Packed keys = scaled(k, undone);
+      const FloatFragA exponents = sums(up_to_, gates), from_start = exp2_of(exponents);
+      const FragA decayed_erasers = scaled(e, from_start), decayed_queries = scaled(q, from_start);
+      FloatFragA to_end;
+      if (__all_sync(kFullMask, total >= kMildTotal * kGateScale)) {
+        const FloatFragA undone = exp2_of(exponents, -1.f);
+        const FragA keys = scaled(k, undone);
         for_each_block([&](int i, int j) { add_block(products, i, j, decayed_erasers, decayed_queries, keys); });
 #pragma unroll
         for (int b = 0; b < 4; b += 2) {
           const float2 last = from_start.block[b + 1];
-          const float2 whole = {from_lane(last.x, lane() | 28), from_lane(last.y, lane() | 28)};
+          const float2 whole = {shfl(last.x, lane() | 28), shfl(last.y, lane() | 28)};
           to_end.block[b] = undone.block[b] * whole;
           to_end.block[b + 1] = undone.block[b + 1] * whole;
         }
@@ -57,9 +57,9 @@ class ChannelDecay {
         to_end = exp2_of(sums(selection([](int i, int j) { return j > i; }), gates));
       }
       if constexpr (kSame<Gate, f32>) __syncwarp();  // other lanes' plain loads read what is overwritten next
-      store_blocks(KeyTile::row(tiles, channel), decayed_erasers);
-      store_blocks(QueryTile::row(tiles, channel), decayed_queries);
-      store_blocks(UpdateTile::row(tiles, channel), scaled(k, to_end));
+      stmatrix(KeyTile::row(tiles, channel), decayed_erasers);
+      stmatrix(QueryTile::row(tiles, channel), decayed_queries);
+      stmatrix(UpdateTile::row(tiles, channel), scaled(k, to_end));
     }
     if (const float2 most = unpack<f16>(mildest); kActivatedDecay && (most.x > 0.f || most.y > 0.f))
       report(params_, kPositiveDecay, record.job.row());
@@ -73,48 +73,48 @@ class ChannelDecay {
 
   // Each token's sum of squares, as the diagonal of x x^T.
   struct Squares {
-    Stacked early, late;
+    FragC early, late;
 
-    DEVICE void add(const Packed& x) {
-      early = mma<Input>(x, x.block[0], x.block[2], early), late = mma<Input>(x, x.block[1], x.block[3], late);
+    DEVICE void add(const FragA& x) {
+      early = mma_m16n8k16<Input>(x, x.block[0], x.block[2], early), late = mma_m16n8k16<Input>(x, x.block[1], x.block[3], late);
     }
 
     DEVICE float by_token() const { return diagonal([&](int i) { return i ? late.bottom : early.top; }); }
   };
 
-  static DEVICE void add_block(Triangles& products, int i, int j, const Packed& e, const Packed& q, const Packed& k) {
-    const Packed erasers_over_queries = {e.block[i], q.block[i], e.block[i + 2], q.block[i + 2]};
-    products.block[i][j] = mma<bf16>(erasers_over_queries, k.block[j], k.block[j + 2], products.block[i][j]);
+  static DEVICE void add_block(Triangles& products, int i, int j, const FragA& e, const FragA& q, const FragA& k) {
+    const FragA erasers_over_queries = {e.block[i], q.block[i], e.block[i + 2], q.block[i + 2]};
+    products.block[i][j] = mma_m16n8k16<bf16>(erasers_over_queries, k.block[j], k.block[j + 2], products.block[i][j]);
   }
 
   // Returns the gates in fp16, and in `total` the fp32 sum of channel lane_row() + 8 (lane() % 2).
-  DEVICE Packed activate(const DecayGate& gate, const Floats& raw, int channel, float& total) const {
-    Packed gates;
+  DEVICE FragA activate(const DecayGate& gate, const FloatFragA& raw, int channel, float& total) const {
+    FragA gates;
     float partial[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float bias = notes_.biases[channel + 8 * half + lane_row()];
       const float2 early = {gate(raw.block[2 * half].x, bias), gate(raw.block[2 * half].y, bias)};
       const float2 late = {gate(raw.block[2 * half + 1].x, bias), gate(raw.block[2 * half + 1].y, bias)};
-      gates.block[2 * half] = pack_finite_f16(early);
-      gates.block[2 * half + 1] = pack_finite_f16(late);
+      gates.block[2 * half] = cvt_satfinite_f16x2(early);
+      gates.block[2 * half + 1] = cvt_satfinite_f16x2(late);
       partial[half] = (early.x + early.y) + (late.x + late.y);
     }
     const bool odd = lane() % 2;
-    total = (odd ? partial[1] : partial[0]) + __shfl_xor_sync(kAllLanes, odd ? partial[0] : partial[1], 1);
-    total += __shfl_xor_sync(kAllLanes, total, 2);
+    total = (odd ? partial[1] : partial[0]) + __shfl_xor_sync(kFullMask, odd ? partial[0] : partial[1], 1);
+    total += __shfl_xor_sync(kFullMask, total, 2);
     return gates;
   }
 
-  DEVICE Packed erasers(const Packed& k, Tiles& tiles, int channel) const {
+  DEVICE FragA erasers(const FragA& k, Tiles& tiles, int channel) const {
     if constexpr (!kChannelGates) return k;
-    Packed e;
+    FragA e;
     if constexpr (kSame<Input, bf16> && kSame<Beta, bf16> && !kRawBeta) {
-      const Packed beta = load_blocks(EraseTile::row(tiles, channel));
+      const FragA beta = ldmatrix(EraseTile::row(tiles, channel));
 #pragma unroll
-      for (int b = 0; b < 4; ++b) e.block[b] = multiply_bf16(k.block[b], beta.block[b]);
+      for (int b = 0; b < 4; ++b) e.block[b] = mul_bf16x2(k.block[b], beta.block[b]);
     } else {
-      const Floats beta = EraseTile::load<false>(tiles, channel);
+      const FloatFragA beta = EraseTile::load<false>(tiles, channel);
 #pragma unroll
       for (int b = 0; b < 4; ++b) {
         const float2 gate = {params_.scalars.erase_gate(beta.block[b].x), params_.scalars.erase_gate(beta.block[b].y)};
@@ -127,23 +127,23 @@ class ChannelDecay {
   // The corner block is anchored between its rows and its columns, so both factors are at most 1. Each diagonal
   // block is anchored in its middle. Flooring its gates at 2^-24 holds its factors to 2^96, and adds at most 2^-24
   // to a decay that should be smaller still.
-  static DEVICE void add_steep(Triangles& products, const Packed& e, const Packed& q, const Packed& k, Packed gates) {
+  static DEVICE void add_steep(Triangles& products, const FragA& e, const FragA& q, const FragA& k, FragA gates) {
     const auto to_boundary = [](int i, int j) { return i / 8 == j / 8 && (i >= 8) == (j <= i); };
-    const Floats across = exp2_of(sums(selection(to_boundary), gates));
+    const FloatFragA across = exp2_of(sums(selection(to_boundary), gates));
     add_block(products, 1, 0, scaled(e, across), scaled(q, across), scaled(k, across));
 
     constexpr float kFloor = kBlockFloor * kGateScale;
 #pragma unroll
-    for (u32& block : gates.block) block = maximum_f16(block, pack<f16>({kFloor, kFloor}));
-    const Floats exponents = sums(selection([](int i, int j) { return int(j <= i) - int(j < i / 8 * 8 + 4); }), gates);
-    const Floats rows = exp2_of(exponents), columns = exp2_of(exponents, -1.f);
+    for (u32& block : gates.block) block = max_nan_f16x2(block, pack<f16>({kFloor, kFloor}));
+    const FloatFragA exponents = sums(selection([](int i, int j) { return int(j <= i) - int(j < i / 8 * 8 + 4); }), gates);
+    const FloatFragA rows = exp2_of(exponents), columns = exp2_of(exponents, -1.f);
 #pragma unroll
     for (int i = 0; i < 2; ++i) add_block(products, i, i, scaled(e, rows), scaled(q, rows), scaled(k, columns));
   }
 
   // A matrix that adds up gates: token i's sum takes token j's gate weight(i, j) times.
-  template <class F> static DEVICE Packed selection(F weight) {
-    Packed matrix;
+  template <class F> static DEVICE FragA selection(F weight) {
+    FragA matrix;
 #pragma unroll
     for (int b = 0; b < 4; ++b)
       matrix.block[b] =
@@ -152,22 +152,22 @@ class ChannelDecay {
   }
 
   // Tensor cores do the scan, and turn the transposed gates into the layout of q and k on the way.
-  static DEVICE Floats sums(const Packed& selection, const Packed& gates) {
-    const Stacked left = mma<f16>(selection, gates.block[0], gates.block[1]);
-    const Stacked right = mma<f16>(selection, gates.block[2], gates.block[3]);
+  static DEVICE FloatFragA sums(const FragA& selection, const FragA& gates) {
+    const FragC left = mma_m16n8k16<f16>(selection, gates.block[0], gates.block[1]);
+    const FragC right = mma_m16n8k16<f16>(selection, gates.block[2], gates.block[3]);
     return {left.top, left.bottom, right.top, right.bottom};
   }
 
-  static DEVICE Floats exp2_of(Floats x, float sign = 1.f) {
+  static DEVICE FloatFragA exp2_of(FloatFragA x, float sign = 1.f) {
 #pragma unroll
-    for (float2& block : x.block) block = fast_exp2(block * sign);
+    for (float2& block : x.block) block = ex2_approx(block * sign);
     return x;
   }
 
-  static DEVICE Packed scaled(Packed x, const Floats& factors) {
+  static DEVICE FragA scaled(FragA x, const FloatFragA& factors) {
 #pragma unroll
     for (int b = 0; b < 4; ++b) {
-      if constexpr (kSame<Input, bf16>) x.block[b] = multiply_bf16(x.block[b], pack<bf16>(factors.block[b]));
+      if constexpr (kSame<Input, bf16>) x.block[b] = mul_bf16x2(x.block[b], pack<bf16>(factors.block[b]));
       else x.block[b] = pack<bf16>(unpack<Input>(x.block[b]) * factors.block[b]);
     }
     return x;
@@ -175,5 +175,5 @@ class ChannelDecay {
 
   const Params& params_;
   Notes& notes_;
-  const Packed up_to_;
+  const FragA up_to_;
 };

@@ -20,11 +20,11 @@ DEVICE float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
 DEVICE float2 operator*(float2 a, float b) { return {a.x * b, a.y * b}; }
 DEVICE float2 operator-(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
 DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
-DEVICE Stacked operator+(const Stacked& a, const Stacked& b) { return {a.top + b.top, a.bottom + b.bottom}; }
-DEVICE Stacked operator-(const Stacked& a, const Stacked& b) { return {a.top - b.top, a.bottom - b.bottom}; }
-DEVICE float2 fast_exp2(float2 x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
-DEVICE Stacked scale_columns(const Stacked& a, float2 weights) { return {a.top * weights, a.bottom * weights}; }
+DEVICE FragC operator+(const FragC& a, const FragC& b) { return {a.top + b.top, a.bottom + b.bottom}; }
+DEVICE FragC operator-(const FragC& a, const FragC& b) { return {a.top - b.top, a.bottom - b.bottom}; }
+DEVICE float2 ex2_approx(float2 x) { return {ex2_approx(x.x), ex2_approx(x.y)}; }
+DEVICE FragC scale_columns(const FragC& a, float2 weights) { return {a.top * weights, a.bottom * weights}; }
 
-template <class T> DEVICE Packed pack(const Stacked& left, const Stacked& right) {
+template <class T> DEVICE FragA pack(const FragC& left, const FragC& right) {
   return {pack<T>(left.top), pack<T>(left.bottom), pack<T>(right.top), pack<T>(right.bottom)};
 }

@@ -12,7 +12,7 @@ struct DecayGate {
     const float rate = params.A_log ? rate_of(params, head).rate : 1.f;
     input_scale = kBounded ? -kLog2E * rate : kLog2E;
     output_scale = (kSoftplus ? -rate : kLog2E) * factor;
-    if constexpr (kBounded) output_scale = fast_reciprocal(output_scale * params.scalars.lower_bound);
+    if constexpr (kBounded) output_scale = rcp_approx(output_scale * params.scalars.lower_bound);
   }
 
   static DEVICE DecayRate rate_of(const Params& params, int head) { return DecayRate(to_float(params.A_log[head])); }
@@ -25,9 +25,9 @@ struct DecayGate {
   DEVICE float operator()(float g, float bias) const {
     if constexpr (kActivatedDecay) return g * output_scale;
     const float x = fmaf(g, input_scale, bias);
-    if constexpr (kBounded) return fast_reciprocal(fmaf(fast_exp2(x), output_scale, output_scale));
+    if constexpr (kBounded) return rcp_approx(fmaf(ex2_approx(x), output_scale, output_scale));
     // A minimax fit of log2(1 + e) / e on [0, 1], within 7e-5. The hardware logarithm would lose slow decays.
-    const float e = fast_exp2(-fabsf(x));
+    const float e = ex2_approx(-fabsf(x));
     const float series = kLog2E + e * (-0.71813675f + e * (0.44611677f + e * (-0.23279721f + e * 0.06218894f)));
     return fmaf(series, e, fmaxf(x, 0.f)) * output_scale;
   }

@@ -6,8 +6,8 @@
 #include "products.cuh"
 
 // Tensor cores truncate to tf32. On repeated keys that bias would add up over the chunk, so operands are rounded.
-DEVICE float2 rounded(float2 x) { return {round_to_tf32(x.x), round_to_tf32(x.y)}; }
-DEVICE Stacked rounded(const Stacked& x) { return {rounded(x.top), rounded(x.bottom)}; }
+DEVICE float2 rounded(float2 x) { return {cvt_tf32(x.x), cvt_tf32(x.y)}; }
+DEVICE FragC rounded(const FragC& x) { return {rounded(x.top), rounded(x.bottom)}; }
 
 // A block by rows, in the place of one that the mixer has yet to receive.
 struct alignas(16) Rows { float at[8][8]; };
@@ -53,12 +53,12 @@ DEVICE void divide(const Triangles& given, Mixer& mixer) {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       if (i < j) continue;
-      const Stacked block = rounded(given.block[i][j]);
-      if (i > j) couplings[i] = rounded(mma_tf32({inverses[j], {}}, block.top).top);
-      Stacked sum = mma_tf32({i == j ? identity : float2{}, block.bottom}, inverses[j]);
+      const FragC block = rounded(given.block[i][j]);
+      if (i > j) couplings[i] = rounded(mma_m16n8k8_tf32({inverses[j], {}}, block.top).top);
+      FragC sum = mma_m16n8k8_tf32({i == j ? identity : float2{}, block.bottom}, inverses[j]);
 #pragma unroll
       for (int k = kBlocks - 1; k > 0; --k)
-        if (j < k && k <= i) sum = mma_tf32(x.block[i][k], couplings[k], sum);
+        if (j < k && k <= i) sum = mma_m16n8k8_tf32(x.block[i][k], couplings[k], sum);
       x.block[i][j] = rounded(sum);
       mixer.store(i, j, x.block[i][j].top);
       mixer.store(Mixer::output_row(i), j, x.block[i][j].bottom);

@@ -17,7 +17,7 @@ class Loader {
       Job job = params_.jobs[index];
       if (job.kind == kEmpty) continue;
       const Source* source = source_of(params_, job);
-      if (kAlignedStates && source) prefetch_to_l2(source, kDim * kDim * sizeof(Source));
+      if (kAlignedStates && source) cp_async_bulk_prefetch_l2(source, kDim * kDim * sizeof(Source));
       const int key_head = job.head / params_.group;
       do {
         post(job, key_head);
@@ -28,38 +28,38 @@ class Loader {
     for (int warp = 0; warp < kPrepareWarps; ++warp) post({kEmpty}, 0);
 #pragma unroll 1
     for (int stage = kPrepareWarps; stage < kStages; ++stage, stage_.advance()) reclaim();
-    await_stores();
+    cp_async_bulk_commit_and_wait();
   }
 
  private:
   // Waits for the scan to finish with a stage, and sends off the output that it left there.
   DEVICE void reclaim() {
-    wait(shared_.released[stage_.index], stage_.parity ^ 1);
+    mbarrier_wait(shared_.released[stage_.index], stage_.parity ^ 1);
     const Job done = shared_.records[stage_.index].job;
     if (!done.has_boxed_output()) return;
 #pragma unroll
     for (int channel = 0; channel < kDim; channel += ValueTile::kBoxChannels)
-      store_box(ValueTile::at(shared_.tiles[stage_.index], 0, channel), maps_.out, done.token, done.head, channel);
+      cp_async_bulk_tensor_store(ValueTile::at(shared_.tiles[stage_.index], 0, channel), maps_.out, done.token, done.head, channel);
   }
 
   DEVICE void post(const Job& job, int key_head) {
     reclaim();
     shared_.records[stage_.index].job = job;
-    Barrier& loaded = shared_.loaded[loaded_.index];
+    MBarrier& loaded = shared_.loaded[loaded_.index];
     if (job.remaining > 0) {
       // A box outside its tensor arrives as zeros and costs no memory traffic.
       const int query_token = job.has_output() ? job.token : -kChunk;
       const int value_token = job.has_values() ? job.token : -kChunk;
-      arrive_expecting(loaded, sizeof(Tiles));
+      mbarrier_arrive_expect_tx(loaded, sizeof(Tiles));
       load<KeyTile>(maps_.k, job.token, key_head);
       load<GateTile>(maps_.g, job.token, job.head);
       load<EraseTile>(maps_.beta, job.token, job.head);
       load<QueryTile>(maps_.q, query_token, key_head);
       load<WriteTile>(maps_.w, value_token, job.head);
-      await_stores();
+      cp_async_bulk_commit_and_wait();
       load<ValueTile>(maps_.v, value_token, job.head);
     } else {
-      arrive(loaded);
+      mbarrier_arrive(loaded);
     }
     stage_.advance(), loaded_.advance();
   }
@@ -69,7 +69,7 @@ class Loader {
       Tiles& tiles = shared_.tiles[stage_.index];
 #pragma unroll
       for (int channel = 0; channel < kDim; channel += Tile::kBoxChannels)
-        load_box(Tile::at(tiles, 0, channel), map, token, head, channel, shared_.loaded[loaded_.index]);
+        cp_async_bulk_tensor_load(Tile::at(tiles, 0, channel), map, token, head, channel, shared_.loaded[loaded_.index]);
     }
   }
 

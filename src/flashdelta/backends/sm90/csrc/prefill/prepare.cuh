@@ -49,10 +49,10 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tile
     record.reflects = reflects(erasure, decayed.own);
   }
   if (lane() < kChunk) {
-    const float from_start = kChannelDecay ? 1.f : fast_exp2(decayed.from_start);
+    const float from_start = kChannelDecay ? 1.f : ex2_approx(decayed.from_start);
     record.erase[lane()] = key_norm * from_start;
     record.query[lane()] = query_norm * from_start;
-    record.update[lane()] = strength * (kChannelDecay ? 1.f : fast_exp2(decayed.to_end));
+    record.update[lane()] = strength * (kChannelDecay ? 1.f : ex2_approx(decayed.to_end));
     notes.log2_decay[lane()] = decayed.from_start, notes.strength[lane()] = strength;
     notes.key_norm[lane()] = key_norm, notes.query_norm[lane()] = query_norm;
   }
@@ -66,15 +66,15 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tile
     };
     float2 weights = columns(notes.strength);
     if constexpr (!kChannelDecay)
-      weights = weights * fast_exp2(float2{row(notes.log2_decay), row(notes.log2_decay)} - columns(notes.log2_decay));
-    const Stacked block = scale_columns(decayed.products.block[i][j], weights);
+      weights = weights * ex2_approx(float2{row(notes.log2_decay), row(notes.log2_decay)} - columns(notes.log2_decay));
+    const FragC block = scale_columns(decayed.products.block[i][j], weights);
     const auto causal = [&](int below, int across) { return j < i || across <= below; };
     weighted.block[i][j] = {block.top * -row(notes.key_norm), masked(block.bottom * row(notes.query_norm), causal)};
-    pin(weighted.block[i][j]);
+    fence_registers(weighted.block[i][j]);
   });
   // This test always passes. It stops the assembler from interleaving the two steps, which would spill.
   if (params.job_count > 0) divide(weighted, record.mixer);
-  fence_async_proxy();
+  fence_proxy_async();
 }
 
 template <class Decay> DEVICE void prepare_chunks(const Params& params, Shared& shared, int warp) {
@@ -83,13 +83,13 @@ template <class Decay> DEVICE void prepare_chunks(const Params& params, Shared& 
   Cursor<kLoadedBarriers> loaded = {warp};
   int head = -1;
   for (int stage = warp % kStages;; stage = (stage + kPrepareWarps) % kStages, loaded.advance(kPrepareWarps)) {
-    wait(shared.loaded[loaded.index], loaded.parity);
+    mbarrier_wait(shared.loaded[loaded.index], loaded.parity);
     const Job job = shared.records[stage].job;
     if (job.remaining > 0) {
       if (job.head != head) decay.switch_head(head = job.head), __syncwarp();
       prepare_chunk(params, decay, notes, shared.tiles[stage], shared.records[stage], job);
     }
-    arrive(shared.prepared[stage]);
+    mbarrier_arrive(shared.prepared[stage]);
     if (job.kind == kEmpty) return;
   }
 }

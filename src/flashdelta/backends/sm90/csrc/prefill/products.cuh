@@ -4,7 +4,7 @@
 #include "stage.cuh"
 
 // Two lower-triangular matrices over a chunk's tokens, stacked block by block. Blocks with j > i are never touched.
-struct Triangles { Stacked block[kBlocks][kBlocks]; };
+struct Triangles { FragC block[kBlocks][kBlocks]; };
 
 // Calls visit(i, j) for each block on or below the diagonal.
 template <class F> DEVICE void for_each_block(F visit) {
@@ -25,7 +25,7 @@ template <class F> DEVICE float diagonal(F block_at) {
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
     const float2 block = block_at(i);
-    const float entry = from_lane(lane_row() % 2 ? block.y : block.x, lane() % 8 * 4 + lane() % 8 / 2);
+    const float entry = shfl(lane_row() % 2 ? block.y : block.x, lane() % 8 * 4 + lane() % 8 / 2);
     if (lane_token() / 8 == i) value = entry;
   }
   return value;

@@ -10,7 +10,7 @@
 // Whether a chunk's negative eigenvalues come near -1, or fairly near in most of what it writes. The arguments are
 // per-token values.
 DEVICE bool reflects(float erasure, float log2_decay) {
-  const float survives = fmaxf(erasure - 1.f, 0.f) * fast_exp2(log2_decay);
+  const float survives = fmaxf(erasure - 1.f, 0.f) * ex2_approx(log2_decay);
   const float fourth = (survives * survives) * (survives * survives), sixteenth = (fourth * fourth) * (fourth * fourth);
   return (warp_sum(sixteenth) > 0.5f * (32 / kChunk)) | (warp_sum(fourth - 0.07f * erasure * erasure) > 0.f);
 }
@@ -29,7 +29,7 @@ struct Spread {
 
   DEVICE float2 block(int b) const {
     const int holder = b / 2 * 4 + lane() % 4;
-    return {from_lane(pairs[b % 2].x, holder), from_lane(pairs[b % 2].y, holder)};
+    return {shfl(pairs[b % 2].x, holder), shfl(pairs[b % 2].y, holder)};
   }
   DEVICE float squares() const {
     const float2 sums = pairs[0] * pairs[0] + pairs[1] * pairs[1];
@@ -39,20 +39,20 @@ struct Spread {
 
 // The products of this lane's top and bottom rows with a vector.
 DEVICE float2 read_state(const State& state, const Spread& vector) {
-  Stacked sums = {};
+  FragC sums = {};
 #pragma unroll
   for (int b = 0; b < kDim / 8; ++b) sums = sums + scale_columns(state[b], vector.block(b));
   float2 rows = {sums.top.x + sums.top.y, sums.bottom.x + sums.bottom.y};
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2)
-    rows = rows + float2{__shfl_xor_sync(kAllLanes, rows.x, distance), __shfl_xor_sync(kAllLanes, rows.y, distance)};
+    rows = rows + float2{__shfl_xor_sync(kFullMask, rows.x, distance), __shfl_xor_sync(kFullMask, rows.y, distance)};
   return rows;
 }
 
 // A decay factor less 1. The factor itself would round the same way at every token.
 DEVICE float decay_change(float log2_factor) {
   const float x = log2_factor * (1 / kLog2E);
-  return fabsf(x) < 0x1p-6f ? x + x * x * (1 / 2.f + x * (1 / 6.f)) : fast_exp2(log2_factor) - 1.f;
+  return fabsf(x) < 0x1p-6f ? x + x * x * (1 / 2.f + x * (1 / 6.f)) : ex2_approx(log2_factor) - 1.f;
 }
 
 // The preparer has rounded the tiles of q, k and g, so those come from device memory again.
@@ -90,7 +90,7 @@ DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles
 #pragma unroll
     for (int b = 0; b < kDim / 8; ++b) {
       const float2 columns = key.block(b);
-      state[b] = state[b] + Stacked{columns * update.x, columns * update.y};
+      state[b] = state[b] + FragC{columns * update.x, columns * update.y};
     }
 
     const float2 read = read_state(state, query) * (scalars.inverse_norm(query.squares()) * scalars.scale);
@@ -99,5 +99,5 @@ DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles
                                         : params.out + params.out_strides(token, job.head) + row;
     if (job.has_output() && lane() % 4 < 2) *at = from_float<Output>(lane() % 2 ? read.y : read.x);
   }
-  fence_async_proxy();
+  fence_proxy_async();
 }

@@ -19,12 +19,12 @@ class ScalarDecay {
 
     // Eight channels a product: with sixteen, the keys would have to be moved to serve as both operands.
     Triangles products = {};
-    Stacked squares[kBlocks] = {};
+    FragC squares[kBlocks] = {};
     const auto add = [&](const Slice& x) {
 #pragma unroll
-      for (int i = 0; i < kBlocks; ++i) squares[i] = mma_blocks(x.key(i), x.query(i), x.query(i), squares[i]);
+      for (int i = 0; i < kBlocks; ++i) squares[i] = mma_m16n8k8_bf16(x.key(i), x.query(i), x.query(i), squares[i]);
       for_each_block([&](int i, int j) {
-        products.block[i][j] = mma_blocks(x.key(i), x.query(i), x.key(j), products.block[i][j]);
+        products.block[i][j] = mma_m16n8k8_bf16(x.key(i), x.query(i), x.key(j), products.block[i][j]);
       });
     };
     Slice even(tiles, 0);
@@ -40,10 +40,10 @@ class ScalarDecay {
     const float key_squares = diagonal([&](int i) { return products.block[i][i].top; });
     const float query_squares = diagonal([&](int i) { return squares[i].bottom; });
 
-    const float gate = maximum(notes_.gate(to_float(raw), notes_.biases[0]), kLog2DecayFloor);
+    const float gate = max_nan(notes_.gate(to_float(raw), notes_.biases[0]), kLog2DecayFloor);
     const float sum = running_sum(lane_token() < job.remaining ? gate : 0.f);
-    const float total = from_lane(sum, 31);
-    if (lane() < 8) record.decay[lane()] = fast_exp2(total);
+    const float total = shfl(sum, 31);
+    if (lane() < 8) record.decay[lane()] = ex2_approx(total);
     if (kActivatedDecay && gate > 0.f) report(params_, kPositiveDecay, job.row());
     return {products, key_squares, query_squares, sum, total - sum, gate};
   }
@@ -51,17 +51,17 @@ class ScalarDecay {
  private:
   // Eight channels of every key and query.
   struct Slice {
-    Packed pairs[kBlocks / 2];
+    FragA pairs[kBlocks / 2];
 
     DEVICE Slice(Tiles& tiles, int channel) {
       char* row = KeyTile::at(tiles, lane() % 8 + lane() / 16 * 8 + lane() / 8 % 2 * kChunk, channel);
 #pragma unroll
-      for (Packed& x : pairs) {
-        x = load_blocks(row);
+      for (FragA& x : pairs) {
+        x = ldmatrix(row);
         if constexpr (kSame<Input, f16>) {  // the state that they will multiply can exceed fp16's range
 #pragma unroll
           for (u32& block : x.block) block = pack<bf16>(unpack<f16>(block));
-          store_blocks(row, x);
+          stmatrix(row, x);
         }
         row += 16 * 128;
       }
@@ -74,7 +74,7 @@ class ScalarDecay {
   static DEVICE float running_sum(float value) {
 #pragma unroll
     for (int tokens = 1; tokens < kChunk; tokens *= 2) {
-      const float earlier = from_lane(value, lane() - tokens);
+      const float earlier = shfl(value, lane() - tokens);
       if (lane_token() >= tokens) value += earlier;
     }
     return value;

@@ -11,15 +11,15 @@
 #include "state.cuh"
 
 // A warp's value rows by a chunk's tokens.
-struct Tokens { Stacked block[kBlocks]; };
+struct Tokens { FragC block[kBlocks]; };
 
 DEVICE Tokens load_values(Tiles& tiles, int first_value) {
   Tokens x;
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
-    Floats v = ValueTile::load<true>(tiles, first_value, 8 * b);
+    FloatFragA v = ValueTile::load<true>(tiles, first_value, 8 * b);
     if constexpr (kChannelGates) {
-      const Floats w = WriteTile::load<true>(tiles, first_value, 8 * b);
+      const FloatFragA w = WriteTile::load<true>(tiles, first_value, 8 * b);
 #pragma unroll
       for (int i = 0; i < 4; ++i) v.block[i] = v.block[i] * float2{write_gate(w.block[i].x), write_gate(w.block[i].y)};
     }
@@ -47,11 +47,11 @@ template <int kCount> DEVICE void decay_state(State& state, const Held<kCount>& 
 DEVICE void box_output(const Tokens& x, Tiles& tiles, int first_value) {
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
-    const Stacked &early = x.block[b], &late = x.block[b + 1];
-    const Packed packed = pack<Output>({early.top, late.top}, {early.bottom, late.bottom});
-    store_blocks<true>(ValueTile::row(tiles, first_value, 8 * b), packed);
+    const FragC &early = x.block[b], &late = x.block[b + 1];
+    const FragA packed = pack<Output>({early.top, late.top}, {early.bottom, late.bottom});
+    stmatrix<true>(ValueTile::row(tiles, first_value, 8 * b), packed);
   }
-  fence_async_proxy();
+  fence_proxy_async();
 }
 
 DEVICE void store_output(const Tokens& x, const Params& params, const Job& job, int first_value) {
@@ -67,7 +67,7 @@ DEVICE void store_output(const Tokens& x, const Params& params, const Job& job, 
 }
 
 // What rounding to bf16 dropped.
-DEVICE Packed remainder(const Stacked& left, const Stacked& right, const Packed& high) {
+DEVICE FragA remainder(const FragC& left, const FragC& right, const FragA& high) {
   const auto rest = [&](float2 exact, int b) { return pack<bf16>(exact - unpack<bf16>(high.block[b])); };
   return {rest(left.top, 0), rest(left.bottom, 1), rest(right.top, 2), rest(right.bottom, 3)};
 }
@@ -80,54 +80,54 @@ template <bool kStored>
 DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles& tiles, Record& record,
                        int first_value) {
   constexpr int kHalfBytes = sizeof(Tiles) / 2;
-  await_products(state);  // none are pending, but without this the assembler stalls the decay below
+  wgmma_wait_group(state);  // none are pending, but without this the assembler stalls the decay below
   Tokens residual = load_values(tiles, first_value);
   const Held erase(record.erase);
-  Packed held[kDim / 16];
+  FragA held[kDim / 16];
 #pragma unroll
-  for (int b = 0; b < kDim / 16; ++b) pin(held[b] = pack<bf16>(state[2 * b], state[2 * b + 1]));
-  Stacked read[2 * kBlocks];  // by erasers, then by queries
-  const Operand readers = describe_tile(KeyTile::at(tiles, 0, 0), kHalfBytes);
-  begin_products();
+  for (int b = 0; b < kDim / 16; ++b) fence_registers(held[b] = pack<bf16>(state[2 * b], state[2 * b + 1]));
+  FragC read[2 * kBlocks];  // by erasers, then by queries
+  const MatrixDescriptor readers = swizzled_descriptor(KeyTile::at(tiles, 0, 0), kHalfBytes);
+  wgmma_fence();
 #pragma unroll
   for (int b = 0; b < kDim / 16; ++b)
-    multiply_by_rows(read, held[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
-  commit_products();
-  await_products(read);
+    wgmma_bf16(read, held[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
+  wgmma_commit_group();
+  wgmma_wait_group(read);
 
   const Held decay(record.decay);
   const Held update(record.update);
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b) residual.block[b] = residual.block[b] - scale_columns(read[b], erase.block[b]);
-  Stacked mixed[2 * kBlocks];
-  const Operand mixer = describe_blocks(record.mixer.blocks);
-  pin(residual.block);
-  begin_products();
+  FragC mixed[2 * kBlocks];
+  const MatrixDescriptor mixer = unswizzled_descriptor(record.mixer.blocks);
+  fence_registers(residual.block);
+  wgmma_fence();
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b)
-    multiply_tf32(mixed, residual.block[b], mixer + Mixer::column(b) * sizeof(record.mixer.blocks[0]), b > 0);
-  commit_products();
+    wgmma_tf32(mixed, residual.block[b], mixer + Mixer::column(b) * sizeof(record.mixer.blocks[0]), b > 0);
+  wgmma_commit_group();
   decay_state(state, decay);
-  pin(state);
-  await_products(mixed);
+  fence_registers(state);
+  wgmma_wait_group(mixed);
 
   const Held query(record.query);
-  Packed high[kBlocks / 2], low[kBlocks / 2];
+  FragA high[kBlocks / 2], low[kBlocks / 2];
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
-    const Stacked left = scale_columns(mixed[b], update.block[b]);
-    const Stacked right = scale_columns(mixed[b + 1], update.block[b + 1]);
-    pin(high[b / 2] = pack<bf16>(left, right));
-    if constexpr (kStored) pin(low[b / 2] = remainder(left, right, high[b / 2]));
+    const FragC left = scale_columns(mixed[b], update.block[b]);
+    const FragC right = scale_columns(mixed[b + 1], update.block[b + 1]);
+    fence_registers(high[b / 2] = pack<bf16>(left, right));
+    if constexpr (kStored) fence_registers(low[b / 2] = remainder(left, right, high[b / 2]));
   }
-  const Operand keys = describe_tile(UpdateTile::at(tiles, 0, 0), kHalfBytes);
-  begin_products();
+  const MatrixDescriptor keys = swizzled_descriptor(UpdateTile::at(tiles, 0, 0), kHalfBytes);
+  wgmma_fence();
 #pragma unroll
   for (int b = 0; b < kBlocks / 2; ++b) {
-    multiply_by_columns(state, high[b], keys + b * 16 * 128);
-    if constexpr (kStored) multiply_by_columns(state, low[b], keys + b * 16 * 128);
+    wgmma_bf16_transposed(state, high[b], keys + b * 16 * 128);
+    if constexpr (kStored) wgmma_bf16_transposed(state, low[b], keys + b * 16 * 128);
   }
-  commit_products();
+  wgmma_commit_group();
   if (job.has_output()) {
     Tokens output;
 #pragma unroll
@@ -136,15 +136,15 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
     if (kStored ? job.has_boxed_output() : sizeof(Output) == 2) box_output(output, tiles, first_value);
     else store_output(output, params, job, first_value);
   }
-  await_products(state);
+  wgmma_wait_group(state);
 }
 
 DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
   const int first_value = 16 * warp;
   Cursor<kStages> stage;
-  const auto acquire = [&] { wait(shared.prepared[stage.index], stage.parity); };
+  const auto acquire = [&] { mbarrier_wait(shared.prepared[stage.index], stage.parity); };
   const auto reflects = [&] { return kMayReflect && shared.records[stage.index].reflects; };
-  const auto release = [&] { arrive(shared.released[stage.index]), stage.advance(); };
+  const auto release = [&] { mbarrier_arrive(shared.released[stage.index]), stage.advance(); };
 
   for (int stopped_preparers = 0; stopped_preparers < kPrepareWarps;) {
     acquire();
@@ -167,7 +167,7 @@ DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
       if (reflects()) run_tokens(state, params, job, shared.tiles[stage.index], first_value);
       else scan_chunk<true>(state, params, job, shared.tiles[stage.index], shared.records[stage.index], first_value);
       if (snapshot >= 0) store_snapshot(state, params, job, snapshot, first_value);
-      if constexpr (kSnapshots) pin(state);  // without this, the assembler spills in some variants
+      if constexpr (kSnapshots) fence_registers(state);  // without this, the assembler spills in some variants
     }
     store_state(state, params, job, first_value);
   }

@@ -23,14 +23,14 @@ template <class T, int kSlot, bool kPresent = true> struct Tile {
     return box + ((token * 128 + (token % 8 << 4)) ^ channel % kBoxChannels * u32(sizeof(T)));
   }
 
-  // This lane's row of the 16 channels from `channel` and the 16 tokens from `token`, for load_ and store_blocks.
+  // This lane's row of the 16 channels from `channel` and the 16 tokens from `token`, for ldmatrix and stmatrix.
   template <class Tiles> static DEVICE char* row(Tiles& tiles, u32 channel, int token = 0) {
     return at(tiles, lane() % 16, channel ^ lane() / 16 * 8) + token * 128;
   }
 
   // The same as floats. Transposed blocks keep their places: block 1 is still tokens 8 to 15 of channels 0 to 7.
-  template <bool kTransposed, class Tiles> static DEVICE Floats load(Tiles& tiles, int channel, int token = 0) {
-    Floats x;
+  template <bool kTransposed, class Tiles> static DEVICE FloatFragA load(Tiles& tiles, int channel, int token = 0) {
+    FloatFragA x;
     if constexpr (kSame<T, f32>) {
 #pragma unroll
       for (int b = 0; b < 4; ++b)
@@ -39,7 +39,7 @@ template <class T, int kSlot, bool kPresent = true> struct Tile {
           return *reinterpret_cast<float*>(at(tiles, token + step, channel ^ offset));
         });
     } else {
-      const Packed packed = load_blocks<kTransposed>(row(tiles, channel, token));
+      const FragA packed = ldmatrix<kTransposed>(row(tiles, channel, token));
 #pragma unroll
       for (int b = 0; b < 4; ++b) x.block[b] = unpack<T>(packed.block[b]);
     }
@@ -120,7 +120,7 @@ struct Shared {
   Tiles tiles[kStages];
   Record records[kStages];
   Notes notes[kPrepareWarps];
-  Barrier loaded[kLoadedBarriers], prepared[kStages], released[kStages];
+  MBarrier loaded[kLoadedBarriers], prepared[kStages], released[kStages];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -5,7 +5,7 @@
 #include "fragment.cuh"
 #include "params.cuh"
 
-using State = Stacked[kDim / 8];
+using State = FragC[kDim / 8];
 
 DEVICE const Source* source_of(const Params& params, const Job& job) {
   const bool resumes = params.source && job.kind <= kFirst && job.source >= 0;
@@ -77,8 +77,8 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
     }
     const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
     const u32 salt = end > 0 ? salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}) : 0;
-    const Dither<T> top(salt + __reduce_add_sync(kAllLanes, sums[0]));
-    const Dither<T> bottom(salt + __reduce_add_sync(kAllLanes, sums[1]));
+    const Dither<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
+    const Dither<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
     for_each_pair<kKeyMajor>(state, matrix, first_value, [&](float2& pair, T* at, int b, int half) {
       const u32 entry = (first_value + 8 * half + lane_row()) * kDim + 8 * b + lane_column();
       const float2 rounded = (half ? bottom : top).where_unmoved(pair, tails[b] >> 8 * half, entry);

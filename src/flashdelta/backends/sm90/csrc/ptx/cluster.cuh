@@ -2,17 +2,17 @@
 #pragma once
 
 // Makes newly initialised barriers usable by blocks that this one meets afterwards.
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Waits for every thread of the cluster. It publishes no writes, so it does not wait for stores in flight.
-DEVICE void meet_cluster() {
+DEVICE void barrier_cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // Writes to `place` in another block's shared memory, and counts the bytes on that block's barrier.
-DEVICE void send(float& place, float value, Barrier& landed, int rank) {
+DEVICE void st_async(float& place, float value, MBarrier& landed, int rank) {
   asm volatile(
       "{.reg .u32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;"
       " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %1, [barrier];}"
-      ::"r"(shared_address(&place)), "f"(value), "r"(shared_address(&landed)), "r"(rank));
+      ::"r"(cvta_to_shared(&place)), "f"(value), "r"(cvta_to_shared(&landed)), "r"(rank));
 }

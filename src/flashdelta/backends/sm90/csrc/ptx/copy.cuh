@@ -2,18 +2,18 @@
 #pragma once
 
 // From device to shared memory, without passing through a register.
-template <int kBytes> DEVICE void copy_async(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(kBytes)
+template <int kBytes> DEVICE void cp_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(cvta_to_shared(to)), "l"(from), "n"(kBytes)
                : "memory");
 }
 
 // Leaves nothing in the L1 for a later load to find.
-template <class T> DEVICE T load_uncached(const T* from) { return *static_cast<const volatile T*>(from); }
+template <class T> DEVICE T ld_volatile(const T* from) { return *static_cast<const volatile T*>(from); }
 
-DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Issued where it stands, however late its result is used.
-template <class T> DEVICE T load_now(const T* from) {
+template <class T> DEVICE T ld_global(const T* from) {
   union { T value; u32 words[sizeof(T) / 4]; } x;
 #pragma unroll
   for (int i = 0; i < sizeof(T) / 4; i += 4) {

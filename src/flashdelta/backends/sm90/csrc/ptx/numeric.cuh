@@ -16,45 +16,45 @@ template <class T> DEVICE u32 pack(float2 x) {
 }
 
 // Infinities become the largest finite values. NaN stays NaN.
-DEVICE u32 pack_finite_f16(float2 x) {
+DEVICE u32 cvt_satfinite_f16x2(float2 x) {
   u32 pair;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x.x), "f"(x.y));
   return pair;
 }
 
-DEVICE float round_to_tf32(float x) {
+DEVICE float cvt_tf32(float x) {
   u32 bits;
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
   return __uint_as_float(bits);
 }
 
-DEVICE u32 multiply_bf16(u32 a, u32 b) {
+DEVICE u32 mul_bf16x2(u32 a, u32 b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 
 // Both maximums pass NaN on.
-DEVICE u32 maximum_f16(u32 a, u32 b) {
+DEVICE u32 max_nan_f16x2(u32 a, u32 b) {
   asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 
-DEVICE float maximum(float a, float b) {
+DEVICE float max_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
-DEVICE float fast_exp2(float x) {
+DEVICE float ex2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-DEVICE float fast_reciprocal(float x) {
+DEVICE float rcp_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-DEVICE float fast_rsqrt(float x) {
+DEVICE float rsqrt_approx(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }

@@ -22,48 +22,47 @@ template <class T> DEVICE T& static_shared_memory() {
   return memory;
 }
 
-DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+DEVICE u32 cvta_to_shared(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
-DEVICE void initialize(Barrier& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+DEVICE void mbarrier_init(MBarrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(cvta_to_shared(&barrier)), "r"(arrivals) : "memory");
 }
 
-DEVICE void arrive(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+DEVICE void mbarrier_arrive(MBarrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(cvta_to_shared(&barrier)) : "memory");
 }
 
 // The phase then also waits for this many bytes of bulk copies.
-DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+DEVICE void mbarrier_arrive_expect_tx(MBarrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(cvta_to_shared(&barrier)), "r"(bytes)
                : "memory");
 }
 
 // Waits for the end of the phase with this parity. A new barrier counts as having just ended an odd one.
-DEVICE void wait(Barrier& barrier, int parity) {
+DEVICE void mbarrier_wait(MBarrier& barrier, int parity) {
   asm volatile(
       "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
-      ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
+      ::"r"(cvta_to_shared(&barrier)), "r"(parity) : "memory");
 }
 
 // Orders this thread's shared-memory writes before later accesses by wgmma or TMA.
-DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A kernel is launched while the one before it runs, and may touch device memory only after this.
-DEVICE void follow_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
+// Programmatic dependent launch: a kernel starts while the previous one still runs. It must wait here before it relies
+// on device memory, and it then lets the next kernel start.
+DEVICE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void griddepcontrol_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // True in one lane of a converged warp. Unlike a test of the lane index, it lets the compiler use uniform registers.
-DEVICE bool elect_one() {
+DEVICE bool elect_sync() {
   u32 elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
 
-template <int kCount> DEVICE void grow_registers() {
+template <int kCount> DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
-template <int kCount> DEVICE void shrink_registers() {
+template <int kCount> DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }

@@ -5,7 +5,7 @@
 
 // Accurate relative to its own value, which log(1 + exp(x)) is not for slow decays.
 DEVICE float softplus(float x) {
-  const float e = fast_exp2(-kLog2E * fabsf(x));
+  const float e = ex2_approx(-kLog2E * fabsf(x));
   // A minimax fit of log(1 + e) / e on [0, 1], within 2.2e-7.
   float series = -0.109022767f + e * (0.0449865309f - e * 0.00877892184f);
   series = -0.499981803f + e * (0.332840634f + e * (-0.245368633f + e * (0.178471991f + e * series)));
@@ -16,14 +16,14 @@ DEVICE float softplus(float x) {
 DEVICE float log2_decay(const Params& params, float gate, const DecayRate& head) {
   if constexpr (kBounded) gate = params.scalars.lower_bound * sigmoid(head.rate * gate);
   if constexpr (kSoftplus) gate = -head.rate * softplus(gate + head.excess);
-  return maximum(kLog2E * gate, kLog2DecayFloor);
+  return max_nan(kLog2E * gate, kLog2DecayFloor);
 }
 
 // A factor near 1, rounded to fp32, errs the same way on every step. Such a factor is kept less 1, with its sign set.
 DEVICE float encode_decay(float log2_factor) {
   const float x = log2_factor * (1 / kLog2E);
   const float change = x + x * x * (1 / 2.f + x * (1 / 6.f + x * (1 / 24.f + x * (1 / 120.f))));
-  return x <= 0.f && x > -0.0625f ? __uint_as_float(__float_as_uint(change) | 0x80000000) : fast_exp2(log2_factor);
+  return x <= 0.f && x > -0.0625f ? __uint_as_float(__float_as_uint(change) | 0x80000000) : ex2_approx(log2_factor);
 }
 
 DEVICE bool is_slow(float encoded) { return int(__float_as_uint(encoded)) < 0; }

@@ -29,7 +29,7 @@ DEVICE int fetch_records(const Params& params, const Place& place, const Row& ro
 
 DEVICE void activate_records(const Place& place, Shared& shared, int count) {
   if (!kJournal) return;
-  await_copies();
+  cp_async_wait_all();
 #pragma unroll 1
   for (int index = place.warp; index < count && (kChannelDecay || lane() == 0); index += kWarps) {
     Quad& decay = shared.records[index].decay.own();

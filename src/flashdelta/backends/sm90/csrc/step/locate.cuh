@@ -48,7 +48,7 @@ DEVICE Span span_of(const Params& params, int row) {
 #pragma unroll 1
   for (int block = 64; block < row; block += 64)
     first = max(first, max(earlier_end(block + lane()), earlier_end(block + 32 + lane())));
-  first = __reduce_max_sync(kAllLanes, first);
+  first = __reduce_max_sync(kFullMask, first);
   const int end = row == params.rows ? params.tokens : max(first, own.end);
   return {{own.start, end, own.in_range && own.start >= first, own.is_empty}, first};
 }
@@ -119,7 +119,7 @@ DEVICE bool gives_way(const Params& params, int row, int slot) {
     const Slots named = slots_at(params, other, fetch_scalars(params, other), offsets_of(params, other));
     is_alone &= !(named.is_named && (named.source == slot || named.target == slot) && (!named.stays || other < row));
   }
-  return !__all_sync(kAllLanes, is_alone);
+  return !__all_sync(kFullMask, is_alone);
 }
 
 DEVICE i64* marks_of(const Params& params, const Place& place, u32 slot) {
@@ -129,8 +129,8 @@ DEVICE i64* marks_of(const Params& params, const Place& place, u32 slot) {
 DEVICE Row locate(const Params& params, const Place& place, const Indices& x, const Span& span) {
   const int accepted = x.count(), length = span.end - span.start, resumed = resumed_column(params, x);
   const int column = kHas<Slot> ? narrow_index(x.columns[0]) : place.row;
-  const int home = kTable ? from_lane(column, 0) : column;
-  const int listed = kTable ? from_lane(resumed >= 32 ? narrow_index(x.columns[1]) : column, resumed) : column;
+  const int home = kTable ? shfl(column, 0) : column;
+  const int listed = kTable ? shfl(resumed >= 32 ? narrow_index(x.columns[1]) : column, resumed) : column;
   auto [slot, target, is_named, stays, faults] = slots_of(params, x, home, listed, span);
   is_named &= place.row < params.rows;
   if (is_named && stays && (kJournal || !x.has_state)) is_named = !gives_way(params, place.row, slot);

@@ -27,18 +27,18 @@ DEVICE void emit(const Params& params, const Place& place, Shared& shared, int t
                  float output) {
   if constexpr (!kNorm) output_at(params, place, token)[value] = from_float<Output>(output);
   else if constexpr (kShares == 1) shared.tokens[step].output[value] = output;
-  else send(shared.tokens[step].output[value], output, shared.outputs_landed, kConv ? blockIdx.x - place.share : 0);
+  else st_async(shared.tokens[step].output[value], output, shared.outputs_landed, kConv ? blockIdx.x - place.share : 0);
 }
 
 DEVICE void finish_norm(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
                         int lap) {
   if (!kNorm || place.share > 0) return;
-  await_copies();
+  cp_async_wait_all();
   if constexpr (kShares == 1) {
     __syncthreads();
   } else {
-    if (threadIdx.x == 0) arrive_expecting(shared.outputs_landed, batch.count * kDim * sizeof(float));
-    wait(shared.outputs_landed, lap % 2);
+    if (threadIdx.x == 0) mbarrier_arrive_expect_tx(shared.outputs_landed, batch.count * kDim * sizeof(float));
+    mbarrier_wait(shared.outputs_landed, lap % 2);
   }
   const Quad weight = fetched<NormWeight>(&shared.norm_weight[place.warp].own());
 #pragma unroll 1
@@ -47,7 +47,7 @@ DEVICE void finish_norm(const Params& params, const Place& place, const Row& row
     const Quad raw = token.output.own();
     const Quad gate =
         fetched<NormGate>(&token.gate.own()).map([&](float z) { return sigmoid(z) * (params.norm_silu ? z : 1.f); });
-    const float scale = fast_rsqrt(warp_sum(raw.dot(raw)) * (1.f / kDim) + params.norm_eps);
+    const float scale = rsqrt_approx(warp_sum(raw.dot(raw)) * (1.f / kDim) + params.norm_eps);
     store_channels(output_at(params, place, batch.token + step), row.is_muted() ? Quad{} : raw * scale * weight * gate);
   }
 }

@@ -106,7 +106,7 @@ struct Place {
         key_head(blockIdx.y),
         head(blockIdx.y * params.group + blockIdx.x / kShares),
         share(blockIdx.x % kShares),
-        warp(from_lane(threadIdx.x / 32, 0)) {}
+        warp(shfl(threadIdx.x / 32, 0)) {}
 
   DEVICE u32 first_value() const { return (share * kWarps * 4 + threadIdx.x / 8) * kRows; }
 };

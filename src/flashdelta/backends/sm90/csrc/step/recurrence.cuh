@@ -49,8 +49,8 @@ template <class F> DEVICE float read_state(const State& state, F vector) {
 #pragma unroll
     for (int r = 0; r < half; ++r)
       sums[r] =
-          (upper ? sums[r + half] : sums[r]) + __shfl_xor_sync(kAllLanes, upper ? sums[r] : sums[r + half], distance);
-    if (half == 0) sums[0] += __shfl_xor_sync(kAllLanes, sums[0], distance);
+          (upper ? sums[r + half] : sums[r]) + __shfl_xor_sync(kFullMask, upper ? sums[r] : sums[r + half], distance);
+    if (half == 0) sums[0] += __shfl_xor_sync(kFullMask, sums[0], distance);
   }
   return sums[0];
 }
@@ -88,7 +88,7 @@ DEVICE void run_tokens(State& state, const Resumed& resumed, const Params& param
     float updates[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r)
-      updates[r] = kRows == 1 ? update : from_lane(update, lane() / 8 * 8 + r * kLanesPerRow);
+      updates[r] = kRows == 1 ? update : shfl(update, lane() / 8 * 8 + r * kLanesPerRow);
     write_state(state, token.key(), updates);
 
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });

@@ -55,7 +55,7 @@ struct Shared {
   Record records[kRecordBatch];
   Cells<kConv> earlier[3][kWindow];  // the inputs before the batch, oldest first
   Cells<kNorm> norm_weight[kWarps];
-  Barrier outputs_landed;
+  MBarrier outputs_landed;
   u32 resumed_sums[kDim / kShares / 8];  // for rounding, by 8 value rows
 };
 

@@ -40,7 +40,7 @@ DEVICE void find_shared_slots(const Params& params, const Place& place) {
   if (worker >= tiles * shares) return;
   const Use own = use_at(params, worker / shares);
   const bool writes = own.slot != -1 && own.place != kSource;
-  if (__all_sync(kAllLanes, !writes && !own.is_outside)) return;
+  if (__all_sync(kFullMask, !writes && !own.is_outside)) return;
 
   bool clashes = false;
 #pragma unroll 1
@@ -48,9 +48,9 @@ DEVICE void find_shared_slots(const Params& params, const Place& place) {
     const Use other = use_at(params, tile);
 #pragma unroll 1
     for (int i = 0; i < 32; ++i) {
-      const bool matches = writes & (from_lane(other.slot, i) == own.slot);
-      const int row = from_lane(other.row, i), at = from_lane(other.place, i);
-      const bool both_are_empty = own.is_empty & from_lane(int(other.is_empty), i);
+      const bool matches = writes & (shfl(other.slot, i) == own.slot);
+      const int row = shfl(other.row, i), at = shfl(other.place, i);
+      const bool both_are_empty = own.is_empty & shfl(int(other.is_empty), i);
       // A row may write the slot that it resumes from.
       clashes |= matches && (row == own.row ? at != own.place && at != kSource : !both_are_empty);
     }

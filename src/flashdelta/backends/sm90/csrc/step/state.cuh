@@ -28,12 +28,12 @@ DEVICE void guess_state(const Params& params, const Place& place) {
   if (!kAlignedStates || place.row >= params.early_rows || threadIdx.x != 32 * kWarps - 1) return;
   int column = 0, slot = place.row;
   if constexpr (kTable && kHas<Accepted>)
-    column = load_uncached(params.accepted + params.accepted_strides(place.row)) - 1;
+    column = ld_volatile(params.accepted + params.accepted_strides(place.row)) - 1;
   if (kTable && u32(column) >= params.table_width) return;
-  if constexpr (kHas<Slot>) slot = load_uncached(params.slots + params.slot_strides(place.row, column));
+  if constexpr (kHas<Slot>) slot = ld_volatile(params.slots + params.slot_strides(place.row, column));
   if (u32(slot) >= params.slot_count) return;
   constexpr int kEntries = kDim * kDim / kShares;
-  prefetch_to_l2(params.source + params.source_strides(slot, place.head) + place.share * kEntries,
+  cp_async_bulk_prefetch_l2(params.source + params.source_strides(slot, place.head) + place.share * kEntries,
                  kEntries * sizeof(Source));
 }
 
@@ -43,7 +43,7 @@ DEVICE StoredState fetch_state(const Params& params, const Place& place, const R
   const Source* matrix = params.source + params.source_strides(row.source, place.head);
   for_each_run(matrix, place, [&](int r, int run, const Source* at) {
     if constexpr (kAlignedStates) {
-      stored.rows[r][run] = load_now(reinterpret_cast<const Run<Source>*>(at));
+      stored.rows[r][run] = ld_global(reinterpret_cast<const Run<Source>*>(at));
     } else {
 #pragma unroll
       for (int quad = 0; quad < kRunQuads; ++quad) {
@@ -86,7 +86,7 @@ DEVICE Resumed remember(const StoredState& stored) {
     }
   }
 #pragma unroll
-  for (int distance = 32 / kRows; distance > 0; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  for (int distance = 32 / kRows; distance > 0; distance /= 2) sum += __shfl_xor_sync(kFullMask, sum, distance);
   if (lane() % (64 / kRows) == 0) resumed_sum() = sum;  // there is no register for it
   __syncwarp();
   return resumed;

@@ -66,7 +66,7 @@ DEVICE void activate_vectors(const Params& params, const Place& place, const Row
                              const Batch& batch, const Taps& taps) {
   if constexpr (kConv && kFirstBatch) load_window(params, place, row, shared);
   Convolution convolve(taps, place, shared);
-  await_copies();
+  cp_async_wait_all();
 #pragma unroll kUnroll
   for (int step = 0; step < batch.count; ++step) {
     const Quad x = convolve(fetched<Input>(landing(shared.tokens[step], place)));
@@ -92,7 +92,7 @@ DEVICE void activate_gates(const Params& params, const Place& place, const Row& 
     }
   }
 
-  await_copies();
+  cp_async_wait_all();
 #pragma unroll 1
   for (int step = 0; kChannelDecay && step < batch.count; ++step) {
     Token& token = shared.tokens[step];

@@ -45,6 +45,6 @@ template <class T> DEVICE void store_channels(T* head, const Quad& x) {
   reinterpret_cast<Narrow<T>*>(head)[lane()] = Narrow<T>::of(x);
 }
 template <class T> DEVICE void fetch_channels(void* cell, const T* head) {
-  copy_async<sizeof(Narrow<T>)>(cell, head + 4 * lane());
+  cp_async<sizeof(Narrow<T>)>(cell, head + 4 * lane());
 }
 template <class T> DEVICE Quad fetched(const void* cell) { return static_cast<const Narrow<T>*>(cell)->widen(); }
