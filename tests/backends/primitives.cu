@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   Tiles& tiles = shared.tiles[1];
   const int warp = shfl(threadIdx.x / 32, 0), row = 16 * warp;
   if (threadIdx.x == 0) mbarrier_init(shared.loaded[0], 1), mbarrier_init(shared.prepared[0], 32), fence_proxy_async();
-  Mixer& mixer = shared.records[1].mixer;
+  Mixer& mixer = shared.infos[1].mixer;
   if (threadIdx.x < sizeof(Mixer) / sizeof(uint4)) reinterpret_cast<uint4*>(&mixer)[threadIdx.x] = {};
   __syncthreads();
   griddepcontrol_wait();
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
       given.block[i][j] = {sum.top * -1.f,
                            masked(sum.bottom, [&](int below, int across) { return j < i || across <= below; })};
     });
-    divide(given, mixer);
+    solve(given, mixer);
     fence_proxy_async();
     mbarrier_arrive(shared.prepared[0]);
   }

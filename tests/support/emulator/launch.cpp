@@ -27,7 +27,7 @@ static bool run_cluster(unsigned first_block) {
   }
   while (std::count(finished, finished + threads, false)) {
     const long before = progress;
-    // Each warp runs until it is stuck, which takes warps and blocks as far apart as their barriers allow.
+    // Each warp runs until it is stuck, which takes warps and CTAs as far apart as their barriers allow.
     for (int first = 0; first < threads; first += 32) {
       blockIdx.x = first_block + first / blockDim.x, emulator::shared = emulator::shared_by_rank[first / blockDim.x];
       for (long seen = -1; seen != progress;) {

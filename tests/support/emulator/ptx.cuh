@@ -36,7 +36,7 @@ inline ucontext_t scheduler, fibers[kMostThreads];
 inline int cluster_size, fiber;  // the running one, counted across the cluster
 inline long progress;            // stops growing in a deadlock
 alignas(1024) inline char shared_by_rank[kLargestCluster][227 * 1024];
-inline char* shared;  // the running block's
+inline char* shared;  // the running CTA's
 
 template <class F> void block_until(F ready) {
   while (!ready()) swapcontext(&fibers[fiber], &scheduler);
@@ -201,9 +201,9 @@ inline void barrier_cluster_sync() {
   meeting.attend(emulator::cluster_size * blockDim.x);
 }
 
-inline void st_async(float& place, float value, MBarrier& landed, int rank) {
+inline void st_async(float& to, float value, MBarrier& landed, int rank) {
   char* remote = emulator::shared_by_rank[rank];
-  *reinterpret_cast<float*>(remote + cvta_to_shared(&place)) = value;
+  *reinterpret_cast<float*>(remote + cvta_to_shared(&to)) = value;
   emulator::settle(*reinterpret_cast<MBarrier*>(remote + cvta_to_shared(&landed)), 0, -int(sizeof value));
 }
 

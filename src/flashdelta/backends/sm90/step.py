@@ -59,7 +59,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "NORM": has_norm,
         "STOCHASTIC": views.pointer["rounding_seed"] is not None,
         "CONV_WIDTH": problem.conv_width * has_conv,
-        "SHARES": shares,
+        "CTAS_PER_HEAD": shares,
     }
     source = views.dtype("source")
     row_bytes = 0 if source is None else n.heads * problem.key_dim * problem.value_dim * source.itemsize

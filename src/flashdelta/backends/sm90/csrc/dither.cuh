@@ -17,8 +17,7 @@ DEVICE u32 salt_of(const float (&key)[4]) {
   return __reduce_add_sync(kFullMask, sum);
 }
 
-// Both halves of a word. The sum of the resumed bits of each 8 value rows joins the salt, to change the noise where a
-// key repeats.
+// The bits of the resumed state are summed over each 8 rows and added to the salt, so a repeated key gets new noise.
 DEVICE u32 sum_of_halves(u32 word) { return (word & 0xffff) + (word >> 16); }
 
 // The noise of one store of one head: a random linear function of the entry, which costs one instruction.
@@ -32,10 +31,12 @@ template <class T> struct Dither {
   // Moves a number to one of the two values around it that T can hold.
   DEVICE float operator()(float x, u32 entry) const { return add(x, slope * entry + offset); }
 
-  // The same for those of two neighbouring entries that would round back to what was resumed. Bytes 0 and 2 of `tails`
-  // are the low bytes of that. They take half the registers, and also dither one in 256 of the entries that moved.
+  // Dithers each of two neighbouring entries only if it would round back to the value that was resumed. Bytes 0 and 2
+  // of `tails` are those values' low bytes. Comparing only these halves the registers, at the price of also dithering
+  // one in 256 of the entries that moved.
   //
-  // A linear function now and then skips the few values that move an entry, and then the salt would never change.
+  // The noise is hashed again here: linear noise can miss the few values that move an entry, and the salt would then
+  // never change.
   DEVICE float2 where_unmoved(float2 x, u32 tails, u32 entry) const {
     const u32 changed = pack<T>(x) ^ tails;
     const auto round = [&](float value, int which) {

@@ -1,4 +1,4 @@
-// How a kernel tells the host about a bad value. `faults.py` has the same numbers.
+// How a kernel tells the host about a bad value. `spec/faults.py` has the same numbers.
 #pragma once
 
 #include "variant.cuh"
@@ -16,8 +16,8 @@ enum Fault {
   kPositiveDecay = 512,
 };
 
-// The mailbox is a word of host memory. Of several reports, any may be the one that stays.
-template <class Params> DEVICE void report(const Params& params, int faults, int row) {
+// The mailbox is a word of host memory. If several threads report, one of their reports remains.
+template <class Params> DEVICE void report(const Params& params, int faults, int sequence) {
   faults &= ~params.tolerated;
-  if (faults) *params.mailbox = u64(faults) << 32 | u32(row);
+  if (faults) *params.mailbox = u64(faults) << 32 | u32(sequence);
 }

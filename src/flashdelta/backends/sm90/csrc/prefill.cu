@@ -1,4 +1,4 @@
-// The fused Hopper prefill: one persistent block on each SM, with three warp roles around a ring of chunks.
+// The fused Hopper prefill: one persistent CTA on each SM, with three warp roles around a ring of chunks.
 //
 //   warp 15      loader    TMA: tiles in, output out              waits `released`, signals `loaded`
 //   warps 8-14   prepare   gates, norms, products, inverse        waits `loaded`, signals `prepared`
@@ -21,11 +21,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x < kStages) {
     mbarrier_init(shared.prepared[threadIdx.x], 32);
     mbarrier_init(shared.released[threadIdx.x], 32 * kScanWarps);
-    shared.records[threadIdx.x].job = {kEmpty};
+    shared.infos[threadIdx.x].job = {kEmpty};
   }
   if (threadIdx.x < sizeof(Mixer) / sizeof(uint4)) {  // for the blocks above the diagonal, which nothing writes again
 #pragma unroll
-    for (Record& record : shared.records) reinterpret_cast<uint4*>(&record.mixer)[threadIdx.x] = {};
+    for (ChunkInfo& info : shared.infos) reinterpret_cast<uint4*>(&info.mixer)[threadIdx.x] = {};
   }
   fence_proxy_async();
   __syncthreads();

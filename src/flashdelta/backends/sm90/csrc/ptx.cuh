@@ -1,4 +1,5 @@
-// Every instruction that is not plain C++. The tests swap this one header for an emulator that runs on a CPU.
+// Every instruction that is not plain C++, in a wrapper named after it. The tests swap this one header for an
+// emulator that runs on a CPU.
 #pragma once
 
 #include "types.cuh"

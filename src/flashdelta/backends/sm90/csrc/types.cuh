@@ -14,12 +14,20 @@ using i32 = int;
 template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 
-// Fragments are made of 8x8 blocks. Of each block, a lane holds row lane / 4 at columns 2 (lane % 4) and the next.
-// A 16x16 fragment lists its blocks as top left, bottom left, top right, bottom right.
+// Fragments are made of 8x8 blocks. A lane holds two entries of each: row lane / 4, columns 2 (lane % 4) and the next.
+//
+//    FragA, 16x16       FragC, 16x8
+//    +-----+-----+      +--------+
+//    |  0  |  2  |      |  top   |
+//    +-----+-----+      +--------+
+//    |  1  |  3  |      | bottom |
+//    +-----+-----+      +--------+
+
+// The left operand of a 16-bit product, packed or as floats.
 struct FragA { u32 block[4]; };
 struct FloatFragA { float2 block[4]; };
 
-// A 16x8 accumulator.
+// An fp32 accumulator.
 struct FragC { float2 top, bottom; };
 
 struct alignas(64) TensorMap { u64 opaque[16]; };

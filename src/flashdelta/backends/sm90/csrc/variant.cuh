@@ -51,7 +51,7 @@ template <class T> DEVICE T from_float(float x) {
 DEVICE float sigmoid(float x) { return rcp_approx(1.f + ex2_approx(-kLog2E * x)); }
 DEVICE float write_gate(float w) { return kRawBeta ? sigmoid(w) : w; }
 
-// exp(A_log) within the range of `LOG_RATES` in call.py, and what a softplus's argument takes over from it.
+// exp(A_log), with A_log clamped to `LOG_RATES` of `spec/problem.py`. Any excess is added to the softplus's argument.
 struct DecayRate {
   float rate, excess;
 

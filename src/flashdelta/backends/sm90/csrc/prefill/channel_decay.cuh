@@ -12,19 +12,19 @@ static_assert(!kChannelDecay || kChunk == 16, "longer chunks would need more anc
 
 class ChannelDecay {
  public:
-  DEVICE ChannelDecay(const Params& params, Notes& notes)
-      : params_(params), notes_(notes), up_to_(selection([](int i, int j) { return j <= i; })) {}
+  DEVICE ChannelDecay(const Params& params, PreparerScratch& scratch)
+      : params_(params), scratch_(scratch), up_to_(selection([](int i, int j) { return j <= i; })) {}
 
   DEVICE void switch_head(int head) {
     const DecayGate gate(params_, head, kGateScale);
-    if (lane() == 0) notes_.gate = gate;
+    if (lane() == 0) scratch_.gate = gate;
 #pragma unroll
     for (int channel = 0; channel < kDim; channel += 32)
-      notes_.biases[channel + lane()] = gate.bias(params_, head, channel + lane());
+      scratch_.biases[channel + lane()] = gate.bias(params_, head, channel + lane());
   }
 
-  DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job&) {
-    const DecayGate gate = notes_.gate;
+  DEVICE Decayed operator()(Tiles& tiles, ChunkInfo& info, const Job&) {
+    const DecayGate gate = scratch_.gate;
     Triangles products = {};
     Squares key_squares = {}, query_squares = {};
     u32 mildest = 0;  // two fp16 gates
@@ -33,7 +33,7 @@ class ChannelDecay {
       const FragA k = ldmatrix(KeyTile::row(tiles, channel)), q = ldmatrix(QueryTile::row(tiles, channel));
       float total;
       const FragA gates = activate(gate, GateTile::load<true>(tiles, channel), channel, total);
-      if (lane() % 4 < 2) (&record.decay[lane() % 2 * 8 + lane_row()])[channel] = ex2_approx(total / kGateScale);
+      if (lane() % 4 < 2) (&info.decay[lane() % 2 * 8 + lane_row()])[channel] = ex2_approx(total / kGateScale);
       for (const u32 pair : gates.block) mildest = max_nan_f16x2(mildest, pair);
       key_squares.add(k), query_squares.add(q);
       const FragA e = erasers(k, tiles, channel);
@@ -62,7 +62,7 @@ class ChannelDecay {
       stmatrix(UpdateTile::row(tiles, channel), scaled(k, to_end));
     }
     if (const float2 most = unpack<f16>(mildest); kActivatedDecay && (most.x > 0.f || most.y > 0.f))
-      report(params_, kPositiveDecay, record.job.row());
+      report(params_, kPositiveDecay, info.job.sequence());
     return {products, key_squares.by_token(), query_squares.by_token()};
   }
 
@@ -93,7 +93,7 @@ class ChannelDecay {
     float partial[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float bias = notes_.biases[channel + 8 * half + lane_row()];
+      const float bias = scratch_.biases[channel + 8 * half + lane_row()];
       const float2 early = {gate(raw.block[2 * half].x, bias), gate(raw.block[2 * half].y, bias)};
       const float2 late = {gate(raw.block[2 * half + 1].x, bias), gate(raw.block[2 * half + 1].y, bias)};
       gates.block[2 * half] = cvt_satfinite_f16x2(early);
@@ -151,7 +151,7 @@ class ChannelDecay {
     return matrix;
   }
 
-  // Tensor cores do the scan, and turn the transposed gates into the layout of q and k on the way.
+  // Tensor cores do the prefix sum, and turn the transposed gates into the layout of q and k on the way.
   static DEVICE FloatFragA sums(const FragA& selection, const FragA& gates) {
     const FragC left = mma_m16n8k16<f16>(selection, gates.block[0], gates.block[1]);
     const FragC right = mma_m16n8k16<f16>(selection, gates.block[2], gates.block[3]);
@@ -174,6 +174,6 @@ class ChannelDecay {
   }
 
   const Params& params_;
-  Notes& notes_;
+  PreparerScratch& scratch_;
   const FragA up_to_;
 };

@@ -1,4 +1,4 @@
-// Division by a unit lower-triangular matrix, inside one warp, by substitution.
+// Inverts a chunk's unit lower-triangular matrix (the UT transform) inside one warp, by substitution.
 //
 // A product of matrix powers would be shorter, but its terms cancel catastrophically on repeated keys.
 #pragma once
@@ -9,12 +9,12 @@
 DEVICE float2 rounded(float2 x) { return {cvt_tf32(x.x), cvt_tf32(x.y)}; }
 DEVICE FragC rounded(const FragC& x) { return {rounded(x.top), rounded(x.bottom)}; }
 
-// A block by rows, in the place of one that the mixer has yet to receive.
-struct alignas(16) Rows { float at[8][8]; };
-DEVICE Rows& borrow(Mixer& mixer, int row, int j) {
-  return reinterpret_cast<Rows&>(mixer.blocks[Mixer::column(j) + row]);
+// Lanes exchange a block through a part of the mixer that is not filled yet.
+struct alignas(16) RowMajorBlock { float at[8][8]; };
+DEVICE RowMajorBlock& borrow(Mixer& mixer, int row, int j) {
+  return reinterpret_cast<RowMajorBlock&>(mixer.blocks[Mixer::column(j) + row]);
 }
-DEVICE float2& lane_pair(Rows& block) { return reinterpret_cast<float2*>(&block)[lane()]; }
+DEVICE float2& lane_pair(RowMajorBlock& block) { return reinterpret_cast<float2*>(&block)[lane()]; }
 
 // The transposes of (I - n)^-1 for the strictly lower parts of the diagonal blocks. Each lane solves one column.
 DEVICE void invert_diagonal(const Triangles& given, Mixer& mixer, float2 (&inverses)[kBlocks]) {
@@ -22,7 +22,7 @@ DEVICE void invert_diagonal(const Triangles& given, Mixer& mixer, float2 (&inver
   for (int j = 0; j < kBlocks; ++j) lane_pair(borrow(mixer, j, j)) = given.block[j][j].top;
   __syncwarp();
   const int block = lane_token() / 8, column = lane() % 8;
-  const Rows& n = borrow(mixer, block, block);
+  const RowMajorBlock& n = borrow(mixer, block, block);
   float x[8];
 #pragma unroll
   for (int row = 0; row < 8; ++row) {
@@ -40,9 +40,10 @@ DEVICE void invert_diagonal(const Triangles& given, Mixer& mixer, float2 (&inver
   __syncwarp();
 }
 
-// Given n over p, fills the mixer with t and p t, where t = (I - n)^-1 for the strictly lower part of n.
-// Both solve x (I - n) = y, so x_ij = (y_ij + sum over k > j of x_ik n_kj) t_jj.
-DEVICE void divide(const Triangles& given, Mixer& mixer) {
+// The top halves of `given` form a matrix n, and the bottom halves a matrix p. This fills the mixer with t and p t,
+// where t = (I - n)^-1 for the strictly lower part of n. Both solve x (I - n) = y, so
+//   x_ij = (y_ij + sum over k > j of x_ik n_kj) t_jj.
+DEVICE void solve(const Triangles& given, Mixer& mixer) {
   float2 inverses[kBlocks];
   invert_diagonal(given, mixer, inverses);
   const float2 identity = tabulate([](int i, int j) { return float(i == j); });

@@ -35,7 +35,7 @@ class Loader {
   // Waits for the scan to finish with a stage, and sends off the output that it left there.
   DEVICE void reclaim() {
     mbarrier_wait(shared_.released[stage_.index], stage_.parity ^ 1);
-    const Job done = shared_.records[stage_.index].job;
+    const Job done = shared_.infos[stage_.index].job;
     if (!done.has_boxed_output()) return;
 #pragma unroll
     for (int channel = 0; channel < kDim; channel += ValueTile::kBoxChannels)
@@ -44,7 +44,7 @@ class Loader {
 
   DEVICE void post(const Job& job, int key_head) {
     reclaim();
-    shared_.records[stage_.index].job = job;
+    shared_.infos[stage_.index].job = job;
     MBarrier& loaded = shared_.loaded[loaded_.index];
     if (job.remaining > 0) {
       // A box outside its tensor arrives as zeros and costs no memory traffic.
@@ -76,6 +76,6 @@ class Loader {
   const Maps& maps_;
   const Params& params_;
   Shared& shared_;
-  Cursor<kStages> stage_;
-  Cursor<kLoadedBarriers> loaded_;
+  PipelineState<kStages> stage_;
+  PipelineState<kLoadedBarriers> loaded_;
 };

@@ -16,9 +16,9 @@ struct Strides {
   DEVICE i64 operator()(int at_outer, int at_head) const { return at_outer * outer + at_head * head; }
 };
 
-enum Kind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
+enum JobKind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
 
-// One head of a run of tokens as the schedule lists it, or what is left of that.
+// One head of a run of tokens as the schedule lists it, or what is left of it. See `triton/jobs.py`.
 struct alignas(16) Job {
   int kind, token, remaining, head;
   int source, target, first_output, chunk;
@@ -28,7 +28,7 @@ struct alignas(16) Job {
   // A whole chunk of 16-bit output leaves by TMA, from the value tile. The scan stores any other itself.
   __device__ bool has_boxed_output() const { return sizeof(Output) == 2 && remaining >= kChunk && has_output(); }
   __device__ void advance() { token += kChunk, remaining -= kChunk, ++chunk; }
-  __device__ int row() const { return chunk - token / kChunk; }  // as the schedule numbers chunks
+  __device__ int sequence() const { return chunk - token / kChunk; }  // the schedule adds it to each chunk's number
 };
 
 struct Params {
@@ -41,7 +41,7 @@ struct Params {
   Target* target;
   Snapshot* snapshots;
   Job* jobs;  // an empty job follows the last, and its `token` counts the jobs claimed
-  float* carries;
+  float* partial_states;
   const int* snapshot_slots;  // by the token after a chunk, divided by kChunk
   const Input *q, *k;
   u64* mailbox;

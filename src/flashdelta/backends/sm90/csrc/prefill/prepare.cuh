@@ -20,7 +20,7 @@ template <class Tile> DEVICE void fill_tail(Tiles& tiles, int tokens, float valu
   }
 }
 
-// Rows past a sequence's end hold the next one's tokens. Turn them into tokens that change nothing.
+// A tile's rows past a sequence's end hold the next one's tokens. Turn them into tokens that change nothing.
 DEVICE void blank_tail(Tiles& tiles, int tokens) {
   fill_tail<KeyTile>(tiles, tokens, 0.f);
   fill_tail<QueryTile>(tiles, tokens, 0.f);
@@ -33,12 +33,12 @@ DEVICE void blank_tail(Tiles& tiles, int tokens) {
 
 // Norms and write strengths are never multiplied into the tiles. They become weights that the scan applies in fp32.
 template <class Decay>
-DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tiles& tiles, Record& record,
+DEVICE void prepare_chunk(const Params& params, Decay& decay, PreparerScratch& scratch, Tiles& tiles, ChunkInfo& info,
                           const Job& job) {
   const int token = job.token + min(lane_token(), job.remaining - 1);
   const Beta beta = kChannelGates ? Beta{} : params.beta[params.beta_strides(token, job.head)];
   if (job.remaining < kChunk) blank_tail(tiles, job.remaining);
-  const Decayed decayed = decay(tiles, record, job);
+  const Decayed decayed = decay(tiles, info, job);
 
   const float key_norm = params.scalars.inverse_norm(decayed.key_squares);
   const float query_norm = params.scalars.inverse_norm(decayed.query_squares) * params.scalars.scale;
@@ -46,15 +46,15 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tile
   if constexpr (kMayReflect) {
     const auto erased = [&](int i) { return decayed.products.block[i][i].top; };
     const float erasure = (kChannelGates ? diagonal(erased) : decayed.key_squares) * key_norm * strength;
-    record.reflects = reflects(erasure, decayed.own);
+    info.reflects = reflects(erasure, decayed.own);
   }
   if (lane() < kChunk) {
     const float from_start = kChannelDecay ? 1.f : ex2_approx(decayed.from_start);
-    record.erase[lane()] = key_norm * from_start;
-    record.query[lane()] = query_norm * from_start;
-    record.update[lane()] = strength * (kChannelDecay ? 1.f : ex2_approx(decayed.to_end));
-    notes.log2_decay[lane()] = decayed.from_start, notes.strength[lane()] = strength;
-    notes.key_norm[lane()] = key_norm, notes.query_norm[lane()] = query_norm;
+    info.erase[lane()] = key_norm * from_start;
+    info.query[lane()] = query_norm * from_start;
+    info.update[lane()] = strength * (kChannelDecay ? 1.f : ex2_approx(decayed.to_end));
+    scratch.log2_decay[lane()] = decayed.from_start, scratch.strength[lane()] = strength;
+    scratch.key_norm[lane()] = key_norm, scratch.query_norm[lane()] = query_norm;
   }
   __syncwarp();
 
@@ -64,30 +64,30 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, Notes& notes, Tile
     const auto columns = [&](const float* values) {
       return reinterpret_cast<const float2*>(values + lane_column())[4 * j];
     };
-    float2 weights = columns(notes.strength);
+    float2 weights = columns(scratch.strength);
     if constexpr (!kChannelDecay)
-      weights = weights * ex2_approx(float2{row(notes.log2_decay), row(notes.log2_decay)} - columns(notes.log2_decay));
+      weights = weights * ex2_approx(float2{row(scratch.log2_decay), row(scratch.log2_decay)} - columns(scratch.log2_decay));
     const FragC block = scale_columns(decayed.products.block[i][j], weights);
     const auto causal = [&](int below, int across) { return j < i || across <= below; };
-    weighted.block[i][j] = {block.top * -row(notes.key_norm), masked(block.bottom * row(notes.query_norm), causal)};
+    weighted.block[i][j] = {block.top * -row(scratch.key_norm), masked(block.bottom * row(scratch.query_norm), causal)};
     fence_registers(weighted.block[i][j]);
   });
   // This test always passes. It stops the assembler from interleaving the two steps, which would spill.
-  if (params.job_count > 0) divide(weighted, record.mixer);
+  if (params.job_count > 0) solve(weighted, info.mixer);
   fence_proxy_async();
 }
 
 template <class Decay> DEVICE void prepare_chunks(const Params& params, Shared& shared, int warp) {
-  Notes& notes = shared.notes[warp];
-  Decay decay(params, notes);
-  Cursor<kLoadedBarriers> loaded = {warp};
+  PreparerScratch& scratch = shared.scratch[warp];
+  Decay decay(params, scratch);
+  PipelineState<kLoadedBarriers> loaded = {warp};
   int head = -1;
   for (int stage = warp % kStages;; stage = (stage + kPrepareWarps) % kStages, loaded.advance(kPrepareWarps)) {
     mbarrier_wait(shared.loaded[loaded.index], loaded.parity);
-    const Job job = shared.records[stage].job;
+    const Job job = shared.infos[stage].job;
     if (job.remaining > 0) {
       if (job.head != head) decay.switch_head(head = job.head), __syncwarp();
-      prepare_chunk(params, decay, notes, shared.tiles[stage], shared.records[stage], job);
+      prepare_chunk(params, decay, scratch, shared.tiles[stage], shared.infos[stage], job);
     }
     mbarrier_arrive(shared.prepared[stage]);
     if (job.kind == kEmpty) return;

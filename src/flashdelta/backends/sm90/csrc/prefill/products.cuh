@@ -33,8 +33,8 @@ template <class F> DEVICE float diagonal(F block_at) {
 
 // What is known of a chunk before its norms and write strengths are applied.
 struct Decayed {
-  Triangles products;  // erasers times keys, over queries times keys
+  Triangles products;  // top halves: erasers times keys; bottom halves: queries times keys
   float key_squares, query_squares;
-  float from_start = 0.f, to_end = 0.f;  // the log2 decays that the tiles and products do not carry
-  float own = 0.f;                       // and the token's own
+  float from_start = 0.f, to_end = 0.f;  // the log2 decays that the tiles and products do not include
+  float own = 0.f;                       // the token's own log2 decay
 };

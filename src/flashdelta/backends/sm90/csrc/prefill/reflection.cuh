@@ -1,7 +1,7 @@
 // Chunks whose tokens nearly reflect the state, which the scan runs a token at a time in fp32.
 //
-// With beta near 2 a step flips the state along its key, and so erases none of the rounding errors of bf16 products.
-// `reflection.py` has the same test.
+// With beta near 2 a token flips the state along its key, and so erases none of the rounding errors of bf16 products.
+// `triton/reflection.py` has the same test.
 #pragma once
 
 #include "products.cuh"
@@ -16,14 +16,14 @@ DEVICE bool reflects(float erasure, float log2_decay) {
 }
 
 // One token's vector over keys, spread over a warp. Of two of the state's blocks, a lane holds its own columns.
-struct Spread {
+struct WarpVector {
   float2 pairs[2];
 
-  template <class F> static DEVICE Spread of(F entry) {
+  template <class F> static DEVICE WarpVector of(F entry) {
     const int first = 16 * lane_row() + lane_column();
     return {entry(first), entry(first + 1), entry(first + 8), entry(first + 9)};
   }
-  template <class T> static DEVICE Spread load(const T* head) {
+  template <class T> static DEVICE WarpVector load(const T* head) {
     return of([&](int channel) { return to_float(head[channel]); });
   }
 
@@ -38,7 +38,7 @@ struct Spread {
 };
 
 // The products of this lane's top and bottom rows with a vector.
-DEVICE float2 read_state(const State& state, const Spread& vector) {
+DEVICE float2 read_state(const State& state, const WarpVector& vector) {
   FragC sums = {};
 #pragma unroll
   for (int b = 0; b < kDim / 8; ++b) sums = sums + scale_columns(state[b], vector.block(b));
@@ -49,7 +49,7 @@ DEVICE float2 read_state(const State& state, const Spread& vector) {
   return rows;
 }
 
-// A decay factor less 1. The factor itself would round the same way at every token.
+// A decay factor minus 1. The factor itself would round the same way at every token.
 DEVICE float decay_change(float log2_factor) {
   const float x = log2_factor * (1 / kLog2E);
   return fabsf(x) < 0x1p-6f ? x + x * x * (1 / 2.f + x * (1 / 6.f)) : ex2_approx(log2_factor) - 1.f;
@@ -61,22 +61,22 @@ DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles
   const Scalars& scalars = params.scalars;
   const int key_head = job.head / params.group, value = first_value + lane_row();
 #pragma unroll 1
-  for (int step = 0; step < min(job.remaining, kChunk); ++step) {
-    const int token = job.token + step;
-    const Spread key = Spread::load(params.k + params.k_strides(token, key_head));
-    const Spread query = Spread::load(params.q + params.q_strides(token, key_head));
+  for (int t = 0; t < min(job.remaining, kChunk); ++t) {
+    const int token = job.token + t;
+    const WarpVector key = WarpVector::load(params.k + params.k_strides(token, key_head));
+    const WarpVector query = WarpVector::load(params.q + params.q_strides(token, key_head));
     const Gate* g = params.g + params.g_strides(token, job.head);
     const Beta* beta = params.beta + params.beta_strides(token, job.head);
-    const Spread change = Spread::of([&](int channel) {
+    const WarpVector change = WarpVector::of([&](int channel) {
       const float bias = gate.bias(params, job.head, kChannelDecay ? channel : 0);
       return decay_change(gate(to_float(g[kChannelDecay ? channel : 0]), bias));
     });
-    const Spread erase =
-        Spread::of([&](int channel) { return scalars.erase_gate(to_float(beta[kChannelGates ? channel : 0])); });
+    const WarpVector erase =
+        WarpVector::of([&](int channel) { return scalars.erase_gate(to_float(beta[kChannelGates ? channel : 0])); });
     const auto written = [&](int row) {
-      const float v = to_float(*reinterpret_cast<Input*>(ValueTile::at(tiles, step, row)));
+      const float v = to_float(*reinterpret_cast<Input*>(ValueTile::at(tiles, t, row)));
       if constexpr (!kChannelGates) return v * erase.pairs[0].x;
-      else return v * write_gate(to_float(*reinterpret_cast<Write*>(WriteTile::at(tiles, step, row))));
+      else return v * write_gate(to_float(*reinterpret_cast<Write*>(WriteTile::at(tiles, t, row))));
     };
     const float2 values = {written(value), written(value + 8)};
 
@@ -95,7 +95,7 @@ DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles
 
     const float2 read = read_state(state, query) * (scalars.inverse_norm(query.squares()) * scalars.scale);
     const int row = value + lane() % 2 * 8;
-    Output* at = job.has_boxed_output() ? reinterpret_cast<Output*>(ValueTile::at(tiles, step, row))
+    Output* at = job.has_boxed_output() ? reinterpret_cast<Output*>(ValueTile::at(tiles, t, row))
                                         : params.out + params.out_strides(token, job.head) + row;
     if (job.has_output() && lane() % 4 < 2) *at = from_float<Output>(lane() % 2 ? read.y : read.x);
   }

@@ -6,54 +6,54 @@
 
 class ScalarDecay {
  public:
-  DEVICE ScalarDecay(const Params& params, Notes& notes) : params_(params), notes_(notes) {}
+  DEVICE ScalarDecay(const Params& params, PreparerScratch& scratch) : params_(params), scratch_(scratch) {}
 
   DEVICE void switch_head(int head) {
     const DecayGate gate(params_, head, 1.f);
-    if (lane() == 0) notes_.gate = gate, notes_.biases[0] = gate.bias(params_, head, 0);
+    if (lane() == 0) scratch_.gate = gate, scratch_.biases[0] = gate.bias(params_, head, 0);
   }
 
-  DEVICE Decayed operator()(Tiles& tiles, Record& record, const Job& job) {
+  DEVICE Decayed operator()(Tiles& tiles, ChunkInfo& info, const Job& job) {
     // This load is first so that the products hide its latency.
     const Gate raw = params_.g[params_.g_strides(job.token + min(lane_token(), job.remaining - 1), job.head)];
 
-    // Eight channels a product: with sixteen, the keys would have to be moved to serve as both operands.
+    // Each product takes eight channels. With sixteen, the keys would have to be moved to serve as both operands.
     Triangles products = {};
     FragC squares[kBlocks] = {};
-    const auto add = [&](const Slice& x) {
+    const auto add = [&](const EightChannels& x) {
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) squares[i] = mma_m16n8k8_bf16(x.key(i), x.query(i), x.query(i), squares[i]);
       for_each_block([&](int i, int j) {
         products.block[i][j] = mma_m16n8k8_bf16(x.key(i), x.query(i), x.key(j), products.block[i][j]);
       });
     };
-    Slice even(tiles, 0);
+    EightChannels even(tiles, 0);
 #pragma unroll 1
     for (int channel = 8; channel < kDim - 8; channel += 16) {
-      const Slice odd(tiles, channel);
+      const EightChannels odd(tiles, channel);
       add(even);
-      even = Slice(tiles, channel + 8);
+      even = EightChannels(tiles, channel + 8);
       add(odd);
     }
-    const Slice last(tiles, kDim - 8);
+    const EightChannels last(tiles, kDim - 8);
     add(even), add(last);
     const float key_squares = diagonal([&](int i) { return products.block[i][i].top; });
     const float query_squares = diagonal([&](int i) { return squares[i].bottom; });
 
-    const float gate = max_nan(notes_.gate(to_float(raw), notes_.biases[0]), kLog2DecayFloor);
+    const float gate = max_nan(scratch_.gate(to_float(raw), scratch_.biases[0]), kLog2DecayFloor);
     const float sum = running_sum(lane_token() < job.remaining ? gate : 0.f);
     const float total = shfl(sum, 31);
-    if (lane() < 8) record.decay[lane()] = ex2_approx(total);
-    if (kActivatedDecay && gate > 0.f) report(params_, kPositiveDecay, job.row());
+    if (lane() < 8) info.decay[lane()] = ex2_approx(total);
+    if (kActivatedDecay && gate > 0.f) report(params_, kPositiveDecay, job.sequence());
     return {products, key_squares, query_squares, sum, total - sum, gate};
   }
 
  private:
   // Eight channels of every key and query.
-  struct Slice {
+  struct EightChannels {
     FragA pairs[kBlocks / 2];
 
-    DEVICE Slice(Tiles& tiles, int channel) {
+    DEVICE EightChannels(Tiles& tiles, int channel) {
       char* row = KeyTile::at(tiles, lane() % 8 + lane() / 16 * 8 + lane() / 8 % 2 * kChunk, channel);
 #pragma unroll
       for (FragA& x : pairs) {
@@ -81,5 +81,5 @@ class ScalarDecay {
   }
 
   const Params& params_;
-  Notes& notes_;
+  PreparerScratch& scratch_;
 };

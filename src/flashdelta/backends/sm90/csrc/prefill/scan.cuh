@@ -28,22 +28,22 @@ DEVICE Tokens load_values(Tiles& tiles, int first_value) {
   return x;
 }
 
-// A warp's share of some weights, in registers.
-template <int kCount> struct Held {
+// This lane's columns of some weights.
+template <int kCount> struct WeightRegisters {
   float2 block[kCount / 8];
 
-  DEVICE explicit Held(const Weights<kCount>& weights) {
+  DEVICE explicit WeightRegisters(const Weights<kCount>& weights) {
 #pragma unroll
     for (int b = 0; b < kCount / 8; ++b) block[b] = weights.of_block(b);
   }
 };
 
-template <int kCount> DEVICE void decay_state(State& state, const Held<kCount>& decay) {
+template <int kCount> DEVICE void decay_state(State& state, const WeightRegisters<kCount>& decay) {
 #pragma unroll
   for (int b = 0; b < kDim / 8; ++b) state[b] = scale_columns(state[b], decay.block[kChannelDecay ? b : 0]);
 }
 
-// The warp's own values are spent, so its output takes their place.
+// The warp no longer needs its values, so its output replaces them in the tile.
 DEVICE void box_output(const Tokens& x, Tiles& tiles, int first_value) {
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
@@ -77,41 +77,41 @@ DEVICE FragA remainder(const FragC& left, const FragC& right, const FragA& high)
 //
 // A load from shared memory waits behind the warp's own products, so each is issued before the products that hide it.
 template <bool kStored>
-DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles& tiles, Record& record,
+DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles& tiles, ChunkInfo& info,
                        int first_value) {
   constexpr int kHalfBytes = sizeof(Tiles) / 2;
   wgmma_wait_group(state);  // none are pending, but without this the assembler stalls the decay below
   Tokens residual = load_values(tiles, first_value);
-  const Held erase(record.erase);
-  FragA held[kDim / 16];
+  const WeightRegisters erase(info.erase);
+  FragA state_bf16[kDim / 16];
 #pragma unroll
-  for (int b = 0; b < kDim / 16; ++b) fence_registers(held[b] = pack<bf16>(state[2 * b], state[2 * b + 1]));
+  for (int b = 0; b < kDim / 16; ++b) fence_registers(state_bf16[b] = pack<bf16>(state[2 * b], state[2 * b + 1]));
   FragC read[2 * kBlocks];  // by erasers, then by queries
   const MatrixDescriptor readers = swizzled_descriptor(KeyTile::at(tiles, 0, 0), kHalfBytes);
   wgmma_fence();
 #pragma unroll
   for (int b = 0; b < kDim / 16; ++b)
-    wgmma_bf16(read, held[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
+    wgmma_bf16(read, state_bf16[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
   wgmma_commit_group();
   wgmma_wait_group(read);
 
-  const Held decay(record.decay);
-  const Held update(record.update);
+  const WeightRegisters decay(info.decay);
+  const WeightRegisters update(info.update);
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b) residual.block[b] = residual.block[b] - scale_columns(read[b], erase.block[b]);
   FragC mixed[2 * kBlocks];
-  const MatrixDescriptor mixer = unswizzled_descriptor(record.mixer.blocks);
+  const MatrixDescriptor mixer = unswizzled_descriptor(info.mixer.blocks);
   fence_registers(residual.block);
   wgmma_fence();
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b)
-    wgmma_tf32(mixed, residual.block[b], mixer + Mixer::column(b) * sizeof(record.mixer.blocks[0]), b > 0);
+    wgmma_tf32(mixed, residual.block[b], mixer + Mixer::column(b) * sizeof(info.mixer.blocks[0]), b > 0);
   wgmma_commit_group();
   decay_state(state, decay);
   fence_registers(state);
   wgmma_wait_group(mixed);
 
-  const Held query(record.query);
+  const WeightRegisters query(info.query);
   FragA high[kBlocks / 2], low[kBlocks / 2];
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
@@ -141,14 +141,14 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
 
 DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
   const int first_value = 16 * warp;
-  Cursor<kStages> stage;
+  PipelineState<kStages> stage;
   const auto acquire = [&] { mbarrier_wait(shared.prepared[stage.index], stage.parity); };
-  const auto reflects = [&] { return kMayReflect && shared.records[stage.index].reflects; };
+  const auto reflects = [&] { return kMayReflect && shared.infos[stage.index].reflects; };
   const auto release = [&] { mbarrier_arrive(shared.released[stage.index]), stage.advance(); };
 
   for (int stopped_preparers = 0; stopped_preparers < kPrepareWarps;) {
     acquire();
-    Job job = shared.records[stage.index].job;
+    Job job = shared.infos[stage.index].job;
     if (job.kind == kEmpty) {
       release(), ++stopped_preparers;
       continue;
@@ -160,12 +160,12 @@ DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
       for (; job.remaining > kChunk && !params.any_state_is_stored; release(), job.advance()) {
         acquire();
         if (reflects()) break;
-        scan_chunk<false>(state, params, job, shared.tiles[stage.index], shared.records[stage.index], first_value);
+        scan_chunk<false>(state, params, job, shared.tiles[stage.index], shared.infos[stage.index], first_value);
       }
       const int snapshot = snapshot_slot(params, job);
       acquire();
       if (reflects()) run_tokens(state, params, job, shared.tiles[stage.index], first_value);
-      else scan_chunk<true>(state, params, job, shared.tiles[stage.index], shared.records[stage.index], first_value);
+      else scan_chunk<true>(state, params, job, shared.tiles[stage.index], shared.infos[stage.index], first_value);
       if (snapshot >= 0) store_snapshot(state, params, job, snapshot, first_value);
       if constexpr (kSnapshots) fence_registers(state);  // without this, the assembler spills in some variants
     }

@@ -11,15 +11,15 @@ constexpr int kPrepareWarps = 7;
 // What one TMA copy brings: 128 bytes of each token, with 16-byte columns swizzled by the row.
 struct Box { char bytes[kChunk * 128]; };
 
-// A chunk of one tensor. Each half of its channels takes one box, or two for fp32, starting at kSlot.
-template <class T, int kSlot, bool kPresent = true> struct Tile {
+// A chunk of one tensor. Each half of its channels takes one box, or two for fp32, starting at kFirstBox.
+template <class T, int kFirstBox, bool kPresent = true> struct Tile {
   using Element = T;
   static constexpr int kBoxChannels = 128 / sizeof(T);
-  static constexpr int kEnd = kSlot + (kPresent ? sizeof(T) / 2 : 0);
-  static constexpr int kBytes = 2 * (kEnd - kSlot) * sizeof(Box);
+  static constexpr int kEnd = kFirstBox + (kPresent ? sizeof(T) / 2 : 0);
+  static constexpr int kBytes = 2 * (kEnd - kFirstBox) * sizeof(Box);
 
   template <class Tiles> static DEVICE char* at(Tiles& tiles, u32 token, u32 channel) {
-    char* box = tiles.boxes[channel / 64][kSlot + channel % 64 / kBoxChannels].bytes;
+    char* box = tiles.boxes[channel / 64][kFirstBox + channel % 64 / kBoxChannels].bytes;
     return box + ((token * 128 + (token % 8 << 4)) ^ channel % kBoxChannels * u32(sizeof(T)));
   }
 
@@ -28,15 +28,16 @@ template <class T, int kSlot, bool kPresent = true> struct Tile {
     return at(tiles, lane() % 16, channel ^ lane() / 16 * 8) + token * 128;
   }
 
-  // The same as floats. Transposed blocks keep their places: block 1 is still tokens 8 to 15 of channels 0 to 7.
+  // Loads that 16x16 fragment as floats. Transposed blocks keep their places: block 1 is still tokens 8 to 15 of
+  // channels 0 to 7.
   template <bool kTransposed, class Tiles> static DEVICE FloatFragA load(Tiles& tiles, int channel, int token = 0) {
     FloatFragA x;
     if constexpr (kSame<T, f32>) {
 #pragma unroll
       for (int b = 0; b < 4; ++b)
         x.block[b] = tabulate([&](int i, int j) {
-          const int step = b % 2 * 8 + (kTransposed ? j : i), offset = b / 2 * 8 + (kTransposed ? i : j);
-          return *reinterpret_cast<float*>(at(tiles, token + step, channel ^ offset));
+          const int t = b % 2 * 8 + (kTransposed ? j : i), offset = b / 2 * 8 + (kTransposed ? i : j);
+          return *reinterpret_cast<float*>(at(tiles, token + t, channel ^ offset));
         });
     } else {
       const FragA packed = ldmatrix<kTransposed>(row(tiles, channel, token));
@@ -94,7 +95,7 @@ template <int kCount> struct Weights {
 
 // What the scan needs beside the tiles. With X and Y the state's products with erasers and queries, it computes
 //   R = values - erase X,  [U, O] = mixer R,  output = query Y + O,  state = decay state + (update U) keys.
-struct Record {
+struct ChunkInfo {
   Job job;
   Mixer mixer;
   Weights<kChunk> erase, query, update;
@@ -102,30 +103,30 @@ struct Record {
   int reflects;                              // the scan must run the chunk a token at a time
 };
 
-// A preparer's own memory, through which its lanes trade values.
-struct alignas(16) Notes {
+// A preparer's own shared memory, through which its lanes trade values.
+struct alignas(16) PreparerScratch {
   float log2_decay[kChunk], strength[kChunk], key_norm[kChunk], query_norm[kChunk];
   DecayGate gate;
   float biases[kChannelDecay ? kDim : 1];
 };
 
 constexpr int kSharedBytes = 227 * 1024;
-constexpr int kFixedBytes = kPrepareWarps * sizeof(Notes) + 512;
-constexpr int kStages = (kSharedBytes - kFixedBytes) / (sizeof(Tiles) + sizeof(Record));
+constexpr int kFixedBytes = kPrepareWarps * sizeof(PreparerScratch) + 512;
+constexpr int kStages = (kSharedBytes - kFixedBytes) / (sizeof(Tiles) + sizeof(ChunkInfo));
 // A parity wait is only sound for a warp that saw the barrier's previous phase. Preparers take turns, so `loaded`
 // has a multiple of their number, which gives each barrier a single waiter.
 constexpr int kLoadedBarriers = (kStages + kPrepareWarps - 1) / kPrepareWarps * kPrepareWarps;
 
 struct Shared {
   Tiles tiles[kStages];
-  Record records[kStages];
-  Notes notes[kPrepareWarps];
+  ChunkInfo infos[kStages];
+  PreparerScratch scratch[kPrepareWarps];
   MBarrier loaded[kLoadedBarriers], prepared[kStages], released[kStages];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// A position in a ring of barriers, with the parity of its lap.
-template <int kSize> struct Cursor {
+// A position in a ring of barriers, with the parity of its phase.
+template <int kSize> struct PipelineState {
   int index = 0, parity = 0;
   DEVICE void advance(int steps = 1) {
     index += steps;

@@ -1,4 +1,4 @@
-// A scan warp's 16 value rows of a state, and their way in from and out to device memory.
+// A scan warp's 16 value rows of a state, and how they are loaded and stored.
 #pragma once
 
 #include "../dither.cuh"
@@ -12,8 +12,9 @@ DEVICE const Source* source_of(const Params& params, const Job& job) {
   return resumes ? params.source + params.source_strides(job.source, job.head) : nullptr;
 }
 
-DEVICE float* carry(const Params& params, int index, int head) {
-  return params.carries + (index * params.heads + head) * (kDim * kDim);
+// The fp32 matrix in scratch memory that one job of a split sequence leaves for another.
+DEVICE float* partial_state(const Params& params, int index, int head) {
+  return params.partial_states + (index * params.heads + head) * (kDim * kDim);
 }
 
 // Calls visit(pair, address, block, half) on each of this lane's pairs of neighbouring keys.
@@ -48,7 +49,7 @@ template <bool kByKeys, bool kAligned, class T> DEVICE void store_rows(State& st
 
 DEVICE void load_state(State& state, const Params& params, const Job& job, int first_value) {
   if (job.kind == kResumed) {
-    load_rows<false, true>(state, carry(params, job.source, job.head), first_value);
+    load_rows<false, true>(state, partial_state(params, job.source, job.head), first_value);
   } else if (const Source* source = source_of(params, job)) {
     load_rows<kKeyMajor, kAlignedStates>(state, source, first_value);
   } else {
@@ -59,8 +60,8 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
   }
 }
 
-// Stores to a pool the state before token `end`. The later parts of a split row have no source, and round as if it were
-// zeros: to nearest.
+// Stores to a pool the state before token `end`. The later jobs of a split sequence have no source to compare with, so
+// they round to nearest.
 template <class T>
 DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const Job& job, int end, int first_value) {
   if constexpr (!kMayStall<T>) {
@@ -89,9 +90,9 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
 
 DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {
   if (job.kind == kTransition) {  // transposed, as the chain reads it
-    store_rows<true, true>(state, carry(params, job.target, job.head), first_value);
+    store_rows<true, true>(state, partial_state(params, job.target, job.head), first_value);
   } else if (job.kind == kFirst || job.kind == kLocal) {
-    store_rows<false, true>(state, carry(params, job.target, job.head), first_value);
+    store_rows<false, true>(state, partial_state(params, job.target, job.head), first_value);
   } else if (job.target >= 0) {
     Target* target = params.target + params.target_strides(job.target, job.head);
     store_to_pool(state, target, params, job, job.token + job.remaining, first_value);

@@ -1,7 +1,7 @@
-// Blocks of one cluster, working together.
+// Barriers and distributed shared memory between the CTAs of a cluster.
 #pragma once
 
-// Makes newly initialised barriers usable by blocks that this one meets afterwards.
+// Makes newly initialised barriers usable by other CTAs, from the next cluster barrier on.
 DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Waits for every thread of the cluster. It publishes no writes, so it does not wait for stores in flight.
@@ -9,10 +9,10 @@ DEVICE void barrier_cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Writes to `place` in another block's shared memory, and counts the bytes on that block's barrier.
-DEVICE void st_async(float& place, float value, MBarrier& landed, int rank) {
+// Writes to `to` in another CTA's shared memory, and counts the bytes on that CTA's barrier.
+DEVICE void st_async(float& to, float value, MBarrier& landed, int rank) {
   asm volatile(
       "{.reg .u32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;"
       " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %1, [barrier];}"
-      ::"r"(cvta_to_shared(&place)), "f"(value), "r"(cvta_to_shared(&landed)), "r"(rank));
+      ::"r"(cvta_to_shared(&to)), "f"(value), "r"(cvta_to_shared(&landed)), "r"(rank));
 }

@@ -12,7 +12,7 @@ template <class T> DEVICE T ld_volatile(const T* from) { return *static_cast<con
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Issued where it stands, however late its result is used.
+// A vector load that the compiler cannot move down to the first use of its result.
 template <class T> DEVICE T ld_global(const T* from) {
   union { T value; u32 words[sizeof(T) / 4]; } x;
 #pragma unroll

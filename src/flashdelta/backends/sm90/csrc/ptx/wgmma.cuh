@@ -18,12 +18,12 @@ DEVICE MatrixDescriptor make_descriptor(const void* start, u32 leading_bytes, u3
   return {units + (leading_bytes >> 4 << 16), stride_bytes >> 4 | swizzle << 30};
 }
 
-// Made of 128-byte swizzled rows. Where it is wider than one, its next 64 columns start `next_columns` bytes on.
+// A matrix with the 128-byte swizzle. If it has more than 64 columns, the next 64 start `next_columns` bytes on.
 DEVICE MatrixDescriptor swizzled_descriptor(const void* start, int next_columns) {
   return make_descriptor(start, next_columns, 1024, 1);
 }
 
-// Made of 8x8 blocks of floats, each stored as every lane's first entry and then every lane's second.
+// A matrix of 8x8 blocks of floats, each stored as every lane's first entry and then every lane's second.
 DEVICE MatrixDescriptor unswizzled_descriptor(const void* start) { return make_descriptor(start, 128, 256, 0); }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -41,6 +41,7 @@ DEVICE void fence_registers(FragA& x) {
   asm volatile("" : "+r"(x.block[0]), "+r"(x.block[1]), "+r"(x.block[2]), "+r"(x.block[3])::"memory");
 }
 
+// Waits for every committed product. `sums` may be read only afterwards.
 template <int kCount> DEVICE void wgmma_wait_group(FragC (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   fence_registers(sums);

@@ -11,13 +11,13 @@ DEVICE u32 first_channel(const Params& params, const Place& place) {
   return (place.warp * params.key_heads + (place.warp < 2 ? place.key_head : place.head)) * kDim + 4 * lane();
 }
 
-DEVICE History* recorded_input(const Params& params, const Row& row, u32 record, u32 channel) {
-  return params.journal_inputs + (u64(u32(row.home)) * params.capacity + record) * params.channels + channel;
+DEVICE History* recorded_input(const Params& params, const Sequence& seq, u32 record, u32 channel) {
+  return params.journal_inputs + (u64(u32(seq.home)) * params.capacity + record) * params.channels + channel;
 }
 
 struct Taps {
-  Narrow<Tap> weights[kWidth];  // by channel, then by tap
-  Narrow<ConvBias> biases;
+  PackedQuad<Tap> weights[kWidth];  // by channel, then by tap
+  PackedQuad<ConvBias> biases;
 };
 
 DEVICE Taps fetch_taps(const Params& params, const Place& place) {
@@ -25,24 +25,24 @@ DEVICE Taps fetch_taps(const Params& params, const Place& place) {
   const u32 channel = first_channel(params, place);
 #pragma unroll
   for (int i = 0; i < kWidth; ++i)
-    taps.weights[i] = reinterpret_cast<const Narrow<Tap>*>(params.conv_weight + channel * kWidth)[i];
-  if (params.conv_bias) taps.biases = *reinterpret_cast<const Narrow<ConvBias>*>(params.conv_bias + channel);
+    taps.weights[i] = reinterpret_cast<const PackedQuad<Tap>*>(params.conv_weight + channel * kWidth)[i];
+  if (params.conv_bias) taps.biases = *reinterpret_cast<const PackedQuad<ConvBias>*>(params.conv_bias + channel);
   return taps;
 }
 
-// The inputs before the row. The newest are those on the journal's path, and the pool has the rest.
-DEVICE void load_window(const Params& params, const Place& place, const Row& row, Shared& shared) {
+// The inputs before the sequence. The newest are those on the journal's path, and the pool has the rest.
+DEVICE void load_window(const Params& params, const Place& place, const Sequence& seq, Shared& shared) {
   const HistoryStrides& strides = params.history_strides;
   const u32 channel = first_channel(params, place);
   History window[kWindow][4] = {};
-  if (params.history && row.history >= 0) {
-    const History* entry = params.history + strides(row.history, channel, row.history_offset + kWindow);
-    u64 path = row.path;
+  if (params.history && seq.history >= 0) {
+    const History* entry = params.history + strides(seq.history, channel, seq.history_offset + kWindow);
+    u64 path = seq.path;
 #pragma unroll
     for (int i = kWindow - 1; i >= 0; --i) {
       const bool is_recorded = kJournal && path;
       const int newest = 63 - __clzll(path | 1);
-      const History* input = is_recorded ? recorded_input(params, row, newest, channel) : entry -= strides.entry;
+      const History* input = is_recorded ? recorded_input(params, seq, newest, channel) : entry -= strides.entry;
       path &= ~(u64(1) << newest);
 #pragma unroll
       for (int c = 0; c < 4; ++c, input += is_recorded ? 1 : strides.channel) window[i][c] = *input;
@@ -53,19 +53,19 @@ DEVICE void load_window(const Params& params, const Place& place, const Row& row
     shared.earlier[place.warp][i].own() = Quad::of([&](int c) { return to_float(window[i][c]); });
 }
 
-DEVICE Quad input_at(const Place& place, Shared& shared, int step) {
-  return step < 0 ? shared.earlier[place.warp][kWindow + step].own()
-                  : shared.tokens[step].inputs[place.warp][lane()].widen();
+DEVICE Quad input_at(const Place& place, Shared& shared, int t) {
+  return t < 0 ? shared.earlier[place.warp][kWindow + t].own()
+                  : shared.tokens[t].inputs[place.warp][lane()].widen();
 }
 
-// Makes the end of a full batch the next one's window.
+// Makes the end of a full tile the next one's window.
 DEVICE void slide_window(const Place& place, Shared& shared) {
 #pragma unroll
   for (int i = 0; kConv && i < kWindow; ++i)
-    if (place.warp < 3) shared.earlier[place.warp][i].own() = input_at(place, shared, kBatch - kWindow + i);
+    if (place.warp < 3) shared.earlier[place.warp][i].own() = input_at(place, shared, kTileTokens - kWindow + i);
 }
 
-// Slides along a batch.
+// Convolves one token after another, with the window in registers.
 class Convolution {
  public:
   DEVICE Convolution(const Taps& taps, const Place& place, Shared& shared) : taps_(taps) {
@@ -98,7 +98,7 @@ template <class T> DEVICE void store_entry(T* entry, const HistoryStrides& strid
   for (int c = 0; c < 4; ++c, entry += strides.channel) *entry = from_float<T>(input.at[c]);
 }
 
-// The window that ends at a step of the batch.
+// Stores the window that ends at token `last` of the tile.
 template <class T>
 DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& place, Shared& shared, int last) {
 #pragma unroll
@@ -106,31 +106,31 @@ DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& p
     store_entry(entry, strides, input_at(place, shared, last + i));
 }
 
-// One block of each head writes for v, and one of each key head for q and k: the last, as the first has the norm.
-DEVICE void save_inputs(const Params& params, const Place& place, const Row& row, Shared& shared, const Batch& batch,
+// A head's last CTA saves v, and a key head's last CTA saves q and k. The first is busy with the norm.
+DEVICE void save_inputs(const Params& params, const Place& place, const Sequence& seq, Shared& shared, const TokenTile& tile,
                         bool is_last) {
   if (!kConv || !params.history || place.warp > 2) return;
-  if (place.warp < 2 ? blockIdx.x != gridDim.x - 1 : place.share != kShares - 1) return;
+  if (place.warp < 2 ? blockIdx.x != gridDim.x - 1 : place.cta != kCtasPerHead - 1) return;
   const u32 channel = first_channel(params, place);
   const HistoryStrides& strides = params.history_strides;
-  if (row.target >= 0 && (kVerify ? batch.first == 0 : is_last))
-    store_window(params.history + strides(row.target, channel, 0), strides, place, shared,
-                 kVerify ? -1 : batch.count - 1);
+  if (seq.target >= 0 && (kVerify ? tile.first == 0 : is_last))
+    store_window(params.history + strides(seq.target, channel, 0), strides, place, shared,
+                 kVerify ? -1 : tile.count - 1);
 
   const bool rolls = kVerify && kRolling;
 #pragma unroll 1
-  for (int step = rolls && batch.first == 0 && batch.count > 0 ? 1 - kWindow : 0; step < batch.count; ++step) {
-    if (kJournal && row.first_record >= 0) {
-      History* input = recorded_input(params, row, row.first_record + batch.first + step, channel);
-      *reinterpret_cast<Narrow<History>*>(input) = Narrow<History>::of(input_at(place, shared, step));
+  for (int t = rolls && tile.first == 0 && tile.count > 0 ? 1 - kWindow : 0; t < tile.count; ++t) {
+    if (kJournal && seq.first_record >= 0) {
+      History* input = recorded_input(params, seq, seq.first_record + tile.first + t, channel);
+      *reinterpret_cast<PackedQuad<History>*>(input) = PackedQuad<History>::of(input_at(place, shared, t));
     } else if (rolls) {
-      History* entry = params.history + strides(row.home, channel, batch.first + step + kWindow - 1);
-      store_entry(entry, strides, input_at(place, shared, step));
-    } else if (kSnapshots && shared.tokens[step].snapshot.place >= 0) {
-      const auto [saved_place, column] = shared.tokens[step].snapshot;
+      History* entry = params.history + strides(seq.home, channel, tile.first + t + kWindow - 1);
+      store_entry(entry, strides, input_at(place, shared, t));
+    } else if (kSnapshots && shared.tokens[t].snapshot.slot >= 0) {
+      const auto [saved_slot, column] = shared.tokens[t].snapshot;
       const HistoryStrides& saved = params.saved_history_strides;
-      SavedHistory* window = params.snapshot_history + saved(saved_place, channel, 0) + u64(column) * saved.column;
-      store_window(window, saved, place, shared, step);
+      SavedHistory* window = params.snapshot_history + saved(saved_slot, channel, 0) + u64(column) * saved.column;
+      store_window(window, saved, place, shared, t);
     }
   }
 }

@@ -12,14 +12,14 @@ DEVICE float softplus(float x) {
   return fmaxf(x, 0.f) + (series * e + 1.f) * e;
 }
 
-// Of a gate with its bias added.
+// `gate` already has its bias added.
 DEVICE float log2_decay(const Params& params, float gate, const DecayRate& head) {
   if constexpr (kBounded) gate = params.scalars.lower_bound * sigmoid(head.rate * gate);
   if constexpr (kSoftplus) gate = -head.rate * softplus(gate + head.excess);
   return max_nan(kLog2E * gate, kLog2DecayFloor);
 }
 
-// A factor near 1, rounded to fp32, errs the same way on every step. Such a factor is kept less 1, with its sign set.
+// A factor near 1 would round the same way at every token, so it is encoded as factor - 1, with the sign bit set.
 DEVICE float encode_decay(float log2_factor) {
   const float x = log2_factor * (1 / kLog2E);
   const float change = x + x * x * (1 / 2.f + x * (1 / 6.f + x * (1 / 24.f + x * (1 / 120.f))));

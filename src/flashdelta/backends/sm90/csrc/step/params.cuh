@@ -30,18 +30,19 @@ constexpr bool kStochastic = STOCHASTIC;
 constexpr bool kConv = CONV_WIDTH > 0;
 constexpr int kWindow = kConv ? CONV_WIDTH - 1 : 1;  // never zero, so that it can size arrays
 
-// A head's state is shared out by rows. Eight lanes span a row, and each thread has 16 keys of kRows rows.
-constexpr int kShares = SHARES;
-constexpr int kWarps = kShares == 1 ? 8 : 4;
-constexpr int kRows = kDim / kShares / kWarps / 4;
-constexpr int kResidentBlocks = 16 / kWarps;
+// A state has a row for each value channel, and a head's CTAs divide its rows. Eight lanes span a row, so each thread
+// holds 16 keys of kRows rows.
+constexpr int kCtasPerHead = CTAS_PER_HEAD;
+constexpr int kWarps = kCtasPerHead == 1 ? 8 : 4;
+constexpr int kRows = kDim / kCtasPerHead / kWarps / 4;
+constexpr int kResidentCtas = 16 / kWarps;
 constexpr int kUnroll = kRows < 4 && !kConv ? 4 : 1;  // of loops over tokens, where registers allow
-constexpr bool kClustered = kConv || (kShares > 1 && (kJournal || kNorm));
-constexpr bool kSendsOutputs = kNorm && kShares > 1;
+constexpr bool kClustered = kConv || (kCtasPerHead > 1 && (kJournal || kNorm));
+constexpr bool kSendsOutputs = kNorm && kCtasPerHead > 1;
 
-// Strides are in elements, by token, slot or row and then by head or column. `Stride` is u32 where they all fit,
+// Strides are in elements, by token, slot or sequence and then by head or column. `Stride` is u32 where they all fit,
 // which makes each term one instruction.
-struct ShortStrides {
+struct Strides {
   Stride outer, inner;
   DEVICE u64 operator()(u32 at_outer, u32 at_inner = 0) const { return u64(at_outer) * outer + u64(at_inner) * inner; }
 };
@@ -82,31 +83,31 @@ struct Params {
   const u64* rounding_seed;
   u64* mailbox;
 
-  ShortStrides vector_strides[3], g_strides, beta_strides, w_strides, out_strides, gate_strides;
-  ShortStrides source_strides, target_strides, offset_strides, slot_strides, write_slot_strides, accepted_strides;
-  ShortStrides snapshot_slot_strides, has_state_strides, snapshot_strides;
+  Strides vector_strides[3], g_strides, beta_strides, w_strides, out_strides, gate_strides;
+  Strides source_strides, target_strides, offset_strides, slot_strides, write_slot_strides, accepted_strides;
+  Strides snapshot_slot_strides, has_state_strides, snapshot_strides;
   Stride snapshot_column_stride;
   HistoryStrides history_strides, saved_history_strides;
 
-  int first_row, early_rows, rows, tokens, row_length, longest_row, first_live_slot, slot_count, table_width;
+  int first_sequence, early_sequences, sequences, tokens, sequence_length, longest_sequence, first_live_slot, slot_count, table_width;
   int snapshot_columns, first_snapshot_slot, snapshot_slot_count, pooled, newest_first, staged, norm_silu;
   u32 key_heads, heads, group, channels, capacity;
   float norm_eps;
   Scalars scalars;
-  int tolerated, uses, first_spare_row;
+  int tolerated, uses, first_spare_sequence;
 };
 
-// Where a thread is. The grid's axes are the shares of a key head's value heads, the key heads, and the rows.
+// Where a thread is. The grid's axes are the CTAs of one key head, the key heads, and the sequences.
 struct Place {
-  int row;
-  u32 key_head, head, share, warp;
+  int sequence;
+  u32 key_head, head, cta, warp;  // `cta` counts within the head
 
   DEVICE explicit Place(const Params& params)
-      : row(params.first_row + blockIdx.z),
+      : sequence(params.first_sequence + blockIdx.z),
         key_head(blockIdx.y),
-        head(blockIdx.y * params.group + blockIdx.x / kShares),
-        share(blockIdx.x % kShares),
+        head(blockIdx.y * params.group + blockIdx.x / kCtasPerHead),
+        cta(blockIdx.x % kCtasPerHead),
         warp(shfl(threadIdx.x / 32, 0)) {}
 
-  DEVICE u32 first_value() const { return (share * kWarps * 4 + threadIdx.x / 8) * kRows; }
+  DEVICE u32 first_value() const { return (cta * kWarps * 4 + threadIdx.x / 8) * kRows; }
 };

@@ -1,4 +1,4 @@
-// The delta rule on a thread's share of a state.
+// The delta rule on a thread's part of a state.
 #pragma once
 
 #include "journal.cuh"
@@ -73,12 +73,12 @@ DEVICE void fold(State& state, const Place& place, Shared& shared, int records) 
 }
 
 DEVICE void run_tokens(State& state, const Resumed& resumed, const Params& params, const Place& place,
-                       const Row& row, Shared& shared, const Batch& batch) {
+                       const Sequence& seq, Shared& shared, const TokenTile& tile) {
   const int value = place.first_value() + lane() % 8 / kLanesPerRow;
-  const bool speaks_for_row = lane() % kLanesPerRow == 0;
+  const bool is_row_leader = lane() % kLanesPerRow == 0;
 #pragma unroll kUnroll
-  for (int step = 0; step < batch.count; ++step) {
-    Token& token = shared.tokens[step];
+  for (int t = 0; t < tile.count; ++t) {
+    Token& token = shared.tokens[t];
     decay_state(state, token.decay);
     const float erased = read_state(state, [&](int quad) {
       return kChannelGates ? token.key().held(quad) * token.erase.held(quad) : token.key().held(quad);
@@ -92,9 +92,9 @@ DEVICE void run_tokens(State& state, const Resumed& resumed, const Params& param
     write_state(state, token.key(), updates);
 
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });
-    if (speaks_for_row) emit(params, place, shared, batch.token + step, step, value, row.is_muted() ? 0.f : output);
-    if (kJournal && row.first_record >= 0 && speaks_for_row)
-      record_at(params, place, row, row.first_record + batch.first + step)[kDim + value] = update;
-    store_snapshot(state, resumed, token, params, place, batch.first + step);
+    if (is_row_leader) write_output(params, place, shared, tile.token + t, t, value, seq.is_muted() ? 0.f : output);
+    if (kJournal && seq.first_record >= 0 && is_row_leader)
+      record_at(params, place, seq, seq.first_record + tile.first + t)[kDim + value] = update;
+    store_snapshot(state, resumed, token, params, place, tile.first + t);
   }
 }

@@ -1,13 +1,13 @@
-// Readies entries for a store, which rounds to nearest.
+// Dithers a state's entries before a store rounds them to 16 bits.
 #pragma once
 
 #include "../dither.cuh"
 #include "vector.cuh"
 
-constexpr u32 kOwnState = 64;  // numbers the store of a row's own state, after those of its snapshots
+constexpr u32 kOwnState = 64;  // numbers the store of a sequence's own state, after those of its snapshots
 
 // The low bytes of four resumed entries, in the order 0, 2, 1, 3.
-DEVICE u32 tails_of(const Narrow<Source>& x) { return __byte_perm(x.words[0], x.words[1], 0x6240); }
+DEVICE u32 tails_of(const PackedQuad<Source>& x) { return __byte_perm(x.words[0], x.words[1], 0x6240); }
 
 // A seed dithers every entry. Otherwise the latest key dithers those that would round back to what was resumed.
 template <class T> class Rounding {

@@ -1,10 +1,10 @@
-// Shared memory: a batch of tokens, activated once for the whole block, and a batch of the journal's records.
+// Shared memory: a tile of tokens, activated once for the whole CTA, and a tile of the journal's records.
 #pragma once
 
 #include "locate.cuh"
 #include "vector.cuh"
 
-// A vector over a head's channels. One that is absent from a variant takes almost no room.
+// A vector over a head's channels, with a cell of four for each lane. It takes one cell if the variant lacks it.
 template <bool kPresent = true> struct Cells {
   Quad cells[kPresent ? 32 : 1];
   DEVICE Quad& own() { return cells[lane()]; }
@@ -29,9 +29,9 @@ struct Token {
   Cells<kChannelGates> write;
   Cells<kChannelDecay && kJournal> log2_decay;
   Cells<kNorm> output, gate;
-  Narrow<Input> inputs[kConv ? 3 : 1][kConv ? 32 : 1];  // q, k and v before the convolution
+  PackedQuad<Input> inputs[kConv ? 3 : 1][kConv ? 32 : 1];  // q, k and v before the convolution
   float strength;
-  SnapshotPlace snapshot;
+  SnapshotIndex snapshot;
 
   DEVICE KeyCells<>& query() { return vectors[0]; }
   DEVICE KeyCells<>& key() { return vectors[1]; }
@@ -44,19 +44,19 @@ struct Record {
   KeyCells<kChannelDecay> decay;
 };
 
-// Loads in flight need room in the L1, which is whatever shared memory leaves.
-constexpr int kRecordBatch = !kJournal ? 1 : kChannelDecay ? 7 : 9;
-constexpr int kTokenBytes = 42 * 1024 - kRecordBatch * sizeof(Record) - 3 * kWindow * sizeof(Cells<kConv>);
-constexpr int kBatch = kOneToken ? 1 : kTokenBytes / sizeof(Token) < 9 ? kTokenBytes / sizeof(Token) : 9;
-static_assert(kOneToken || kBatch >= kWindow);
+// The tiles are kept small, because shared memory takes its room from the L1, which loads in flight need.
+constexpr int kTileRecords = !kJournal ? 1 : kChannelDecay ? 7 : 9;
+constexpr int kTokenBytes = 42 * 1024 - kTileRecords * sizeof(Record) - 3 * kWindow * sizeof(Cells<kConv>);
+constexpr int kTileTokens = kOneToken ? 1 : kTokenBytes / sizeof(Token) < 9 ? kTokenBytes / sizeof(Token) : 9;
+static_assert(kOneToken || kTileTokens >= kWindow);
 
 struct Shared {
-  Token tokens[kBatch];
-  Record records[kRecordBatch];
-  Cells<kConv> earlier[3][kWindow];  // the inputs before the batch, oldest first
+  Token tokens[kTileTokens];
+  Record records[kTileRecords];
+  Cells<kConv> earlier[3][kWindow];  // the inputs before the tile, oldest first
   Cells<kNorm> norm_weight[kWarps];
   MBarrier outputs_landed;
-  u32 resumed_sums[kDim / kShares / 8];  // for rounding, by 8 value rows
+  u32 resumed_sums[kDim / kCtasPerHead / 8];  // for rounding, by 8 value rows
 };
 
-struct Batch { int token, first, count; };  // `first` counts from the start of the row
+struct TokenTile { int token, first, count; };  // `first` counts from the start of the sequence

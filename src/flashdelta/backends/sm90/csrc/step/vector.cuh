@@ -18,11 +18,11 @@ struct alignas(16) Quad {
   }
 };
 
-// The same as it is stored.
-template <class T> struct alignas(4 * sizeof(T)) Narrow {
+// A quad in the dtype that it has in device memory.
+template <class T> struct alignas(4 * sizeof(T)) PackedQuad {
   u32 words[sizeof(T)];
 
-  static DEVICE Narrow of(const Quad& x) {
+  static DEVICE PackedQuad of(const Quad& x) {
     if constexpr (kSame<T, f32>) {
       return {__float_as_uint(x.at[0]), __float_as_uint(x.at[1]), __float_as_uint(x.at[2]), __float_as_uint(x.at[3])};
     } else {
@@ -42,9 +42,9 @@ template <class T> struct alignas(4 * sizeof(T)) Narrow {
 
 // These take the start of a head's 128 channels, and move this lane's four.
 template <class T> DEVICE void store_channels(T* head, const Quad& x) {
-  reinterpret_cast<Narrow<T>*>(head)[lane()] = Narrow<T>::of(x);
+  reinterpret_cast<PackedQuad<T>*>(head)[lane()] = PackedQuad<T>::of(x);
 }
 template <class T> DEVICE void fetch_channels(void* cell, const T* head) {
-  cp_async<sizeof(Narrow<T>)>(cell, head + 4 * lane());
+  cp_async<sizeof(PackedQuad<T>)>(cell, head + 4 * lane());
 }
-template <class T> DEVICE Quad fetched(const void* cell) { return static_cast<const Narrow<T>*>(cell)->widen(); }
+template <class T> DEVICE Quad widen_cell(const void* cell) { return static_cast<const PackedQuad<T>*>(cell)->widen(); }
