@@ -1,7 +1,6 @@
 """The host side of `csrc/prefill.cu`. It shares its schedule and its split with the Triton back end."""
 
 import functools
-import struct
 
 from ...spec.problem import Problem
 from ..device import Device
@@ -13,6 +12,7 @@ from ..triton.schedule import add_schedule
 from ..triton.split import add_passes, usable_lanes
 from . import variant
 from .driver import Launch, TensorShape
+from .params import Struct
 
 _THREADS = 512
 _SHARED_BYTES = 227 * 1024
@@ -22,11 +22,11 @@ _UNMAPPED_BY_RULE = {"gdn": ("g", "beta"), "kda": ("beta",), "gdn2": ()}
 
 def add_prefill(program: Program, views: Views, device: Device) -> None:
     problem, chunk = views.problem, _chunk_length(views.problem)
-    lanes = usable_lanes(problem, device.multiprocessors // problem.value_heads, problem.tokens)
-    schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=False)
+    splits = usable_lanes(problem, device.multiprocessors // problem.value_heads, problem.tokens)
+    schedule = add_schedule(program, views, device, chunk=chunk, lanes=splits, list_chunks=False)
     if problem.rows:
         run_jobs = functools.partial(_launch, views, device, schedule.snapshot_slots)
-        add_passes(program, views, device, schedule, chunk=chunk, lanes=lanes, run_jobs=run_jobs)
+        add_passes(program, views, device, schedule, chunk=chunk, lanes=splits, run_jobs=run_jobs)
 
 
 def _chunk_length(problem: Problem) -> int:
@@ -34,39 +34,53 @@ def _chunk_length(problem: Problem) -> int:
     return problem.longest_chunk(32 if problem.rule == "gdn" else 16)
 
 
-def _launch(views: Views, device: Device, snapshot_slots: Pointer | None, jobs: Jobs, carries: Pointer) -> Launch:
-    """One pass over a table of jobs. The parameters follow `csrc/prefill/params.cuh`."""
-    problem = views.problem
-    constants = struct.pack(
-        "12q4i",
-        *(
-            stride
-            for strides in views.strides_of("g beta out source target snapshots")
-            for stride in strides.values[:2]
-        ),
-        *(jobs.count, problem.value_heads, problem.value_heads // problem.key_heads, problem.any_state_is_stored),
+def _launch(views: Views, device: Device, chunk_slots: Pointer | None, jobs: Jobs, partial_states: Pointer) -> Launch:
+    """One pass over a table of jobs."""
+    problem, params = views.problem, _params(views, chunk_slots, jobs, partial_states)
+    macros = variant.macros(
+        params,
+        _MAPPED,
+        MAPS_FIELDS=" ".join(f"TensorMap {name};" for name in _MAPPED),
+        CHUNK=_chunk_length(problem),
+        KEY_MAJOR=views.key_major,
+        MAY_REFLECT=problem.may_reflect,
+        THREADS=_THREADS,
+        SHARED_BYTES=_SHARED_BYTES,
     )
-    rest = struct.pack("4qi", *views.strides["q"].values, *views.strides["k"].values, problem.options.tolerated)
     return Launch(
         "prefill.cu",
-        variant.macros(
-            views,
-            {},
-            {"CHUNK": _chunk_length(problem), "KEY_MAJOR": views.key_major, "MAY_REFLECT": problem.may_reflect},
-        ),
+        macros,
         grid=(min(jobs.count, device.multiprocessors), 1, 1),
         threads=_THREADS,
-        pointers=[
-            *views.pointers("g beta A_log dt_bias out source target snapshots"),
-            jobs.table,
-            carries,
-            snapshot_slots,
-            *views.pointers("q k mailbox"),
-        ],
-        constants=constants + variant.scalars(problem) + rest,
+        pointers=params.pointers,
+        constants=params.constants,
         maps=[_tensor_map(views, name) for name in _MAPPED],
         shared_bytes=_SHARED_BYTES,
     )
+
+
+def _params(views: Views, chunk_slots: Pointer | None, jobs: Jobs, partial_states: Pointer) -> Struct:
+    """The kernel's `Params`."""
+    problem, params = views.problem, Struct(views)
+    params.add_operands("g beta A_log dt_bias out source target snapshots")
+    params.add_pointer("Job", "jobs", jobs.table)
+    params.add_pointer("f32", "partial_states", partial_states)
+    params.add_pointer("const i32", "chunk_slots", chunk_slots)
+    params.add_operands("q k")
+    params.add_pointer("u64", "mailbox", views.pointer["mailbox"])
+
+    params.add_strides("Strides", 2, "g beta out source target snapshots")
+    params.add_numbers(
+        "i32",
+        job_count=jobs.count,
+        heads=problem.value_heads,
+        group=problem.value_heads // problem.key_heads,
+        any_state_is_stored=problem.any_state_is_stored,
+    )
+    params.add_struct("Scalars", "scalars", variant.scalars(views))
+    params.add_strides("Strides", 2, "q k")
+    params.add_numbers("i32", tolerated=problem.options.tolerated)
+    return params
 
 
 def _tensor_map(views: Views, name: str) -> tuple[Pointer, TensorShape] | None:

@@ -1,6 +1,4 @@
-"""The host side of `csrc/step.cu`. The parameters follow `csrc/step/params.cuh`."""
-
-import struct
+"""The host side of `csrc/step.cu`."""
 
 from ..device import Device
 from ..gpu.form import Form, Sizes, spare_workers
@@ -8,49 +6,19 @@ from ..gpu.program import Program
 from ..gpu.views import Views
 from . import LARGEST_CLUSTER, variant
 from .driver import Launch
+from .params import Struct
 
 _GRID_AXIS = 65535
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
-_POINTERS = (
-    "q k v g beta w out source target A_log dt_bias cu_seqlens slots write_slots accepted snapshot_slots has_state "
-    "conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history records marks journal_inputs "
-    "rounding_seed mailbox"
-)
-_STRIDES = {
-    **dict.fromkeys(("q", "k", "v", "g", "beta", "w", "out", "norm_gate", "source", "target"), 2),
-    **dict.fromkeys(("cu_seqlens", "slots", "write_slots", "accepted", "snapshot_slots", "has_state"), 2),
-    "snapshots": 3,
-    "history": 4,
-    "snapshot_history": 4,
-}
-_FLOAT_TYPES = {
-    "TAP": "conv_weight",
-    "CONV_BIAS": "conv_bias",
-    "HISTORY": "history",
-    "SAVED_HISTORY": "snapshot_history",
-    "NORM_WEIGHT": "norm_weight",
-    "NORM_GATE": "norm_gate",
-}
-_INDEX_TYPES = {
-    "OFFSET": "cu_seqlens",
-    "SLOT": "slots",
-    "WRITE_SLOT": "write_slots",
-    "ACCEPTED": "accepted",
-    "SNAPSHOT_SLOT": "snapshot_slots",
-}
 
 
 def add_step(program: Program, views: Views, device: Device) -> None:
-    problem, form, n = views.problem, Form.of(views), Sizes.of(views)
+    problem, form = views.problem, Form.of(views)
     has_conv, has_norm, has_journal = (p is not None for p in views.pointers("conv_weight norm_weight records"))
     group = problem.value_heads // problem.key_heads
-    shares = _shares(views, device, most=LARGEST_CLUSTER // (group if has_conv else 1))
-    strides = [stride for name, count in _STRIDES.items() for stride in (*views.strides[name].values, 0, 0)[:count]]
-    is_short = max(strides) < 2**32
-
-    types = {macro: variant.c_type(views, name, "f32") for macro, name in _FLOAT_TYPES.items()}
-    types |= {macro: variant.c_type(views, name, "Absent") for macro, name in _INDEX_TYPES.items()}
-    numbers = {
+    ctas = _ctas_per_head(views, device, most=LARGEST_CLUSTER // (group if has_conv else 1))
+    warps = 8 if ctas == 1 else 4
+    switches = {
         "VERIFY": form.verifies,
         "ONE_TOKEN": form.one_token,
         "TABLE": form.has_table,
@@ -59,37 +27,80 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "NORM": has_norm,
         "STOCHASTIC": views.pointer["rounding_seed"] is not None,
         "CONV_WIDTH": problem.conv_width * has_conv,
-        "CTAS_PER_HEAD": shares,
+        "CTAS_PER_HEAD": ctas,
+        "THREADS": 32 * warps,
     }
-    source = views.dtype("source")
-    row_bytes = 0 if source is None else n.heads * problem.key_dim * problem.value_dim * source.itemsize
-    early_rows = row_bytes and min(n.rows, max(1, _EARLY_BYTES // row_bytes))
-    rest = (
-        *(early_rows, n.rows, n.tokens, n.row_length, n.longest_row, n.first_live_slot, n.slot_count, n.table_width),
-        *(n.snapshots, n.first_snapshot_slot, n.snapshot_slot_count, form.pooled, form.newest_first, form.staged),
-        *(problem.options.norm_silu, n.key_heads, n.heads, group, problem.channels, n.capacity, n.norm_eps),
-    )
-    layout = struct.Struct(f"{len(strides)}{'I' if is_short else 'Q'}{len(rest)}if")
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
-    warps = 8 if shares == 1 else 4
-    planes = spans + -(-spare_workers(views) // (problem.value_heads * shares * warps))
-    scalars = variant.scalars(problem) + struct.pack("3i", n.tolerated, n.uses, spans)
-    program.steps += [
-        Launch(
+    planes = spans + -(-spare_workers(views) // (problem.value_heads * ctas * warps))
+    for first_plane in range(0, planes, _GRID_AXIS):
+        params = _params(views, form, first_plane, spans)
+        launch = Launch(
             "step.cu",
-            variant.macros(views, types | {"STRIDE": "u32" if is_short else "u64"}, numbers),
-            grid=(group * shares, problem.key_heads, min(planes - first_row, _GRID_AXIS)),
+            variant.macros(params, **switches),
+            grid=(group * ctas, problem.key_heads, min(planes - first_plane, _GRID_AXIS)),
             threads=32 * warps,
-            pointers=views.pointers(_POINTERS),
-            constants=layout.pack(*strides, first_row, *rest) + scalars,
-            cluster=group * shares if has_conv else shares if has_norm or has_journal else 1,
+            pointers=params.pointers,
+            constants=params.constants,
+            cluster=group * ctas if has_conv else ctas if has_norm or has_journal else 1,
         )
-        for first_row in range(0, planes, _GRID_AXIS)
-    ]
+        program.steps.append(launch)
 
 
-def _shares(views: Views, device: Device, most: int) -> int:
-    """The blocks that share a head. Small ones stream best, but replaying a journal is arithmetic, and wants few."""
+def _params(views: Views, form: Form, first_plane: int, spans: int) -> Struct:
+    """The kernel's `Params`. It calls a row a sequence, because a state has rows too."""
+    problem, n = views.problem, Sizes.of(views)
+    is_short = all(stride < 2**32 for strides in views.strides.values() for stride in strides.values)
+    params = Struct(views, "u32" if is_short else "u64")
+
+    params.add_operands("q k v", array="vectors")
+    params.add_operands("g beta w out source target A_log dt_bias")
+    params.add_operands("cu_seqlens slots write_slots accepted snapshot_slots has_state")
+    params.add_operands("conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history")
+    params.add_operands("records marks journal_inputs rounding_seed")
+    params.add_pointer("u64", "mailbox", views.pointer["mailbox"])
+
+    params.add_strides("Strides", 2, "q k v", array="vector_strides")
+    params.add_strides("Strides", 2, "g beta w out norm_gate source target")
+    params.add_strides("Strides", 2, "cu_seqlens slots write_slots accepted snapshot_slots has_state")
+    params.add_strides("SnapshotStrides", 3, "snapshots")
+    params.add_strides("HistoryStrides", 4, "history snapshot_history")
+
+    params.add_numbers(
+        "i32",
+        first_sequence=first_plane,
+        early_sequences=_early_rows(views),
+        sequences=n.rows,
+        tokens=n.tokens,
+        sequence_length=n.row_length,
+        longest_sequence=n.longest_row,
+        first_live_slot=n.first_live_slot,
+        slot_count=n.slot_count,
+        table_width=n.table_width,
+        snapshot_columns=n.snapshots,
+        first_snapshot_slot=n.first_snapshot_slot,
+        snapshot_slot_count=n.snapshot_slot_count,
+        pooled=form.pooled,
+        newest_first=form.newest_first,
+        staged=form.staged,
+        norm_silu=problem.options.norm_silu,
+    )
+    params.add_numbers("u32", key_heads=n.key_heads, heads=n.heads, group=n.heads // n.key_heads)
+    params.add_numbers("u32", channels=problem.channels, capacity=n.capacity)
+    params.add_numbers("f32", norm_eps=n.norm_eps)
+    params.add_struct("Scalars", "scalars", variant.scalars(views))
+    params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans)
+    return params
+
+
+def _early_rows(views: Views) -> int:
+    """The rows whose states are prefetched before the previous kernel ends."""
+    problem, source = views.problem, views.dtype("source")
+    row_bytes = 0 if source is None else problem.value_heads * problem.key_dim * problem.value_dim * source.itemsize
+    return row_bytes and min(problem.rows, max(1, _EARLY_BYTES // row_bytes))
+
+
+def _ctas_per_head(views: Views, device: Device, most: int) -> int:
+    """Small CTAs stream best, but replaying a journal is arithmetic, and wants few."""
     is_busy = views.problem.rows * views.problem.value_heads >= 2 * device.multiprocessors
     wanted = 2 if is_busy and views.pointer["records"] is not None else 4
     return min(wanted, 1 << most.bit_length() - 1)

@@ -1,52 +1,40 @@
-"""The macros and scalars that both kernels take, as `csrc/variant.cuh` declares them."""
+"""The macros and scalars that both kernels take. `csrc/variant.cuh` gives them their C++ names."""
 
-import struct
+from collections.abc import Iterable
 
-import torch
-
-from ...spec.problem import Problem
 from ..gpu.views import Views
 from .nvrtc import Macros
-
-_C_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.int32: "i32", torch.int64: "i64"}
-_TYPES = {
-    "INPUT": "q",
-    "GATE": "g",
-    "BETA": "beta",
-    "WRITE": "w",
-    "RATE": "A_log",
-    "BIAS": "dt_bias",
-    "OUTPUT": "out",
-    "SOURCE": "source",
-    "TARGET": "target",
-    "SNAPSHOT": "snapshots",
-}
+from .params import Struct, element_type
 
 
-def c_type(views: Views, name: str, absent: str) -> str:
-    dtype = views.dtype(name)
-    return absent if dtype is None else _C_TYPES[dtype]
-
-
-def macros(views: Views, types: dict[str, str], numbers: dict[str, int]) -> Macros:
-    """The shared macros and a kernel's own."""
-    rule, options = views.problem.rule, views.problem.options
-    numbers = numbers | {
-        "CHANNEL_DECAY": rule != "gdn",
-        "CHANNEL_GATES": rule == "gdn2",
+def macros(params: Struct, mapped: Iterable[str] = (), /, **own: int | str) -> Macros:
+    """The shared macros and a kernel's own. `NAME_TYPE` is the element type of each operand in `params` or `mapped`."""
+    views = params.views
+    problem, options = views.problem, views.problem.options
+    values: dict[str, int | str] = {
+        "PARAMS_FIELDS": params.body,
+        "SCALARS_FIELDS": scalars(views).body,
+        "STRIDE": params.stride_type,
+        **{f"{name.upper()}_TYPE": element_type(views, name) for name in (*params.operands, *mapped)},
+        "KEY_DIM": problem.key_dim,
+        "VALUE_DIM": problem.value_dim,
+        "CHANNEL_DECAY": problem.rule != "gdn",
+        "CHANNEL_GATES": problem.rule == "gdn2",
         "BOUNDED": options.lower_bound is not None,
         "SOFTPLUS": options.lower_bound is None and views.pointer["A_log"] is not None,
         "RAW_BETA": options.raw_beta,
         "ALIGNED_STATES": all(p is None or p.alignment == 16 for p in views.pointers("source target snapshots")),
-        "SNAPSHOTS": views.problem.snapshots > 0,
+        "SNAPSHOTS": problem.snapshots > 0,
+        **own,
     }
-    return (
-        *((macro, c_type(views, name, "f32")) for macro, name in _TYPES.items()),
-        *types.items(),
-        *((macro, str(int(number))) for macro, number in numbers.items()),
+    return tuple((name, value if isinstance(value, str) else str(int(value))) for name, value in values.items())
+
+
+def scalars(views: Views) -> Struct:
+    """The options that cost too little to be worth a variant."""
+    options, fields = views.problem.options, Struct(views)
+    fields.add_numbers("i32", l2norm=options.l2norm)
+    fields.add_numbers(
+        "f32", scale=views.problem.scale, lower_bound=options.lower_bound or 0, beta_factor=1 + options.allow_neg_eigval
     )
-
-
-def scalars(problem: Problem) -> bytes:
-    options = problem.options
-    return struct.pack("i3f", options.l2norm, problem.scale, options.lower_bound or 0, 1 + options.allow_neg_eigval)
+    return fields

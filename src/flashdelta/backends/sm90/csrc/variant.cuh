@@ -3,16 +3,18 @@
 
 #include <ptx.cuh>
 
-using Input = INPUT;  // q, k and v
-using Gate = GATE;
-using Beta = BETA;
-using Write = WRITE;
-using Rate = RATE;
-using Bias = BIAS;
-using Output = OUTPUT;
-using Source = SOURCE;
-using Target = TARGET;
-using Snapshot = SNAPSHOT;
+using Input = Q_TYPE;
+using Gate = G_TYPE;
+using Beta = BETA_TYPE;
+using Write = W_TYPE;
+using Rate = A_LOG_TYPE;
+using Bias = DT_BIAS_TYPE;
+using Output = OUT_TYPE;
+using Source = SOURCE_TYPE;
+using Target = TARGET_TYPE;
+using Snapshot = SNAPSHOTS_TYPE;
+using Stride = STRIDE;
+static_assert(kSame<K_TYPE, Input> && kSame<V_TYPE, Input>, "q, k and v are read as one type");
 
 constexpr bool kChannelDecay = CHANNEL_DECAY;  // KDA and GDN-2
 constexpr bool kChannelGates = CHANNEL_GATES;  // GDN-2
@@ -62,8 +64,7 @@ struct DecayRate {
 
 // The options that cost too little to be worth a variant.
 struct Scalars {
-  int l2norm;
-  float scale, lower_bound, beta_factor;
+  SCALARS_FIELDS  // from `scalars` in variant.py
 
   DEVICE float erase_gate(float beta) const { return kRawBeta ? beta_factor * sigmoid(beta) : beta; }
   DEVICE float inverse_norm(float squares) const { return l2norm ? rsqrt_approx(squares + kL2Epsilon) : 1.f; }

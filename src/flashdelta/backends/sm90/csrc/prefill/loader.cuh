@@ -11,7 +11,8 @@ class Loader {
       : maps_(maps), params_(params), shared_(shared) {}
 
   DEVICE void run() {
-    // The longest jobs are listed first, so claiming them in order balances the card.
+    // The longest jobs are listed first, so claiming them in order balances the card. An empty job follows the last,
+    // and its `token` counts the jobs claimed.
     int* claimed = &params_.jobs[params_.job_count].token;
     for (int index = blockIdx.x; index < params_.job_count; index = gridDim.x + atomicAdd(claimed, 1)) {
       Job job = params_.jobs[index];

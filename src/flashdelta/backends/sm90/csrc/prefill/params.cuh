@@ -1,4 +1,4 @@
-// What the prefill is compiled for and launched with. `prefill.py` defines the macros and mirrors the structs.
+// What the prefill is compiled for and launched with. `prefill.py` defines the macros.
 #pragma once
 
 #include "../faults.cuh"
@@ -8,11 +8,13 @@ constexpr bool kMayReflect = MAY_REFLECT;
 constexpr int kChunk = CHUNK;
 constexpr int kBlocks = kChunk / 8;
 
-struct Maps { TensorMap q, k, v, g, beta, w, out; };
+struct Maps {
+  MAPS_FIELDS  // a TensorMap for each of `_MAPPED` in prefill.py
+};
 
 // Strides are in elements, by token (or slot) and by head.
 struct Strides {
-  i64 outer, head;
+  Stride outer, head;
   DEVICE i64 operator()(int at_outer, int at_head) const { return at_outer * outer + at_head * head; }
 };
 
@@ -32,23 +34,5 @@ struct alignas(16) Job {
 };
 
 struct Params {
-  const Gate* g;
-  const Beta* beta;
-  const Rate* A_log;
-  const Bias* dt_bias;
-  Output* out;
-  const Source* source;
-  Target* target;
-  Snapshot* snapshots;
-  Job* jobs;  // an empty job follows the last, and its `token` counts the jobs claimed
-  float* partial_states;
-  const int* snapshot_slots;  // by the token after a chunk, divided by kChunk
-  const Input *q, *k;
-  u64* mailbox;
-  Strides g_strides, beta_strides, out_strides, source_strides, target_strides, snapshot_strides;
-  int job_count, heads, group;
-  int any_state_is_stored;  // treat each chunk as if it were its job's last
-  Scalars scalars;
-  Strides q_strides, k_strides;
-  int tolerated;
+  PARAMS_FIELDS  // from `_params` in prefill.py
 };

@@ -157,6 +157,7 @@ DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
     load_state(state, params, job, first_value);
     if (job.remaining == 0) release();
     for (; job.remaining > 0; release(), job.advance()) {
+      // The inner loop is the fast path, for chunks after which no state is stored.
       for (; job.remaining > kChunk && !params.any_state_is_stored; release(), job.advance()) {
         acquire();
         if (reflects()) break;

@@ -110,7 +110,7 @@ struct alignas(16) PreparerScratch {
   float biases[kChannelDecay ? kDim : 1];
 };
 
-constexpr int kSharedBytes = 227 * 1024;
+constexpr int kSharedBytes = SHARED_BYTES;
 constexpr int kFixedBytes = kPrepareWarps * sizeof(PreparerScratch) + 512;
 constexpr int kStages = (kSharedBytes - kFixedBytes) / (sizeof(Tiles) + sizeof(ChunkInfo));
 // A parity wait is only sound for a warp that saw the barrier's previous phase. Preparers take turns, so `loaded`

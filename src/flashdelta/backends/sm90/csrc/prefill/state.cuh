@@ -99,12 +99,12 @@ DEVICE void store_state(State& state, const Params& params, const Job& job, int 
   }
 }
 
-// Where the state after this chunk goes, or -1.
+// Where the state after this chunk goes, or -1. The table is indexed by the token after a chunk, divided by kChunk.
 DEVICE int snapshot_slot(const Params& params, const Job& job) {
-  return kSnapshots && job.has_output() && job.remaining >= kChunk ? params.snapshot_slots[job.token / kChunk + 1] : -1;
+  return kSnapshots && job.has_output() && job.remaining >= kChunk ? params.chunk_slots[job.token / kChunk + 1] : -1;
 }
 
 DEVICE void store_snapshot(State& state, const Params& params, const Job& job, int slot, int first_value) {
-  Snapshot* matrix = params.snapshots + params.snapshot_strides(slot, job.head);
+  Snapshot* matrix = params.snapshots + params.snapshots_strides(slot, job.head);
   store_to_pool(state, matrix, params, job, job.token + kChunk, first_value);
 }

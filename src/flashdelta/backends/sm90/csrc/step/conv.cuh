@@ -12,7 +12,9 @@ DEVICE u32 first_channel(const Params& params, const Place& place) {
 }
 
 DEVICE History* recorded_input(const Params& params, const Sequence& seq, u32 record, u32 channel) {
-  return params.journal_inputs + (u64(u32(seq.home)) * params.capacity + record) * params.channels + channel;
+  static_assert(!(kJournal && kConv) || kSame<JOURNAL_INPUTS_TYPE, History>, "recorded inputs continue the history");
+  History* inputs = reinterpret_cast<History*>(params.journal_inputs);
+  return inputs + (u64(u32(seq.home)) * params.capacity + record) * params.channels + channel;
 }
 
 struct Taps {
@@ -128,7 +130,7 @@ DEVICE void save_inputs(const Params& params, const Place& place, const Sequence
       store_entry(entry, strides, input_at(place, shared, t));
     } else if (kSnapshots && shared.tokens[t].snapshot.slot >= 0) {
       const auto [saved_slot, column] = shared.tokens[t].snapshot;
-      const HistoryStrides& saved = params.saved_history_strides;
+      const HistoryStrides& saved = params.snapshot_history_strides;
       SavedHistory* window = params.snapshot_history + saved(saved_slot, channel, 0) + u64(column) * saved.column;
       store_window(window, saved, place, shared, t);
     }

@@ -31,8 +31,8 @@ struct Offsets { int start, end; bool in_range, is_empty; };
 DEVICE Offsets offsets_of(const Params& params, int sequence) {
   if (kOneToken) return {sequence, sequence + 1, true, false};
   if (!kHas<Offset>) return {sequence * params.sequence_length, (sequence + 1) * params.sequence_length, true, false};
-  const Offset start = params.cu_seqlens[params.offset_strides(min(sequence, params.sequences))];
-  const Offset end = params.cu_seqlens[params.offset_strides(min(sequence + 1, params.sequences))];
+  const Offset start = params.cu_seqlens[params.cu_seqlens_strides(min(sequence, params.sequences))];
+  const Offset end = params.cu_seqlens[params.cu_seqlens_strides(min(sequence + 1, params.sequences))];
   const bool in_range = (sequence < params.sequences) & (0 <= start) & (start <= end) & (end <= params.tokens);
   return {in_range ? int(start) : 0, in_range ? int(end) : 0, in_range, start == end};
 }
@@ -65,7 +65,7 @@ struct Indices {
 
 DEVICE Indices fetch_scalars(const Params& params, int sequence) {
   Indices x = {};
-  if (kHas<WriteSlot>) x.write_slot = params.write_slots[params.write_slot_strides(sequence)];
+  if (kHas<WriteSlot>) x.write_slot = params.write_slots[params.write_slots_strides(sequence)];
   if (kHas<Accepted>) x.accepted = params.accepted[params.accepted_strides(sequence)];
   if (params.has_state) x.has_state = params.has_state[params.has_state_strides(sequence)];
   return x;
@@ -77,7 +77,7 @@ DEVICE Indices fetch_indices(const Params& params, const Place& place) {
 #pragma unroll
   for (int half = 0; kHas<Slot> && half < 1 + kTable; ++half)
     x.columns[half] =
-        params.slots[params.slot_strides(place.sequence, kTable ? min(32 * half + lane(), params.table_width - 1) : 0)];
+        params.slots[params.slots_strides(place.sequence, kTable ? min(32 * half + lane(), params.table_width - 1) : 0)];
   return x;
 }
 
@@ -106,7 +106,7 @@ DEVICE Slots slots_of(const Params& params, const Indices& x, int home, int sour
 // Loads the slots of any sequence. Each lane may ask for a different one.
 DEVICE Slots slots_at(const Params& params, int sequence, const Indices& x, const Offsets& tokens) {
   const auto column = [&](int at) {
-    return kHas<Slot> ? clamp_index(params.slots[params.slot_strides(sequence, at)]) : sequence;
+    return kHas<Slot> ? clamp_index(params.slots[params.slots_strides(sequence, at)]) : sequence;
   };
   return slots_of(params, x, column(0), column(kTable ? resumed_column(params, x) : 0), tokens);
 }

@@ -20,7 +20,7 @@ DEVICE void fetch_norm_inputs(const Params& params, const Place& place, Shared& 
 #pragma unroll 1
   for (int t = place.warp; t < tile.count; t += kWarps)
     fetch_channels(&shared.tokens[t].gate.own(),
-                   params.norm_gate + params.gate_strides(tile.token + t, place.head));
+                   params.norm_gate + params.norm_gate_strides(tile.token + t, place.head));
 }
 
 DEVICE void write_output(const Params& params, const Place& place, Shared& shared, int token, int t, int value,

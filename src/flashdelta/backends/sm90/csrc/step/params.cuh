@@ -1,24 +1,23 @@
-// What the step is compiled for and launched with. `step.py` defines the macros and mirrors the struct.
+// What the step is compiled for and launched with. `step.py` defines the macros.
 #pragma once
 
 #include "../faults.cuh"
 
-using Tap = TAP;
-using ConvBias = CONV_BIAS;
-using History = HISTORY;
-using SavedHistory = SAVED_HISTORY;
-using NormWeight = NORM_WEIGHT;
-using NormGate = NORM_GATE;
-using Stride = STRIDE;
+using Tap = CONV_WEIGHT_TYPE;
+using ConvBias = CONV_BIAS_TYPE;
+using History = HISTORY_TYPE;
+using SavedHistory = SNAPSHOT_HISTORY_TYPE;
+using NormWeight = NORM_WEIGHT_TYPE;
+using NormGate = NORM_GATE_TYPE;
 
 // An index tensor that a call lacks has the type `Absent`.
 enum Absent {};
 template <class T> constexpr bool kHas = !kSame<T, Absent>;
-using Offset = OFFSET;
-using Slot = SLOT;
-using WriteSlot = WRITE_SLOT;
-using Accepted = ACCEPTED;
-using SnapshotSlot = SNAPSHOT_SLOT;
+using Offset = CU_SEQLENS_TYPE;
+using Slot = SLOTS_TYPE;
+using WriteSlot = WRITE_SLOTS_TYPE;
+using Accepted = ACCEPTED_TYPE;
+using SnapshotSlot = SNAPSHOT_SLOTS_TYPE;
 
 constexpr bool kVerify = VERIFY;
 constexpr bool kOneToken = ONE_TOKEN;
@@ -47,6 +46,8 @@ struct Strides {
   DEVICE u64 operator()(u32 at_outer, u32 at_inner = 0) const { return u64(at_outer) * outer + u64(at_inner) * inner; }
 };
 
+struct SnapshotStrides : Strides { Stride column; };
+
 struct HistoryStrides {
   Stride slot, channel, entry, column;
   DEVICE u64 operator()(u32 at_slot, u32 at_channel, u32 at_entry) const {
@@ -55,46 +56,7 @@ struct HistoryStrides {
 };
 
 struct Params {
-  const Input* vectors[3];  // q, k and v
-  const Gate* g;
-  const Beta* beta;
-  const Write* w;
-  Output* out;
-  const Source* source;
-  Target* target;
-  const Rate* A_log;
-  const Bias* dt_bias;
-  const Offset* cu_seqlens;
-  const Slot* slots;
-  const WriteSlot* write_slots;
-  const Accepted* accepted;
-  const SnapshotSlot* snapshot_slots;
-  const bool* has_state;
-  const Tap* conv_weight;
-  const ConvBias* conv_bias;
-  History* history;
-  const NormWeight* norm_weight;
-  const NormGate* norm_gate;
-  Snapshot* snapshots;
-  SavedHistory* snapshot_history;
-  float* records;
-  i64* marks;
-  History* journal_inputs;
-  const u64* rounding_seed;
-  u64* mailbox;
-
-  Strides vector_strides[3], g_strides, beta_strides, w_strides, out_strides, gate_strides;
-  Strides source_strides, target_strides, offset_strides, slot_strides, write_slot_strides, accepted_strides;
-  Strides snapshot_slot_strides, has_state_strides, snapshot_strides;
-  Stride snapshot_column_stride;
-  HistoryStrides history_strides, saved_history_strides;
-
-  int first_sequence, early_sequences, sequences, tokens, sequence_length, longest_sequence, first_live_slot, slot_count, table_width;
-  int snapshot_columns, first_snapshot_slot, snapshot_slot_count, pooled, newest_first, staged, norm_silu;
-  u32 key_heads, heads, group, channels, capacity;
-  float norm_eps;
-  Scalars scalars;
-  int tolerated, uses, first_spare_sequence;
+  PARAMS_FIELDS  // from `_params` in step.py
 };
 
 // Where a thread is. The grid's axes are the CTAs of one key head, the key heads, and the sequences.

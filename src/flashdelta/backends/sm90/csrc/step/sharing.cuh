@@ -25,7 +25,7 @@ DEVICE Use use_at(const Params& params, int tile) {
   if (role == kSource && loads) use.slot = named.source;
   if (role == kTarget && stores) use.slot = named.target;
   if (kHas<SnapshotSlot> && role >= kSaved && is_live && role - kSaved < length) {
-    const int saved = clamp_index(params.snapshot_slots[params.snapshot_slot_strides(sequence, role - kSaved)]);
+    const int saved = clamp_index(params.snapshot_slots[params.snapshot_slots_strides(sequence, role - kSaved)]);
     use.is_outside = saved >= params.snapshot_slot_count;
     if (saved >= params.first_snapshot_slot && !use.is_outside) use.slot = kTable ? saved : -2 - saved;
   }

@@ -30,7 +30,7 @@ DEVICE void prefetch_state(const Params& params, const Place& place) {
   if constexpr (kTable && kHas<Accepted>)
     column = ld_volatile(params.accepted + params.accepted_strides(place.sequence)) - 1;
   if (kTable && u32(column) >= params.table_width) return;
-  if constexpr (kHas<Slot>) slot = ld_volatile(params.slots + params.slot_strides(place.sequence, column));
+  if constexpr (kHas<Slot>) slot = ld_volatile(params.slots + params.slots_strides(place.sequence, column));
   if (u32(slot) >= params.slot_count) return;
   constexpr int kEntries = kDim * kDim / kCtasPerHead;
   cp_async_bulk_prefetch_l2(params.source + params.source_strides(slot, place.head) + place.cta * kEntries,
@@ -127,7 +127,7 @@ DEVICE void store_snapshot(const State& state, const Resumed& resumed, Token& to
                            const Place& place, int t) {
   const SnapshotIndex& saved = token.snapshot;
   if (!kSnapshots || saved.slot < 0) return;
-  const u64 head = params.snapshot_strides(params.staged ? place.sequence : saved.slot, place.head);
-  Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshot_column_stride;
+  const u64 head = params.snapshots_strides(params.staged ? place.sequence : saved.slot, place.head);
+  Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshots_strides.column;
   store_matrix(state, resumed, matrix, place, {params, place, u32(t), token.key().own(), resumed_sum()});
 }

@@ -54,7 +54,7 @@ DEVICE TokenLoads fetch_tokens(const Params& params, const Place& place, Shared&
       if constexpr (!kChannelGates) loads.beta = params.beta[params.beta_strides(tile.token + lane(), head)];
       // The sequence has not been checked yet, and may be longer than its table.
       if (kHas<SnapshotSlot> && tile.first + lane() < params.longest_sequence)
-        loads.snapshot_slot = params.snapshot_slots[params.snapshot_slot_strides(place.sequence, tile.first + lane())];
+        loads.snapshot_slot = params.snapshot_slots[params.snapshot_slots_strides(place.sequence, tile.first + lane())];
     }
   }
   fetch_norm_inputs(params, place, shared, tile);
