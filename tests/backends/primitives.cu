@@ -5,7 +5,7 @@
 enum Result { kLoaded, kTransposed, kByRows, kByColumns, kProducts, kMixed };
 
 DEVICE void write(const Params& params, Result result, int row, int column, float2 block) {
-  *reinterpret_cast<float2*>(params.target + (64 * result + row + lane_row()) * kDim + column + lane_column()) = block;
+  *reinterpret_cast<float2*>(params.target + (64 * result + row + lane_row()) * kKeyDim + column + lane_column()) = block;
 }
 
 template <int kCount> DEVICE void write(const Params& params, Result result, int row, const FragC (&sums)[kCount]) {
@@ -15,7 +15,7 @@ template <int kCount> DEVICE void write(const Params& params, Result result, int
 }
 
 template <class Tile> DEVICE void load(Shared& shared, const TensorMap& map, int token) {
-  for (int channel = 0; channel < kDim; channel += Tile::kBoxChannels)
+  for (int channel = 0; channel < Tile::kChannels; channel += Tile::kBoxChannels)
     cp_async_bulk_tensor_load(Tile::at(shared.tiles[1], 0, channel), map, token, 0, channel, shared.loaded[0]);
 }
 

@@ -12,7 +12,9 @@ constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + 1);
 // Longer chunks cost the scan registers, and converting fp16 tiles costs the preparers some.
 constexpr int kScanRegisters = kChunk == 32 ? 168 : kChannelDecay && kSame<Input, f16> ? 152 : 160;
 constexpr int kPrepareRegisters = 256 - kScanRegisters;
-static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4));
+static_assert(kThreads == THREADS, "the launch must have a warp for each role");
+static_assert(kThreads == 512 && kScanWarps == 8, "setmaxnreg moves registers between two equal halves of the CTA");
+static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4), "each thread zeroes at most one vector of a mixer");
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     fused_prefill(const __grid_constant__ Maps maps, const __grid_constant__ Params params) {

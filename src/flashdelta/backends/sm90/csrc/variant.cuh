@@ -25,7 +25,10 @@ constexpr bool kRawBeta = RAW_BETA;
 constexpr bool kAlignedStates = ALIGNED_STATES;
 constexpr bool kSnapshots = SNAPSHOTS;
 
-constexpr int kDim = 128;
+// Code that serves only some head sizes asserts them where it relies on them.
+constexpr int kKeyDim = KEY_DIM;
+constexpr int kValueDim = VALUE_DIM;
+
 constexpr u32 kFullMask = 0xffffffff;
 constexpr float kLog2E = 1.4426950409f;
 constexpr float kL2Epsilon = 1e-6f;

@@ -19,7 +19,7 @@ class ChannelDecay {
     const DecayGate gate(params_, head, kGateScale);
     if (lane() == 0) scratch_.gate = gate;
 #pragma unroll
-    for (int channel = 0; channel < kDim; channel += 32)
+    for (int channel = 0; channel < kKeyDim; channel += 32)
       scratch_.biases[channel + lane()] = gate.bias(params_, head, channel + lane());
   }
 
@@ -29,7 +29,7 @@ class ChannelDecay {
     Squares key_squares = {}, query_squares = {};
     u32 mildest = 0;  // two fp16 gates
 #pragma unroll 1
-    for (int channel = 0; channel < kDim; channel += 16) {
+    for (int channel = 0; channel < kKeyDim; channel += 16) {
       const FragA k = ldmatrix(KeyTile::row(tiles, channel)), q = ldmatrix(QueryTile::row(tiles, channel));
       float total;
       const FragA gates = activate(gate, GateTile::load<true>(tiles, channel), channel, total);

@@ -18,7 +18,7 @@ class Loader {
       Job job = params_.jobs[index];
       if (job.kind == kEmpty) continue;
       const Source* source = source_of(params_, job);
-      if (kAlignedStates && source) cp_async_bulk_prefetch_l2(source, kDim * kDim * sizeof(Source));
+      if (kAlignedStates && source) cp_async_bulk_prefetch_l2(source, kKeyDim * kValueDim * sizeof(Source));
       const int key_head = job.head / params_.group;
       do {
         post(job, key_head);
@@ -39,7 +39,7 @@ class Loader {
     const Job done = shared_.infos[stage_.index].job;
     if (!done.has_boxed_output()) return;
 #pragma unroll
-    for (int channel = 0; channel < kDim; channel += ValueTile::kBoxChannels)
+    for (int channel = 0; channel < kValueDim; channel += ValueTile::kBoxChannels)
       cp_async_bulk_tensor_store(ValueTile::at(shared_.tiles[stage_.index], 0, channel), maps_.out, done.token, done.head, channel);
   }
 
@@ -69,7 +69,7 @@ class Loader {
     if constexpr (Tile::kBytes > 0) {
       Tiles& tiles = shared_.tiles[stage_.index];
 #pragma unroll
-      for (int channel = 0; channel < kDim; channel += Tile::kBoxChannels)
+      for (int channel = 0; channel < Tile::kChannels; channel += Tile::kBoxChannels)
         cp_async_bulk_tensor_load(Tile::at(tiles, 0, channel), map, token, head, channel, shared_.loaded[loaded_.index]);
     }
   }

@@ -7,6 +7,7 @@ constexpr bool kKeyMajor = KEY_MAJOR;
 constexpr bool kMayReflect = MAY_REFLECT;
 constexpr int kChunk = CHUNK;
 constexpr int kBlocks = kChunk / 8;
+static_assert(kChunk == 16 || kChunk == 32, "a chunk is whole 16-token fragments, with at most a token for each lane");
 
 struct Maps {
   MAPS_FIELDS  // a TensorMap for each of `_MAPPED` in prefill.py

@@ -11,7 +11,7 @@ template <class Tile> DEVICE void fill_tail(Tiles& tiles, int tokens, float valu
   if constexpr (Tile::kBytes > 0) {
     using T = typename Tile::Element;
     const u32 word = kSame<T, f32> ? __float_as_uint(value) : pack<T>({value, value});
-    constexpr int kVector = 16 / sizeof(T), kPerToken = kDim / kVector;
+    constexpr int kVector = 16 / sizeof(T), kPerToken = Tile::kChannels / kVector;
 #pragma unroll 1
     for (int index = tokens * kPerToken + lane(); index < kChunk * kPerToken; index += 32) {
       char* vector = Tile::at(tiles, index / kPerToken, index % kPerToken * kVector);

@@ -17,6 +17,7 @@ DEVICE bool reflects(float erasure, float log2_decay) {
 
 // One token's vector over keys, spread over a warp. Of two of the state's blocks, a lane holds its own columns.
 struct WarpVector {
+  static_assert(kKeyDim == 32 * 4, "each lane holds four keys");
   float2 pairs[2];
 
   template <class F> static DEVICE WarpVector of(F entry) {
@@ -41,7 +42,7 @@ struct WarpVector {
 DEVICE float2 read_state(const State& state, const WarpVector& vector) {
   FragC sums = {};
 #pragma unroll
-  for (int b = 0; b < kDim / 8; ++b) sums = sums + scale_columns(state[b], vector.block(b));
+  for (int b = 0; b < kKeyDim / 8; ++b) sums = sums + scale_columns(state[b], vector.block(b));
   float2 rows = {sums.top.x + sums.top.y, sums.bottom.x + sums.bottom.y};
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2)
@@ -81,14 +82,14 @@ DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles
     const float2 values = {written(value), written(value + 8)};
 
 #pragma unroll
-    for (int b = 0; b < kDim / 8; ++b)
+    for (int b = 0; b < kKeyDim / 8; ++b)
       state[b] = state[b] + scale_columns(state[b], kChannelDecay ? change.block(b) : change.pairs[0]);
     // An approximate norm would stretch the state the same way at every reflection, so this divides.
     const float squares = key.squares(), divisor = scalars.l2norm ? squares + kL2Epsilon : 1.f;
     const float2 erased = read_state(state, {key.pairs[0] * erase.pairs[0], key.pairs[1] * erase.pairs[1]});
     const float2 update = values * scalars.inverse_norm(squares) - float2{erased.x / divisor, erased.y / divisor};
 #pragma unroll
-    for (int b = 0; b < kDim / 8; ++b) {
+    for (int b = 0; b < kKeyDim / 8; ++b) {
       const float2 columns = key.block(b);
       state[b] = state[b] + FragC{columns * update.x, columns * update.y};
     }

@@ -29,13 +29,13 @@ class ScalarDecay {
     };
     EightChannels even(tiles, 0);
 #pragma unroll 1
-    for (int channel = 8; channel < kDim - 8; channel += 16) {
+    for (int channel = 8; channel < kKeyDim - 8; channel += 16) {
       const EightChannels odd(tiles, channel);
       add(even);
       even = EightChannels(tiles, channel + 8);
       add(odd);
     }
-    const EightChannels last(tiles, kDim - 8);
+    const EightChannels last(tiles, kKeyDim - 8);
     add(even), add(last);
     const float key_squares = diagonal([&](int i) { return products.block[i][i].top; });
     const float query_squares = diagonal([&](int i) { return squares[i].bottom; });

@@ -40,7 +40,7 @@ template <int kCount> struct WeightRegisters {
 
 template <int kCount> DEVICE void decay_state(State& state, const WeightRegisters<kCount>& decay) {
 #pragma unroll
-  for (int b = 0; b < kDim / 8; ++b) state[b] = scale_columns(state[b], decay.block[kChannelDecay ? b : 0]);
+  for (int b = 0; b < kKeyDim / 8; ++b) state[b] = scale_columns(state[b], decay.block[kChannelDecay ? b : 0]);
 }
 
 // The warp no longer needs its values, so its output replaces them in the tile.
@@ -83,14 +83,14 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
   wgmma_wait_group(state);  // none are pending, but without this the assembler stalls the decay below
   Tokens residual = load_values(tiles, first_value);
   const WeightRegisters erase(info.erase);
-  FragA state_bf16[kDim / 16];
+  FragA state_bf16[kKeyDim / 16];
 #pragma unroll
-  for (int b = 0; b < kDim / 16; ++b) fence_registers(state_bf16[b] = pack<bf16>(state[2 * b], state[2 * b + 1]));
+  for (int b = 0; b < kKeyDim / 16; ++b) fence_registers(state_bf16[b] = pack<bf16>(state[2 * b], state[2 * b + 1]));
   FragC read[2 * kBlocks];  // by erasers, then by queries
   const MatrixDescriptor readers = swizzled_descriptor(KeyTile::at(tiles, 0, 0), kHalfBytes);
   wgmma_fence();
 #pragma unroll
-  for (int b = 0; b < kDim / 16; ++b)
+  for (int b = 0; b < kKeyDim / 16; ++b)
     wgmma_bf16(read, state_bf16[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
   wgmma_commit_group();
   wgmma_wait_group(read);

@@ -7,13 +7,17 @@
 
 constexpr int kScanWarps = 8;
 constexpr int kPrepareWarps = 7;
+static_assert(16 * kScanWarps == kValueDim, "each scan warp holds 16 rows of the state");
+static_assert(kScanWarps % 4 == 0, "wgmma needs whole warpgroups");
 
 // What one TMA copy brings: 128 bytes of each token, with 16-byte columns swizzled by the row.
 struct Box { char bytes[kChunk * 128]; };
 
 // A chunk of one tensor. Each half of its channels takes one box, or two for fp32, starting at kFirstBox.
-template <class T, int kFirstBox, bool kPresent = true> struct Tile {
+template <class T, int kDim, int kFirstBox, bool kPresent = true> struct Tile {
+  static_assert(kDim == 2 * 64, "a tile is two halves of 64 channels");
   using Element = T;
+  static constexpr int kChannels = kDim;
   static constexpr int kBoxChannels = 128 / sizeof(T);
   static constexpr int kEnd = kFirstBox + (kPresent ? sizeof(T) / 2 : 0);
   static constexpr int kBytes = 2 * (kEnd - kFirstBox) * sizeof(Box);
@@ -49,15 +53,15 @@ template <class T, int kFirstBox, bool kPresent = true> struct Tile {
 };
 
 // Keys and queries are neighbours so that one wgmma reads both.
-using KeyTile = Tile<Input, 0>;
-using QueryTile = Tile<Input, KeyTile::kEnd>;
-using ValueTile = Tile<Input, QueryTile::kEnd>;
-using GateTile = Tile<Gate, ValueTile::kEnd, kChannelDecay>;
-using EraseTile = Tile<Beta, GateTile::kEnd, kChannelGates>;
-using WriteTile = Tile<Write, EraseTile::kEnd, kChannelGates>;
+using KeyTile = Tile<Input, kKeyDim, 0>;
+using QueryTile = Tile<Input, kKeyDim, KeyTile::kEnd>;
+using ValueTile = Tile<Input, kValueDim, QueryTile::kEnd>;
+using GateTile = Tile<Gate, kKeyDim, ValueTile::kEnd, kChannelDecay>;
+using EraseTile = Tile<Beta, kKeyDim, GateTile::kEnd, kChannelGates>;
+using WriteTile = Tile<Write, kValueDim, EraseTile::kEnd, kChannelGates>;
 // With per-channel decay, a preparer leaves decayed erasers and queries where the keys and queries were, and the
 // keys that update the state where the gates were. With scalar decay, the raw keys serve twice.
-using UpdateTile = Tile<bf16, kChannelDecay ? ValueTile::kEnd : 0>;
+using UpdateTile = Tile<bf16, kKeyDim, kChannelDecay ? ValueTile::kEnd : 0>;
 
 struct Tiles { Box boxes[2][WriteTile::kEnd]; };
 
@@ -99,7 +103,7 @@ struct ChunkInfo {
   Job job;
   Mixer mixer;
   Weights<kChunk> erase, query, update;
-  Weights<kChannelDecay ? kDim : 16> decay;  // a scalar decay is repeated
+  Weights<kChannelDecay ? kKeyDim : 16> decay;  // a scalar decay is repeated
   int reflects;                              // the scan must run the chunk a token at a time
 };
 
@@ -107,7 +111,7 @@ struct ChunkInfo {
 struct alignas(16) PreparerScratch {
   float log2_decay[kChunk], strength[kChunk], key_norm[kChunk], query_norm[kChunk];
   DecayGate gate;
-  float biases[kChannelDecay ? kDim : 1];
+  float biases[kChannelDecay ? kKeyDim : 1];
 };
 
 constexpr int kSharedBytes = SHARED_BYTES;
@@ -123,7 +127,7 @@ struct Shared {
   PreparerScratch scratch[kPrepareWarps];
   MBarrier loaded[kLoadedBarriers], prepared[kStages], released[kStages];
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
+static_assert(kStages > 0 && sizeof(Shared) <= kSharedBytes, "the ring must fit the launch's shared memory");
 
 // A position in a ring of barriers, with the parity of its phase.
 template <int kSize> struct PipelineState {

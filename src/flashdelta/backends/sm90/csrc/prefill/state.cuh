@@ -5,7 +5,7 @@
 #include "fragment.cuh"
 #include "params.cuh"
 
-using State = FragC[kDim / 8];
+using State = FragC[kKeyDim / 8];
 
 DEVICE const Source* source_of(const Params& params, const Job& job) {
   const bool resumes = params.source && job.kind <= kFirst && job.source >= 0;
@@ -14,15 +14,16 @@ DEVICE const Source* source_of(const Params& params, const Job& job) {
 
 // The fp32 matrix in scratch memory that one job of a split sequence leaves for another.
 DEVICE float* partial_state(const Params& params, int index, int head) {
-  return params.partial_states + (index * params.heads + head) * (kDim * kDim);
+  static_assert(kKeyDim == kValueDim, "a transition, K x K, is scanned and stored as if it were a state");
+  return params.partial_states + (index * params.heads + head) * (kValueDim * kKeyDim);
 }
 
 // Calls visit(pair, address, block, half) on each of this lane's pairs of neighbouring keys.
 template <bool kByKeys, class T, class F> DEVICE void for_each_pair(State& state, T* matrix, int first_value, F visit) {
-  constexpr int kKeyStride = kByKeys ? kDim : 1, kValueStride = kByKeys ? 1 : kDim;
+  constexpr int kKeyStride = kByKeys ? kValueDim : 1, kValueStride = kByKeys ? 1 : kKeyDim;
   matrix += (first_value + lane_row()) * kValueStride + lane_column() * kKeyStride;
 #pragma unroll
-  for (int b = 0; b < kDim / 8; ++b) {
+  for (int b = 0; b < kKeyDim / 8; ++b) {
     visit(state[b].top, matrix + 8 * b * kKeyStride, b, 0);
     visit(state[b].bottom, matrix + 8 * b * kKeyStride + 8 * kValueStride, b, 1);
   }
@@ -30,14 +31,14 @@ template <bool kByKeys, class T, class F> DEVICE void for_each_pair(State& state
 
 template <bool kByKeys, bool kAligned, class T> DEVICE void load_rows(State& state, const T* matrix, int first_value) {
   for_each_pair<kByKeys>(state, matrix, first_value, [](float2& pair, const T* at, int, int) {
-    if constexpr (kByKeys || !kAligned) pair = {to_float(at[0]), to_float(at[kByKeys ? kDim : 1])};
+    if constexpr (kByKeys || !kAligned) pair = {to_float(at[0]), to_float(at[kByKeys ? kValueDim : 1])};
     else if constexpr (kSame<T, f32>) pair = *reinterpret_cast<const float2*>(at);
     else pair = unpack<T>(*reinterpret_cast<const u32*>(at));
   });
 }
 
 template <bool kByKeys, bool kAligned, class T> DEVICE void store_pair(T* at, float2 pair) {
-  if constexpr (kByKeys || !kAligned) at[0] = from_float<T>(pair.x), at[kByKeys ? kDim : 1] = from_float<T>(pair.y);
+  if constexpr (kByKeys || !kAligned) at[0] = from_float<T>(pair.x), at[kByKeys ? kValueDim : 1] = from_float<T>(pair.y);
   else if constexpr (kSame<T, f32>) *reinterpret_cast<float2*>(at) = pair;
   else *reinterpret_cast<u32*>(at) = pack<T>(pair);
 }
@@ -55,7 +56,7 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
   } else {
     const float2 identity = tabulate([&](int i, int j) { return float(job.kind == kTransition && i == j); });
 #pragma unroll
-    for (int b = 0; b < kDim / 8; ++b)
+    for (int b = 0; b < kKeyDim / 8; ++b)
       state[b] = {8 * b == first_value ? identity : float2{}, 8 * b == first_value + 8 ? identity : float2{}};
   }
 }
@@ -68,11 +69,11 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
     store_rows<kKeyMajor, kAlignedStates>(state, matrix, first_value);
   } else {
     // All loads come first, because the source may be the target.
-    u32 tails[kDim / 8] = {}, sums[2] = {};
+    u32 tails[kKeyDim / 8] = {}, sums[2] = {};
     if (const T* source = source_of(params, job)) {
       for_each_pair<kKeyMajor>(state, source, first_value, [&](float2&, const T* at, int b, int half) {
         const u32 word = !kKeyMajor && kAlignedStates ? *reinterpret_cast<const u32*>(at)
-                                                      : at[0].bits | u32(at[kKeyMajor ? kDim : 1].bits) << 16;
+                                                      : at[0].bits | u32(at[kKeyMajor ? kValueDim : 1].bits) << 16;
         tails[b] |= (word & 0x00ff00ff) << 8 * half, sums[half] += sum_of_halves(word);
       });
     }
@@ -81,7 +82,7 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
     const Dither<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
     const Dither<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
     for_each_pair<kKeyMajor>(state, matrix, first_value, [&](float2& pair, T* at, int b, int half) {
-      const u32 entry = (first_value + 8 * half + lane_row()) * kDim + 8 * b + lane_column();
+      const u32 entry = (first_value + 8 * half + lane_row()) * kKeyDim + 8 * b + lane_column();
       const float2 rounded = (half ? bottom : top).where_unmoved(pair, tails[b] >> 8 * half, entry);
       store_pair<kKeyMajor, kAlignedStates>(at, rounded);
     });

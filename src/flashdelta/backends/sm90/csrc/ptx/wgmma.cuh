@@ -73,12 +73,14 @@ template <int kCount> DEVICE void wgmma_wait_group(FragC (&sums)[kCount]) {
 // sums (+)= a b^T in bf16, where each row of b has 16 columns.
 template <int kCount>
 DEVICE void wgmma_bf16(FragC (&sums)[kCount], const FragA& a, MatrixDescriptor b, bool accumulate) {
+  static_assert(kCount == 4 || kCount == 8, "only n32 and n64 are wrapped");
   WGMMA("k16.f32.bf16.bf16", ", 1, 1, 0");
 }
 
 // sums (+)= left b^T in tf32, where b is a column of blocks. Its columns are permuted as those of `mma_m16n8k8_tf32` are.
 template <int kCount>
 DEVICE void wgmma_tf32(FragC (&sums)[kCount], const FragC& left, MatrixDescriptor b, bool accumulate) {
+  static_assert(kCount == 4 || kCount == 8, "only n32 and n64 are wrapped");
   const FragA a = {__float_as_uint(left.top.x), __float_as_uint(left.bottom.x), __float_as_uint(left.top.y),
                     __float_as_uint(left.bottom.y)};
   WGMMA("k8.f32.tf32.tf32", ", 1, 1");

@@ -8,7 +8,8 @@ constexpr int kWidth = kWindow + 1;
 
 // The first of this lane's channels, counted as the convolution counts them.
 DEVICE u32 first_channel(const Params& params, const Place& place) {
-  return (place.warp * params.key_heads + (place.warp < 2 ? place.key_head : place.head)) * kDim + 4 * lane();
+  static_assert(kKeyDim == kValueDim, "heads of q, k and v are counted as equally wide");
+  return (place.warp * params.key_heads + (place.warp < 2 ? place.key_head : place.head)) * kKeyDim + 4 * lane();
 }
 
 DEVICE History* recorded_input(const Params& params, const Sequence& seq, u32 record, u32 channel) {

@@ -5,7 +5,10 @@
 #include "locate.cuh"
 #include "shared.cuh"
 
-constexpr int kRecordFloats = 2 * kDim + (kChannelDecay ? kDim : 4);
+// A record is a key, an update and a log2 decay. These count floats from its start.
+constexpr int kRecordUpdate = kKeyDim;
+constexpr int kRecordDecay = kRecordUpdate + kValueDim;
+constexpr int kRecordFloats = kRecordDecay + (kChannelDecay ? kKeyDim : 4);
 
 DEVICE float* record_at(const Params& params, const Place& place, const Sequence& seq, int index) {
   return params.records +
@@ -21,8 +24,8 @@ DEVICE int fetch_records(const Params& params, const Place& place, const Sequenc
     const float* stored = record_at(params, place, seq, __ffsll(path) - 1);
     Record& record = shared.records[count];
     fetch_channels(&record.key.own(), stored);
-    fetch_channels(&record.update.own(), stored + kDim);
-    if (kChannelDecay || lane() == 0) fetch_channels(&record.decay.own(), stored + 2 * kDim);
+    fetch_channels(&record.update.own(), stored + kRecordUpdate);
+    if (kChannelDecay || lane() == 0) fetch_channels(&record.decay.own(), stored + kRecordDecay);
   }
   return count;
 }
@@ -52,8 +55,8 @@ DEVICE void write_records(const Params& params, const Place& place, const Sequen
   for (int t = place.warp; t < tile.count; t += kWarps) {
     float* stored = record_at(params, place, seq, seq.first_record + tile.first + t);
     store_channels(stored, shared.tokens[t].key().own());
-    if constexpr (kChannelDecay) store_channels(stored + 2 * kDim, shared.tokens[t].log2_decay.own());
-    else if (lane() == 0) stored[2 * kDim] = shared.tokens[t].log2_decay[0];
+    if constexpr (kChannelDecay) store_channels(stored + kRecordDecay, shared.tokens[t].log2_decay.own());
+    else if (lane() == 0) stored[kRecordDecay] = shared.tokens[t].log2_decay[0];
   }
 }
 

@@ -37,7 +37,7 @@ DEVICE void finish_norm(const Params& params, const Place& place, const Sequence
   if constexpr (kCtasPerHead == 1) {
     __syncthreads();
   } else {
-    if (threadIdx.x == 0) mbarrier_arrive_expect_tx(shared.outputs_landed, tile.count * kDim * sizeof(float));
+    if (threadIdx.x == 0) mbarrier_arrive_expect_tx(shared.outputs_landed, tile.count * kValueDim * sizeof(float));
     mbarrier_wait(shared.outputs_landed, tile_index % 2);
   }
   const Quad weight = widen_cell<NormWeight>(&shared.norm_weight[place.warp].own());
@@ -47,7 +47,7 @@ DEVICE void finish_norm(const Params& params, const Place& place, const Sequence
     const Quad raw = token.output.own();
     const Quad gate =
         widen_cell<NormGate>(&token.gate.own()).map([&](float z) { return sigmoid(z) * (params.norm_silu ? z : 1.f); });
-    const float scale = rsqrt_approx(warp_sum(raw.dot(raw)) * (1.f / kDim) + params.norm_eps);
+    const float scale = rsqrt_approx(warp_sum(raw.dot(raw)) * (1.f / kValueDim) + params.norm_eps);
     store_channels(output_at(params, place, tile.token + t), seq.is_muted() ? Quad{} : raw * scale * weight * gate);
   }
 }

@@ -33,7 +33,13 @@ constexpr int kWindow = kConv ? CONV_WIDTH - 1 : 1;  // never zero, so that it c
 // holds 16 keys of kRows rows.
 constexpr int kCtasPerHead = CTAS_PER_HEAD;
 constexpr int kWarps = kCtasPerHead == 1 ? 8 : 4;
-constexpr int kRows = kDim / kCtasPerHead / kWarps / 4;
+constexpr int kRows = kValueDim / kCtasPerHead / kWarps / 4;
+static_assert(kKeyDim == 8 * 16, "eight lanes of 16 keys span a row");
+static_assert(kCtasPerHead * kWarps * 4 * kRows == kValueDim, "a head's threads hold each row once");
+static_assert(kRows == 1 || kRows == 2 || kRows == 4, "a thread has registers for four rows, which reductions halve");
+static_assert(kWarps >= 4, "q, k, v and the gates each have a warp");
+static_assert(32 * kWarps == THREADS, "the launch must have this many warps");
+
 constexpr int kResidentCtas = 16 / kWarps;
 constexpr int kUnroll = kRows < 4 && !kConv ? 4 : 1;  // of loops over tokens, where registers allow
 constexpr bool kClustered = kConv || (kCtasPerHead > 1 && (kJournal || kNorm));

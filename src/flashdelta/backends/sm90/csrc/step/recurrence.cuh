@@ -94,7 +94,7 @@ DEVICE void run_tokens(State& state, const Resumed& resumed, const Params& param
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });
     if (is_row_leader) write_output(params, place, shared, tile.token + t, t, value, seq.is_muted() ? 0.f : output);
     if (kJournal && seq.first_record >= 0 && is_row_leader)
-      record_at(params, place, seq, seq.first_record + tile.first + t)[kDim + value] = update;
+      record_at(params, place, seq, seq.first_record + tile.first + t)[kRecordUpdate + value] = update;
     store_snapshot(state, resumed, token, params, place, tile.first + t);
   }
 }

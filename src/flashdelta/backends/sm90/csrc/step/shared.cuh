@@ -48,7 +48,8 @@ struct Record {
 constexpr int kTileRecords = !kJournal ? 1 : kChannelDecay ? 7 : 9;
 constexpr int kTokenBytes = 42 * 1024 - kTileRecords * sizeof(Record) - 3 * kWindow * sizeof(Cells<kConv>);
 constexpr int kTileTokens = kOneToken ? 1 : kTokenBytes / sizeof(Token) < 9 ? kTokenBytes / sizeof(Token) : 9;
-static_assert(kOneToken || kTileTokens >= kWindow);
+static_assert(kOneToken || kTileTokens >= kWindow, "a full tile must hold the next one's window");
+static_assert(kTileTokens <= 32, "each token's scalars have a lane");
 
 struct Shared {
   Token tokens[kTileTokens];
@@ -56,7 +57,7 @@ struct Shared {
   Cells<kConv> earlier[3][kWindow];  // the inputs before the tile, oldest first
   Cells<kNorm> norm_weight[kWarps];
   MBarrier outputs_landed;
-  u32 resumed_sums[kDim / kCtasPerHead / 8];  // for rounding, by 8 value rows
+  u32 resumed_sums[kValueDim / kCtasPerHead / 8];  // for rounding, by 8 value rows
 };
 
 struct TokenTile { int token, first, count; };  // `first` counts from the start of the sequence

@@ -14,11 +14,11 @@ struct StoredState { Run<Source> rows[kRows][4 / kRunQuads]; };
 
 // Calls visit(row, run, address) on each of this thread's runs of a matrix.
 template <class T, class F> DEVICE void for_each_run(T* matrix, const Place& place, F visit) {
-  matrix += place.first_value() * kDim + lane() % 8 * 4 * kRunQuads;
+  matrix += place.first_value() * kKeyDim + lane() % 8 * 4 * kRunQuads;
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-    for (int run = 0; run < 4 / kRunQuads; ++run) visit(r, run, matrix + r * kDim + run * 32 * kRunQuads);
+    for (int run = 0; run < 4 / kRunQuads; ++run) visit(r, run, matrix + r * kKeyDim + run * 32 * kRunQuads);
   }
 }
 
@@ -32,7 +32,7 @@ DEVICE void prefetch_state(const Params& params, const Place& place) {
   if (kTable && u32(column) >= params.table_width) return;
   if constexpr (kHas<Slot>) slot = ld_volatile(params.slots + params.slots_strides(place.sequence, column));
   if (u32(slot) >= params.slot_count) return;
-  constexpr int kEntries = kDim * kDim / kCtasPerHead;
+  constexpr int kEntries = kValueDim * kKeyDim / kCtasPerHead;
   cp_async_bulk_prefetch_l2(params.source + params.source_strides(slot, place.head) + place.cta * kEntries,
                  kEntries * sizeof(Source));
 }

@@ -48,7 +48,7 @@ DEVICE TokenLoads fetch_tokens(const Params& params, const Place& place, Shared&
     if (params.A_log) loads.log_rate = params.A_log[head];
 #pragma unroll
     for (int i = 0; i < (kChannelDecay ? 4 : 1); ++i)
-      if (params.dt_bias) loads.biases[i] = (params.dt_bias + (kChannelDecay ? head * kDim + 4 * lane() : head))[i];
+      if (params.dt_bias) loads.biases[i] = (params.dt_bias + (kChannelDecay ? head * kKeyDim + 4 * lane() : head))[i];
     if (lane() < tile.count) {
       if constexpr (!kChannelDecay) loads.gate = params.g[params.g_strides(tile.token + lane(), head)];
       if constexpr (!kChannelGates) loads.beta = params.beta[params.beta_strides(tile.token + lane(), head)];

@@ -3,6 +3,8 @@
 
 #include "params.cuh"
 
+static_assert(kKeyDim == 32 * 4 && kValueDim == 32 * 4, "a warp holds a head's channels, four in each lane");
+
 struct alignas(16) Quad {
   float at[4];
 
@@ -40,7 +42,7 @@ template <class T> struct alignas(4 * sizeof(T)) PackedQuad {
   }
 };
 
-// These take the start of a head's 128 channels, and move this lane's four.
+// These take the start of a head's channels, and move this lane's four.
 template <class T> DEVICE void store_channels(T* head, const Quad& x) {
   reinterpret_cast<PackedQuad<T>*>(head)[lane()] = PackedQuad<T>::of(x);
 }
