@@ -5,7 +5,8 @@
 enum Result { kLoaded, kTransposed, kByRows, kByColumns, kProducts, kMixed };
 
 DEVICE void write(const Params& params, Result result, int row, int column, float2 block) {
-  *reinterpret_cast<float2*>(params.target + (64 * result + row + lane_row()) * kKeyDim + column + lane_column()) = block;
+  *reinterpret_cast<float2*>(params.target + (64 * result + row + lane_row()) * kKeyDim + column + lane_column()) =
+      block;
 }
 
 template <int kCount> DEVICE void write(const Params& params, Result result, int row, const FragC (&sums)[kCount]) {

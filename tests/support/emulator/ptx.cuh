@@ -71,8 +71,14 @@ struct Meeting {
 
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
-struct BarrierState { int bytes; unsigned expected : 10, pending : 10, parity : 1; };
-struct Tensor { char* base; i64 tokens, token_stride, head_stride, itemsize, box_tokens; };
+struct BarrierState {
+  int bytes;
+  unsigned expected : 10, pending : 10, parity : 1;
+};
+struct Tensor {
+  char* base;
+  i64 tokens, token_stride, head_stride, itemsize, box_tokens;
+};
 
 inline void settle(MBarrier& barrier, int arrivals, int bytes) {
   auto& state = reinterpret_cast<BarrierState&>(barrier);
@@ -228,7 +234,8 @@ template <class F> int for_each_byte(const void* box, const TensorMap& map, int 
   return tensor.box_tokens * 128;
 }
 
-inline void cp_async_bulk_tensor_load(void* box, const TensorMap& map, int token, int head, int channel, MBarrier& landed) {
+inline void cp_async_bulk_tensor_load(void* box, const TensorMap& map, int token, int head, int channel,
+                                      MBarrier& landed) {
   const auto copy = [](char& to, char* from) { to = from ? *from : 0; };
   emulator::settle(landed, 0, -for_each_byte(box, map, token, head, channel, copy));
 }
@@ -280,20 +287,27 @@ inline int holder(int row, int k) { return row % 8 * 4 + k % 8 / 2; }
 template <class T> FragC mma_m16n8k16(const FragA& a, u32 left, u32 right, FragC sum = {}) {
   struct Operands { FragA a, b; };
   const Operands* all = emulator::exchange(Operands{a, {left, 0, right, 0}});
-  return multiply(16, [&](int i, int k) { return entry<T>(all[holder(i, k)].a, i, k); },
-                  [&](int j, int k) { return entry<T>(all[holder(j, k)].b, j, k); }, sum);
+  return multiply(
+      16, [&](int i, int k) { return entry<T>(all[holder(i, k)].a, i, k); },
+      [&](int j, int k) { return entry<T>(all[holder(j, k)].b, j, k); }, sum);
 }
 
-inline FragC mma_m16n8k8_bf16(u32 top, u32 bottom, u32 b, FragC sum) { return mma_m16n8k16<bf16>({top, bottom, 0, 0}, b, 0, sum); }
+inline FragC mma_m16n8k8_bf16(u32 top, u32 bottom, u32 b, FragC sum) {
+  return mma_m16n8k16<bf16>({top, bottom, 0, 0}, b, 0, sum);
+}
 
 inline float tf32_entry(float2 held, int k) { return truncate_to_tf32(k % 2 ? held.y : held.x); }
 inline float tf32_entry(const FragC& held, int row, int k) { return tf32_entry(row < 8 ? held.top : held.bottom, k); }
 
 inline FragC mma_m16n8k8_tf32(const FragC& a, float2 b, FragC sum = {}) {
-  struct Operands { FragC a; float2 b; };
+  struct Operands {
+    FragC a;
+    float2 b;
+  };
   const Operands* all = emulator::exchange(Operands{a, b});
-  return multiply(8, [&](int i, int k) { return tf32_entry(all[holder(i, k)].a, i, k); },
-                  [&](int j, int k) { return tf32_entry(all[holder(j, k)].b, k); }, sum);
+  return multiply(
+      8, [&](int i, int k) { return tf32_entry(all[holder(i, k)].a, i, k); },
+      [&](int j, int k) { return tf32_entry(all[holder(j, k)].b, k); }, sum);
 }
 
 // wgmma.cuh
@@ -303,7 +317,9 @@ struct MatrixDescriptor {
   MatrixDescriptor operator+(int bytes) const { return {start + bytes, next_columns}; }
 };
 
-inline MatrixDescriptor swizzled_descriptor(const void* start, u32 next_columns) { return {cvta_to_shared(start), next_columns}; }
+inline MatrixDescriptor swizzled_descriptor(const void* start, u32 next_columns) {
+  return {cvta_to_shared(start), next_columns};
+}
 inline MatrixDescriptor unswizzled_descriptor(const void* start) { return {cvta_to_shared(start), 0}; }
 inline void wgmma_fence() {}
 inline void wgmma_commit_group() {}
@@ -318,8 +334,9 @@ inline float operand_entry(MatrixDescriptor operand, int row, int column) {
 template <int kCount, class B> void multiply_async(FragC (&sums)[kCount], const FragA& a, B b) {
   const FragA* all = emulator::exchange(a);
   for (int n = 0; n < kCount; ++n)
-    sums[n] = multiply(16, [&](int i, int k) { return entry<bf16>(all[holder(i, k)], i, k); },
-                       [&](int j, int k) { return b(8 * n + j, k); }, sums[n]);
+    sums[n] = multiply(
+        16, [&](int i, int k) { return entry<bf16>(all[holder(i, k)], i, k); },
+        [&](int j, int k) { return b(8 * n + j, k); }, sums[n]);
 }
 
 template <int kCount> void wgmma_tf32(FragC (&sums)[kCount], const FragC& a, MatrixDescriptor b, bool accumulate) {

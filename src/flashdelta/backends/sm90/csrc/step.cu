@@ -65,7 +65,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
 
     slide_window(place, shared);
     __syncthreads();
-    tile = {tile.token + kTileTokens, tile.first + kTileTokens, min(seq.length - tile.first - kTileTokens, kTileTokens)};
+    tile = {tile.token + kTileTokens, tile.first + kTileTokens,
+            min(seq.length - tile.first - kTileTokens, kTileTokens)};
     activate_tokens<false>(params, place, seq, shared, tile, fetch_tokens(params, place, shared, tile));
     __syncthreads();
     if (kSendsOutputs) barrier_cluster_sync();  // the previous tile's outputs have been read

@@ -69,6 +69,8 @@ struct DecayRate {
 struct Scalars {
   SCALARS_FIELDS  // from `scalars` in variant.py
 
-  DEVICE float erase_gate(float beta) const { return kRawBeta ? beta_factor * sigmoid(beta) : beta; }
+      DEVICE float erase_gate(float beta) const {
+    return kRawBeta ? beta_factor * sigmoid(beta) : beta;
+  }
   DEVICE float inverse_norm(float squares) const { return l2norm ? rsqrt_approx(squares + kL2Epsilon) : 1.f; }
 };

@@ -76,10 +76,13 @@ class ChannelDecay {
     FragC early, late;
 
     DEVICE void add(const FragA& x) {
-      early = mma_m16n8k16<Input>(x, x.block[0], x.block[2], early), late = mma_m16n8k16<Input>(x, x.block[1], x.block[3], late);
+      early = mma_m16n8k16<Input>(x, x.block[0], x.block[2], early);
+      late = mma_m16n8k16<Input>(x, x.block[1], x.block[3], late);
     }
 
-    DEVICE float by_token() const { return diagonal([&](int i) { return i ? late.bottom : early.top; }); }
+    DEVICE float by_token() const {
+      return diagonal([&](int i) { return i ? late.bottom : early.top; });
+    }
   };
 
   static DEVICE void add_block(Triangles& products, int i, int j, const FragA& e, const FragA& q, const FragA& k) {
@@ -135,7 +138,8 @@ class ChannelDecay {
     constexpr float kFloor = kBlockFloor * kGateScale;
 #pragma unroll
     for (u32& block : gates.block) block = max_nan_f16x2(block, pack<f16>({kFloor, kFloor}));
-    const FloatFragA exponents = sums(selection([](int i, int j) { return int(j <= i) - int(j < i / 8 * 8 + 4); }), gates);
+    const FloatFragA exponents =
+        sums(selection([](int i, int j) { return int(j <= i) - int(j < i / 8 * 8 + 4); }), gates);
     const FloatFragA rows = exp2_of(exponents), columns = exp2_of(exponents, -1.f);
 #pragma unroll
     for (int i = 0; i < 2; ++i) add_block(products, i, i, scaled(e, rows), scaled(q, rows), scaled(k, columns));

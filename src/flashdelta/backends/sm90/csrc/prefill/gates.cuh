@@ -18,7 +18,8 @@ struct DecayGate {
   static DEVICE DecayRate rate_of(const Params& params, int head) { return DecayRate(to_float(params.A_log[head])); }
 
   DEVICE float bias(const Params& params, int head, int channel) const {
-    const float given = params.dt_bias ? to_float(params.dt_bias[kChannelDecay ? head * kKeyDim + channel : head]) : 0.f;
+    const float given =
+        params.dt_bias ? to_float(params.dt_bias[kChannelDecay ? head * kKeyDim + channel : head]) : 0.f;
     return input_scale * (kSoftplus ? given + rate_of(params, head).excess : given);
   }
 

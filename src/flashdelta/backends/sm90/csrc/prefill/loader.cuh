@@ -40,7 +40,8 @@ class Loader {
     if (!done.has_boxed_output()) return;
 #pragma unroll
     for (int channel = 0; channel < kValueDim; channel += ValueTile::kBoxChannels)
-      cp_async_bulk_tensor_store(ValueTile::at(shared_.tiles[stage_.index], 0, channel), maps_.out, done.token, done.head, channel);
+      cp_async_bulk_tensor_store(ValueTile::at(shared_.tiles[stage_.index], 0, channel), maps_.out, done.token,
+                                 done.head, channel);
   }
 
   DEVICE void post(const Job& job, int key_head) {
@@ -70,7 +71,8 @@ class Loader {
       Tiles& tiles = shared_.tiles[stage_.index];
 #pragma unroll
       for (int channel = 0; channel < Tile::kChannels; channel += Tile::kBoxChannels)
-        cp_async_bulk_tensor_load(Tile::at(tiles, 0, channel), map, token, head, channel, shared_.loaded[loaded_.index]);
+        cp_async_bulk_tensor_load(Tile::at(tiles, 0, channel), map, token, head, channel,
+                                  shared_.loaded[loaded_.index]);
     }
   }
 

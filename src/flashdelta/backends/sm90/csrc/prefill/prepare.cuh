@@ -66,7 +66,8 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, PreparerScratch& s
     };
     float2 weights = columns(scratch.strength);
     if constexpr (!kChannelDecay)
-      weights = weights * ex2_approx(float2{row(scratch.log2_decay), row(scratch.log2_decay)} - columns(scratch.log2_decay));
+      weights =
+          weights * ex2_approx(float2{row(scratch.log2_decay), row(scratch.log2_decay)} - columns(scratch.log2_decay));
     const FragC block = scale_columns(decayed.products.block[i][j], weights);
     const auto causal = [&](int below, int across) { return j < i || across <= below; };
     weighted.block[i][j] = {block.top * -row(scratch.key_norm), masked(block.bottom * row(scratch.query_norm), causal)};

@@ -104,7 +104,7 @@ struct ChunkInfo {
   Mixer mixer;
   Weights<kChunk> erase, query, update;
   Weights<kChannelDecay ? kKeyDim : 16> decay;  // a scalar decay is repeated
-  int reflects;                              // the scan must run the chunk a token at a time
+  int reflects;                                 // the scan must run the chunk a token at a time
 };
 
 // A preparer's own shared memory, through which its lanes trade values.

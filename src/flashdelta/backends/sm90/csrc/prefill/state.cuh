@@ -38,7 +38,8 @@ template <bool kByKeys, bool kAligned, class T> DEVICE void load_rows(State& sta
 }
 
 template <bool kByKeys, bool kAligned, class T> DEVICE void store_pair(T* at, float2 pair) {
-  if constexpr (kByKeys || !kAligned) at[0] = from_float<T>(pair.x), at[kByKeys ? kValueDim : 1] = from_float<T>(pair.y);
+  constexpr int kKeyStride = kByKeys ? kValueDim : 1;
+  if constexpr (kByKeys || !kAligned) at[0] = from_float<T>(pair.x), at[kKeyStride] = from_float<T>(pair.y);
   else if constexpr (kSame<T, f32>) *reinterpret_cast<float2*>(at) = pair;
   else *reinterpret_cast<u32*>(at) = pack<T>(pair);
 }

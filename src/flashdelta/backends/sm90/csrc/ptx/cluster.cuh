@@ -14,5 +14,6 @@ DEVICE void st_async(float& to, float value, MBarrier& landed, int rank) {
   asm volatile(
       "{.reg .u32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;"
       " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %1, [barrier];}"
-      ::"r"(cvta_to_shared(&to)), "f"(value), "r"(cvta_to_shared(&landed)), "r"(rank));
+      :
+      : "r"(cvta_to_shared(&to)), "f"(value), "r"(cvta_to_shared(&landed)), "r"(rank));
 }

@@ -3,7 +3,9 @@
 
 // From device to shared memory, without passing through a register.
 template <int kBytes> DEVICE void cp_async(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(cvta_to_shared(to)), "l"(from), "n"(kBytes)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+               :
+               : "r"(cvta_to_shared(to)), "l"(from), "n"(kBytes)
                : "memory");
 }
 
@@ -14,7 +16,10 @@ DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"
 
 // A vector load that the compiler cannot move down to the first use of its result.
 template <class T> DEVICE T ld_global(const T* from) {
-  union { T value; u32 words[sizeof(T) / 4]; } x;
+  union {
+    T value;
+    u32 words[sizeof(T) / 4];
+  } x;
 #pragma unroll
   for (int i = 0; i < sizeof(T) / 4; i += 4) {
     const u32* at = reinterpret_cast<const u32*>(from) + i;
@@ -23,7 +28,8 @@ template <class T> DEVICE T ld_global(const T* from) {
       asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(at));
     } else {
       asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(at));
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                   : "l"(at));
     }
   }
   return x.value;

@@ -4,10 +4,11 @@
 // Lanes 8b to 8b + 7 give the addresses of the 16-byte rows of block b. Transposing acts on each block.
 template <bool kTransposed = false> DEVICE FragA ldmatrix(const void* row) {
   FragA x;
-#define LDMATRIX(modifier)                                                              \
+#define LDMATRIX(modifier)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x.block[0]), "=r"(x.block[1]), "=r"(x.block[2]), "=r"(x.block[3])    \
-               : "r"(cvta_to_shared(row)) : "memory")
+               : "=r"(x.block[0]), "=r"(x.block[1]), "=r"(x.block[2]), "=r"(x.block[3])       \
+               : "r"(cvta_to_shared(row))                                                     \
+               : "memory")
   if constexpr (kTransposed) LDMATRIX(".trans");
   else LDMATRIX("");
 #undef LDMATRIX
@@ -15,9 +16,10 @@ template <bool kTransposed = false> DEVICE FragA ldmatrix(const void* row) {
 }
 
 template <bool kTransposed = false> DEVICE void stmatrix(void* row, const FragA& x) {
-#define STMATRIX(modifier)                                                                                   \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(x.block[0]), \
-               "r"(x.block[1]), "r"(x.block[2]), "r"(x.block[3]), "r"(cvta_to_shared(row))                       \
+#define STMATRIX(modifier)                                                                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%4], {%0, %1, %2, %3};"                 \
+               :                                                                                              \
+               : "r"(x.block[0]), "r"(x.block[1]), "r"(x.block[2]), "r"(x.block[3]), "r"(cvta_to_shared(row)) \
                : "memory")
   if constexpr (kTransposed) STMATRIX(".trans");
   else STMATRIX("");
@@ -26,10 +28,10 @@ template <bool kTransposed = false> DEVICE void stmatrix(void* row, const FragA&
 
 // sum + a [left, right]^T, for a 16x16 fragment and two blocks of T.
 template <class T> DEVICE FragC mma_m16n8k16(const FragA& a, u32 left, u32 right, FragC sum = {}) {
-#define MMA(type)                                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
-      : "+f"(sum.top.x), "+f"(sum.top.y), "+f"(sum.bottom.x), "+f"(sum.bottom.y)                   \
+#define MMA(type)                                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                     \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
+      : "+f"(sum.top.x), "+f"(sum.top.y), "+f"(sum.bottom.x), "+f"(sum.bottom.y) \
       : "r"(a.block[0]), "r"(a.block[1]), "r"(a.block[2]), "r"(a.block[3]), "r"(left), "r"(right))
   if constexpr (kSame<T, bf16>) MMA("bf16");
   else MMA("f16");

@@ -34,15 +34,18 @@ DEVICE void mbarrier_arrive(MBarrier& barrier) {
 
 // The phase then also waits for this many bytes of bulk copies.
 DEVICE void mbarrier_arrive_expect_tx(MBarrier& barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(cvta_to_shared(&barrier)), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :
+               : "r"(cvta_to_shared(&barrier)), "r"(bytes)
                : "memory");
 }
 
 // Waits for the end of the phase with this parity. A new barrier counts as having just ended an odd one.
 DEVICE void mbarrier_wait(MBarrier& barrier, int parity) {
-  asm volatile(
-      "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
-      ::"r"(cvta_to_shared(&barrier)), "r"(parity) : "memory");
+  asm volatile("{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
+               :
+               : "r"(cvta_to_shared(&barrier)), "r"(parity)
+               : "memory");
 }
 
 // Orders this thread's shared-memory writes before later accesses by wgmma or TMA.

@@ -2,16 +2,20 @@
 #pragma once
 
 // Copies the box of a [token, head, channel] tensor that starts at these coordinates. Past its end come zeros.
-DEVICE void cp_async_bulk_tensor_load(void* box, const TensorMap& map, int token, int head, int channel, MBarrier& landed) {
+DEVICE void cp_async_bulk_tensor_load(void* box, const TensorMap& map, int token, int head, int channel,
+                                      MBarrier& landed) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-      ::"r"(cvta_to_shared(box)), "l"(&map), "r"(channel), "r"(head), "r"(token), "r"(cvta_to_shared(&landed))
+      :
+      : "r"(cvta_to_shared(box)), "l"(&map), "r"(channel), "r"(head), "r"(token), "r"(cvta_to_shared(&landed))
       : "memory");
 }
 
 DEVICE void cp_async_bulk_tensor_store(const void* box, const TensorMap& map, int token, int head, int channel) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];"
-               ::"r"(cvta_to_shared(box)), "l"(&map), "r"(channel), "r"(head), "r"(token) : "memory");
+               :
+               : "r"(cvta_to_shared(box)), "l"(&map), "r"(channel), "r"(head), "r"(token)
+               : "memory");
 }
 
 // Waits until this thread's stores have read their boxes.

@@ -57,8 +57,7 @@ DEVICE void load_window(const Params& params, const Place& place, const Sequence
 }
 
 DEVICE Quad input_at(const Place& place, Shared& shared, int t) {
-  return t < 0 ? shared.earlier[place.warp][kWindow + t].own()
-                  : shared.tokens[t].inputs[place.warp][lane()].widen();
+  return t < 0 ? shared.earlier[place.warp][kWindow + t].own() : shared.tokens[t].inputs[place.warp][lane()].widen();
 }
 
 // Makes the end of a full tile the next one's window.
@@ -110,8 +109,8 @@ DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& p
 }
 
 // A head's last CTA saves v, and a key head's last CTA saves q and k. The first is busy with the norm.
-DEVICE void save_inputs(const Params& params, const Place& place, const Sequence& seq, Shared& shared, const TokenTile& tile,
-                        bool is_last) {
+DEVICE void save_inputs(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
+                        const TokenTile& tile, bool is_last) {
   if (!kConv || !params.history || place.warp > 2) return;
   if (place.warp < 2 ? blockIdx.x != gridDim.x - 1 : place.cta != kCtasPerHead - 1) return;
   const u32 channel = first_channel(params, place);

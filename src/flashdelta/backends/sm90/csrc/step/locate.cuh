@@ -26,7 +26,10 @@ template <class T> DEVICE int clamp_index(T index) {
 }
 
 // Offsets that are out of range become zeros.
-struct Offsets { int start, end; bool in_range, is_empty; };
+struct Offsets {
+  int start, end;
+  bool in_range, is_empty;
+};
 
 DEVICE Offsets offsets_of(const Params& params, int sequence) {
   if (kOneToken) return {sequence, sequence + 1, true, false};
@@ -75,9 +78,10 @@ DEVICE Indices fetch_indices(const Params& params, const Place& place) {
   if (kHas<Offset> && place.sequence == params.sequences) return {};
   Indices x = fetch_scalars(params, place.sequence);
 #pragma unroll
-  for (int half = 0; kHas<Slot> && half < 1 + kTable; ++half)
-    x.columns[half] =
-        params.slots[params.slots_strides(place.sequence, kTable ? min(32 * half + lane(), params.table_width - 1) : 0)];
+  for (int half = 0; kHas<Slot> && half < 1 + kTable; ++half) {
+    const int column = kTable ? min(32 * half + lane(), params.table_width - 1) : 0;
+    x.columns[half] = params.slots[params.slots_strides(place.sequence, column)];
+  }
   return x;
 }
 
@@ -117,7 +121,8 @@ DEVICE bool gives_way(const Params& params, int sequence, int slot) {
 #pragma unroll 1
   for (int other = lane(); other < params.sequences; other += 32) {
     const Slots named = slots_at(params, other, fetch_scalars(params, other), offsets_of(params, other));
-    is_alone &= !(named.is_named && (named.source == slot || named.target == slot) && (!named.stays || other < sequence));
+    is_alone &=
+        !(named.is_named && (named.source == slot || named.target == slot) && (!named.stays || other < sequence));
   }
   return !__all_sync(kFullMask, is_alone);
 }

@@ -24,14 +24,14 @@ DEVICE void fetch_norm_inputs(const Params& params, const Place& place, Shared& 
 }
 
 DEVICE void write_output(const Params& params, const Place& place, Shared& shared, int token, int t, int value,
-                 float output) {
+                         float output) {
   if constexpr (!kNorm) output_at(params, place, token)[value] = from_float<Output>(output);
   else if constexpr (kCtasPerHead == 1) shared.tokens[t].output[value] = output;
   else st_async(shared.tokens[t].output[value], output, shared.outputs_landed, kConv ? blockIdx.x - place.cta : 0);
 }
 
-DEVICE void finish_norm(const Params& params, const Place& place, const Sequence& seq, Shared& shared, const TokenTile& tile,
-                        int tile_index) {
+DEVICE void finish_norm(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
+                        const TokenTile& tile, int tile_index) {
   if (!kNorm || place.cta > 0) return;
   cp_async_wait_all();
   if constexpr (kCtasPerHead == 1) {

@@ -87,8 +87,7 @@ DEVICE void run_tokens(State& state, const Resumed& resumed, const Params& param
                                        : token.strength * (token.value(value) - erased);
     float updates[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r)
-      updates[r] = kRows == 1 ? update : shfl(update, lane() / 8 * 8 + r * kLanesPerRow);
+    for (int r = 0; r < kRows; ++r) updates[r] = kRows == 1 ? update : shfl(update, lane() / 8 * 8 + r * kLanesPerRow);
     write_state(state, token.key(), updates);
 
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });

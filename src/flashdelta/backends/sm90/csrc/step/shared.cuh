@@ -23,7 +23,7 @@ template <bool kPresent = true> struct KeyCells {
 };
 
 struct Token {
-  KeyCells<> vectors[3];  // q, k and v. The last is in plain order.
+  KeyCells<> vectors[3];          // q, k and v. The last is in plain order.
   KeyCells<kChannelDecay> decay;  // a scalar decay takes the first cell
   KeyCells<kChannelGates> erase;
   Cells<kChannelGates> write;
@@ -60,4 +60,5 @@ struct Shared {
   u32 resumed_sums[kValueDim / kCtasPerHead / 8];  // for rounding, by 8 value rows
 };
 
-struct TokenTile { int token, first, count; };  // `first` counts from the start of the sequence
+// The tokens that are in shared memory. `token` counts from the start of the call, and `first` from the sequence's.
+struct TokenTile { int token, first, count; };

@@ -7,7 +7,10 @@ constexpr int kMostWorkersPerTile = 32;
 enum { kSource, kTarget, kSaved };
 
 // One slot that a sequence names. It is -1 for none, and -2 - i for index i of a side buffer.
-struct Use { int sequence, role, slot; bool is_empty, is_outside; };
+struct Use {
+  int sequence, role, slot;
+  bool is_empty, is_outside;
+};
 
 DEVICE Use use_at(const Params& params, int tile) {
   const int index = 32 * tile + lane(), sequence = index % params.sequences, role = index / params.sequences;

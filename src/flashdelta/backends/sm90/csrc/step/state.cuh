@@ -34,7 +34,7 @@ DEVICE void prefetch_state(const Params& params, const Place& place) {
   if (u32(slot) >= params.slot_count) return;
   constexpr int kEntries = kValueDim * kKeyDim / kCtasPerHead;
   cp_async_bulk_prefetch_l2(params.source + params.source_strides(slot, place.head) + place.cta * kEntries,
-                 kEntries * sizeof(Source));
+                            kEntries * sizeof(Source));
 }
 
 DEVICE StoredState fetch_state(const Params& params, const Place& place, const Sequence& seq) {
@@ -95,8 +95,7 @@ DEVICE Resumed remember(const StoredState& stored) {
 }
 
 template <class T>
-DEVICE void store_matrix(const State& state, const Resumed& resumed, T* matrix, const Place& place,
-                         Rounding<T> round) {
+DEVICE void store_matrix(const State& state, const Resumed& resumed, T* matrix, const Place& place, Rounding<T> round) {
   for_each_run(matrix, place, [&](int r, int run, T* at) {
     Quad quads[kRunQuads];
 #pragma unroll

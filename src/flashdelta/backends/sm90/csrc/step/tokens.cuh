@@ -76,8 +76,8 @@ DEVICE void activate_vectors(const Params& params, const Place& place, const Seq
   }
 }
 
-DEVICE void activate_gates(const Params& params, const Place& place, const Sequence& seq, Shared& shared, const TokenTile& tile,
-                           const TokenLoads& loads) {
+DEVICE void activate_gates(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
+                           const TokenTile& tile, const TokenLoads& loads) {
   const DecayRate rate(to_float(loads.log_rate));
   bool grows = false;
   if (lane() < tile.count) {
@@ -103,7 +103,8 @@ DEVICE void activate_gates(const Params& params, const Place& place, const Seque
     for (const float decay : decays.at) grows |= decay > 0.f;
     if constexpr (kJournal) token.log2_decay.own() = decays;
     if constexpr (kChannelGates) {
-      token.erase.own() = widen_cell<Beta>(&token.erase.own()).map([&](float x) { return params.scalars.erase_gate(x); });
+      token.erase.own() =
+          widen_cell<Beta>(&token.erase.own()).map([&](float x) { return params.scalars.erase_gate(x); });
       token.write.own() = widen_cell<Write>(&token.write.own()).map([](float x) { return write_gate(x); });
     }
   }

@@ -9,9 +9,15 @@ struct alignas(16) Quad {
   float at[4];
 
   template <class F> static DEVICE Quad of(F entry) { return {entry(0), entry(1), entry(2), entry(3)}; }
-  template <class F> DEVICE Quad map(F function) const { return of([&](int i) { return function(at[i]); }); }
-  DEVICE Quad operator*(float factor) const { return of([&](int i) { return at[i] * factor; }); }
-  DEVICE Quad operator*(const Quad& other) const { return of([&](int i) { return at[i] * other.at[i]; }); }
+  template <class F> DEVICE Quad map(F function) const {
+    return of([&](int i) { return function(at[i]); });
+  }
+  DEVICE Quad operator*(float factor) const {
+    return of([&](int i) { return at[i] * factor; });
+  }
+  DEVICE Quad operator*(const Quad& other) const {
+    return of([&](int i) { return at[i] * other.at[i]; });
+  }
 
   DEVICE float dot(const Quad& other, float sum = 0.f) const {
 #pragma unroll
