@@ -34,7 +34,7 @@ class Struct:
 
     def __init__(self, views: Views, stride_type: str = "i64") -> None:
         self.views, self.stride_type = views, stride_type
-        self.operands: list[str] = []
+        self.element_types: dict[str, str] = {}  # of its operands
         self.pointers: list[Pointer | None] = []
         self._declarations: list[str] = []
         self._format = "@"  # C's own alignment
@@ -51,12 +51,12 @@ class Struct:
     def add_operands(self, names: str, *, array: str = "") -> None:
         """Pointers to operands, as fields of the same names or as one array. Only a written operand's is not const."""
         operands = names.split()
-        self.operands += operands
+        self.element_types |= {name: element_type(self.views, name) for name in operands}
         self._add_addresses(*self.views.pointers(names))
         for name in operands[:1] if array else operands:
             const = "" if OPERANDS[name].is_written else "const "
             field = f"{array}[{len(operands)}]" if array else name
-            self._declarations.append(f"{const}{element_type(self.views, name)}* {field};")
+            self._declarations.append(f"{const}{self.element_types[name]}* {field};")
 
     def add_pointer(self, c_type: str, name: str, pointer: Pointer | None) -> None:
         """A pointer to something that is not an operand."""

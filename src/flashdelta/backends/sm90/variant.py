@@ -11,11 +11,12 @@ def macros(params: Struct, mapped: Iterable[str] = (), /, **own: int | str) -> M
     """The shared macros and a kernel's own. `NAME_TYPE` is the element type of each operand in `params` or `mapped`."""
     views = params.views
     problem, options = views.problem, views.problem.options
+    types = params.element_types | {name: element_type(views, name) for name in mapped}
     values: dict[str, int | str] = {
         "PARAMS_FIELDS": params.body,
         "SCALARS_FIELDS": scalars(views).body,
         "STRIDE": params.stride_type,
-        **{f"{name.upper()}_TYPE": element_type(views, name) for name in (*params.operands, *mapped)},
+        **{f"{name.upper()}_TYPE": c_type for name, c_type in types.items()},
         "KEY_DIM": problem.key_dim,
         "VALUE_DIM": problem.value_dim,
         "CHANNEL_DECAY": problem.rule != "gdn",
