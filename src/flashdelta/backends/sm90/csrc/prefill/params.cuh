@@ -1,4 +1,4 @@
-// What the prefill is compiled for and launched with. `prefill.py` defines the macros and mirrors the structs.
+// What the prefill is compiled for and launched with. `prefill.py` defines the macros.
 #pragma once
 
 #include "../faults.cuh"
@@ -7,18 +7,21 @@ constexpr bool kKeyMajor = KEY_MAJOR;
 constexpr bool kMayReflect = MAY_REFLECT;
 constexpr int kChunk = CHUNK;
 constexpr int kBlocks = kChunk / 8;
+static_assert(kChunk == 16 || kChunk == 32, "a chunk is whole 16-token fragments, with at most a token for each lane");
 
-struct Maps { TensorMap q, k, v, g, beta, w, out; };
+struct Maps {
+  MAPS_FIELDS  // a TensorMap for each of `_MAPPED` in prefill.py
+};
 
 // Strides are in elements, by token (or slot) and by head.
 struct Strides {
-  i64 outer, head;
+  Stride outer, head;
   DEVICE i64 operator()(int at_outer, int at_head) const { return at_outer * outer + at_head * head; }
 };
 
-enum Kind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
+enum JobKind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
 
-// One head of a run of tokens as the schedule lists it, or what is left of that.
+// One head of a run of tokens as the schedule lists it, or what is left of it. See `triton/jobs.py`.
 struct alignas(16) Job {
   int kind, token, remaining, head;
   int source, target, first_output, chunk;
@@ -28,27 +31,9 @@ struct alignas(16) Job {
   // A whole chunk of 16-bit output leaves by TMA, from the value tile. The scan stores any other itself.
   __device__ bool has_boxed_output() const { return sizeof(Output) == 2 && remaining >= kChunk && has_output(); }
   __device__ void advance() { token += kChunk, remaining -= kChunk, ++chunk; }
-  __device__ int row() const { return chunk - token / kChunk; }  // as the schedule numbers chunks
+  __device__ int sequence() const { return chunk - token / kChunk; }  // the schedule adds it to each chunk's number
 };
 
 struct Params {
-  const Gate* g;
-  const Beta* beta;
-  const Rate* A_log;
-  const Bias* dt_bias;
-  Output* out;
-  const Source* source;
-  Target* target;
-  Snapshot* snapshots;
-  Job* jobs;  // an empty job follows the last, and its `token` counts the jobs claimed
-  float* carries;
-  const int* snapshot_slots;  // by the token after a chunk, divided by kChunk
-  const Input *q, *k;
-  u64* mailbox;
-  Strides g_strides, beta_strides, out_strides, source_strides, target_strides, snapshot_strides;
-  int job_count, heads, group;
-  int any_state_is_stored;  // treat each chunk as if it were its job's last
-  Scalars scalars;
-  Strides q_strides, k_strides;
-  int tolerated;
+  PARAMS_FIELDS  // from `_params` in prefill.py
 };

@@ -4,7 +4,7 @@
 #include "stage.cuh"
 
 // Two lower-triangular matrices over a chunk's tokens, stacked block by block. Blocks with j > i are never touched.
-struct Triangles { Stacked block[kBlocks][kBlocks]; };
+struct Triangles { FragC block[kBlocks][kBlocks]; };
 
 // Calls visit(i, j) for each block on or below the diagonal.
 template <class F> DEVICE void for_each_block(F visit) {
@@ -25,7 +25,7 @@ template <class F> DEVICE float diagonal(F block_at) {
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
     const float2 block = block_at(i);
-    const float entry = from_lane(lane_row() % 2 ? block.y : block.x, lane() % 8 * 4 + lane() % 8 / 2);
+    const float entry = shfl(lane_row() % 2 ? block.y : block.x, lane() % 8 * 4 + lane() % 8 / 2);
     if (lane_token() / 8 == i) value = entry;
   }
   return value;
@@ -33,8 +33,8 @@ template <class F> DEVICE float diagonal(F block_at) {
 
 // What is known of a chunk before its norms and write strengths are applied.
 struct Decayed {
-  Triangles products;  // erasers times keys, over queries times keys
+  Triangles products;  // top halves: erasers times keys; bottom halves: queries times keys
   float key_squares, query_squares;
-  float from_start = 0.f, to_end = 0.f;  // the log2 decays that the tiles and products do not carry
-  float own = 0.f;                       // and the token's own
+  float from_start = 0.f, to_end = 0.f;  // the log2 decays that the tiles and products do not include
+  float own = 0.f;                       // the token's own log2 decay
 };
