@@ -332,10 +332,10 @@ def test_the_end_to_end_benchmark_reports_times_and_notices_wrong_logits(tmp_pat
         arm["agrees"] and len(arm["first_token_ms"]) == len(arm["output_token_ms"]) == 2 for arm in arms.values()
     )
 
-    def forgetful(*inputs, state, **options):
-        return fd.decode(*inputs, **options)
+    def forgetful(call, *, state, **fixed):
+        return fd.bind(call, state=None if call is fd.decode else state, **fixed)
 
-    monkeypatch.setattr("flashdelta.adapters.transformers.forward.decode", forgetful)
+    monkeypatch.setattr("flashdelta.adapters.transformers.forward.bind", forgetful)
     with pytest.raises(SystemExit, match="logits of flashdelta disagree"):
         script["main"](arguments)
 

@@ -176,7 +176,7 @@ class GatedDeltaLayer(nn.Module):
         weights = self.A_log, self.dt_bias, self.conv_weight, self.conv_bias, self.norm_weight
         settings = self.lower_bound, self.allow_neg_eigval, self.norm_eps, self.gate_activation, options
 
-        def make(cache: Journal | StatePool | None) -> BoundCall[Any]:
+        def make(cache: Any) -> Any:  # torch.compile cannot evaluate a generic annotation
             (A_log, dt_bias, taps, bias, norm_weight), (bound, doubles, eps, activation, _) = weights, settings
             gates = Gates(A_log=A_log, dt_bias=dt_bias, lower_bound=bound, allow_neg_eigval=doubles)
             norm = GatedNorm(norm_weight, eps=eps, activation=activation)

@@ -113,7 +113,7 @@ def _bound(
     taps, bias = conv.weight, conv.bias
     gain, eps, activation = (None, 0, "") if norm is None else (norm.weight, norm.variance_epsilon, norm.activation)
 
-    def make(*cache: Tensor) -> BoundCall[Result]:
+    def make(*cache: Tensor) -> Any:  # torch.compile cannot evaluate a generic annotation
         return bind(
             call,
             state=pool_of(*cache) if cache else None,
