@@ -11,7 +11,7 @@ import flashdelta as fd
 from flashdelta.backends.triton.tiling.table import TABLES_VARIABLE
 from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.inspection.calls import launches, received
-from flashdelta.tools.inspection.parallel import Compiler
+from flashdelta.tools.workers import compilers
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def compiler():
     with (
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, {TABLES_VARIABLE: empty}),
-        contextlib.closing(Compiler()) as process,
+        compilers() as process,
     ):
         yield process
 

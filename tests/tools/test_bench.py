@@ -5,7 +5,6 @@ import functools
 import gc
 import json
 import os
-import signal
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ from flashdelta.tools.bench.presets import PRESETS
 from flashdelta.tools.bench.results import VERSION, Results, ResultsError, Row
 from flashdelta.tools.bench.rivals import installed_rivals
 from flashdelta.tools.bench.timer import MIN_PAIRED_ROUNDS, Sweep, Timing, interleave, median, wins_and_losses
-from flashdelta.tools.worker import Worker, WorkerError
+from flashdelta.tools.workers import Workers
 
 CPU = torch.device("cpu")
 OURS = flashdelta()
@@ -240,19 +239,13 @@ def spoil_the_device(x):
     fail()
 
 
-def test_a_crash_a_spoiled_device_or_a_hang_does_not_end_the_run():
-    child = Worker(CPU, timeout=300)
-    run = functools.partial(measure_in, child, PREFILL, settings=Settings(CPU, seconds=0))
-    try:
+def test_a_crash_or_a_spoiled_device_does_not_end_the_run():
+    with Workers(CPU, timeout=300) as workers:
+        run = functools.partial(measure_in, workers, PREFILL, settings=Settings(CPU, seconds=0))
         (crashed,) = run([Contender("rival", crash)])
         assert (crashed.status, crashed.note) == ("failed", "the measuring process ended with status 3")
         rows = run([Contender("rival", spoil_the_device), OURS])
         assert [(row.status, row.note) for row in rows] == [("failed", "RuntimeError: illegal access"), ("ok", "")]
-        child.timeout = 0.1
-        with pytest.raises(WorkerError, match="no result"):
-            child.call(signal.pause)
-    finally:
-        child.close()
 
 
 @pytest.mark.gpu

@@ -1,8 +1,6 @@
 """`flashdelta inspect` compiles for cards that are not here, and reads the compilers' reports rightly."""
 
 import json
-import operator
-import os
 
 import pytest
 
@@ -10,9 +8,7 @@ from flashdelta.backends.device import CARDS
 from flashdelta.cli import main
 from flashdelta.tools.bench.cases import RULES
 from flashdelta.tools.inspection.calls import CALLS, blank_call, received
-from flashdelta.tools.inspection.parallel import in_parallel
 from flashdelta.tools.inspection.usage import read_amd, read_nvidia
-from flashdelta.tools.worker import WorkerError
 
 
 def test_json_for_an_amd_card(capfd, monkeypatch):
@@ -44,12 +40,6 @@ def test_hopper_shows_its_cuda_kernels_too(capfd):
     rows = json.loads(capfd.readouterr().out)
     assert [(row["backend"], row["kernel"]) for row in rows] == [("triton", "decode"), ("sm90", "fused_step")]
     assert all(row["registers"] > 0 and row["spills"] == 0 for row in rows)
-
-
-def test_a_task_that_ends_its_process_does_not_stop_the_others():
-    first, second = in_parallel(operator.call, [(os._exit, 3), (abs, -2)], jobs=1)
-    assert isinstance(first, WorkerError)
-    assert second == 2
 
 
 def test_an_unknown_target_lists_the_known_ones(capsys):

@@ -1,6 +1,5 @@
 """`flashdelta tune`: its trials in Triton's interpreter with made-up times, and its command with made-up findings."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -23,7 +22,7 @@ from flashdelta.tools.tuning.candidates import candidates, compile_candidate, sm
 from flashdelta.tools.tuning.samples import TRITON, draw, sample_cases
 from flashdelta.tools.tuning.sweep import Finding, sweep
 from flashdelta.tools.tuning.trial import Rig, try_setting
-from flashdelta.tools.worker import Worker, WorkerError
+from flashdelta.tools.workers import WorkerError, Workers
 
 CPU, H100 = torch.device("cpu"), fd.Device.named("sm_90")
 DECODE = Use("gdn", "decode", 16, 32)
@@ -54,13 +53,13 @@ def fatal_timer(calls, device):
     return float(timed_setting().tile)
 
 
-def run_sweep(timer, worker=IN_PROCESS, rows=(1,)):
+def run_sweep(timer, workers=IN_PROCESS, rows=(1,)):
     rejected, settings = {}, [IN_FORCE, NARROWEST, NARROW]
 
     def reject(use, setting, reason):
         rejected[setting] = reason
 
-    return sweep(worker, Rig(CPU, timer, runs=3), DECODE, settings, tiny_cases(DECODE, rows), reject), rejected
+    return sweep(workers, Rig(CPU, timer, runs=3), DECODE, settings, tiny_cases(DECODE, rows), reject), rejected
 
 
 def plant(monkeypatch, fault):
@@ -70,7 +69,7 @@ def plant(monkeypatch, fault):
     interpret = Program._interpret
 
     def faulty(program, x):
-        is_narrowest = program.steps[0].arguments[-1].values == NARROWEST.tile
+        is_narrowest = program.steps[0].arguments[-2].values == NARROWEST.tile
         return fault(x, lambda x: interpret(program, x)) if is_narrowest else interpret(program, x)
 
     monkeypatch.setattr(Program, "_interpret", faulty)
@@ -171,8 +170,8 @@ def test_the_fastest_setting_is_rejected_for_a_fault(monkeypatch, fault, reason)
 
 @interpreted
 def test_the_sweep_outlives_a_setting_that_ends_its_process():
-    with contextlib.closing(Worker(CPU, timeout=300)) as worker:
-        (finding,), rejected = run_sweep(fatal_timer, worker)
+    with Workers(CPU, timeout=300) as workers:
+        (finding,), rejected = run_sweep(fatal_timer, workers)
     assert rejected == {NARROWEST: "the measuring process ended with status 139"}
     assert finding.chosen == NARROW
 
@@ -181,18 +180,18 @@ def test_the_sweep_outlives_a_setting_that_ends_its_process():
 def made_up_card(monkeypatch):
     """An H100 on which the second candidate crashes the compiler, the last is fastest, and every verify is wrong."""
 
-    def compiled(function, tasks, jobs):
-        for use, setting, card in tasks:
-            yield WorkerError("the compiler crashed") if setting == candidates(use, card)[1] else []
+    def compiled(workers, function, tasks):
+        for index, (use, setting, card) in reversed(list(enumerate(tasks))):
+            yield index, WorkerError("the compiler crashed") if setting == candidates(use, card)[1] else []
 
-    def swept(worker, rig, use, settings, cases, reject):
+    def swept(workers, rig, use, settings, cases, reject):
         in_force = table.setting_in_force(use, 1, H100)
         assert candidates(use, H100)[1] not in settings
         finding = Finding(use, 32, in_force, 11.0, settings[-1], 10.0)
         return [] if use.kernel == "verify" else [finding] * len(cases)
 
     monkeypatch.setattr(fd.Device, "of", lambda _: H100)
-    monkeypatch.setattr(tune, "in_parallel", compiled)
+    monkeypatch.setattr(Workers, "map", compiled)
     monkeypatch.setattr(tune, "sweep", swept)
 
 

@@ -8,7 +8,7 @@ from .. import __version__
 from ..backends.interface import BackendError
 from ..backends.triton.tiling.table import TableError
 from ..tools.bench.results import ResultsError
-from ..tools.worker import WorkerError
+from ..tools.workers import WorkerError
 from . import bench, check, demo, generate, info, inspect, tune
 from .common import CommandError
 

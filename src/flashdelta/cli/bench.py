@@ -1,7 +1,6 @@
 """Time flashdelta against the memory floor and the rivals that are installed."""
 
 import argparse
-import contextlib
 import dataclasses
 import math
 import sys
@@ -22,7 +21,7 @@ from ..tools.bench.presets import DEFAULT_PRESETS, PRESETS
 from ..tools.bench.results import Results
 from ..tools.bench.rivals import RIVALS, installed_rivals
 from ..tools.bench.timer import copy_rate
-from ..tools.worker import Worker
+from ..tools.workers import Workers
 from .common import CommandError, add_device_argument, open_device, positive_int, print_table, require_extra, size_pair
 
 _SHAPE_FLAGS = ("rule", "heads", "head_size", "bounded", "flavour")
@@ -191,16 +190,16 @@ def _contenders(args: argparse.Namespace, device: torch.device) -> list[Contende
 def _measure_all(
     cases: list[Case], contenders: list[Contender], device: torch.device, args: argparse.Namespace
 ) -> Results:
-    with contextlib.closing(Worker(device, args.timeout)) as worker:
+    with Workers(device, args.timeout) as workers:
         # Only a GPU can be left unusable by a failed case.
         on_gpu, rate = device.type == "cuda", None
         if args.seconds:
-            rate = worker.call(copy_rate, device) if on_gpu else copy_rate(device)
+            rate = workers.call(copy_rate, device) if on_gpu else copy_rate(device)
         settings = Settings(device, args.seconds, rate, args.stages)
         results = Results(machine.device_name(device), rate and rate / 1e3, machine.versions())
         for case in _with_progress(cases):
             task = case, contenders, settings
-            results.rows += measure_in(worker, *task) if on_gpu else measure(*task)
+            results.rows += measure_in(workers, *task) if on_gpu else measure(*task)
             if args.json:
                 results.save(args.json)
     return results

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import contextlib
 import os
 import platform
 import sys
@@ -16,11 +15,10 @@ from ..runtime.dispatch import BACKENDS, requested_backend
 from ..tools.checking.cards import card_checks
 from ..tools.checking.check import Check, Outcome
 from ..tools.checking.kernel import Backend
-from ..tools.checking.runner import run_checks
 from ..tools.checking.suite import own_checks
 from ..tools.machine import versions
 from ..tools.table import Table
-from ..tools.worker import default_jobs
+from ..tools.workers import WorkerError, Workers, default_jobs
 from .common import CommandError, add_device_argument, choose_backend, open_device, positive_int, print_table
 from .info import describe_device, tile_sources
 
@@ -48,13 +46,15 @@ def run(args: argparse.Namespace) -> None:
     checks = _chosen_checks(args, device)
     if (card := Device.of(device)).is_gpu and card.triton:
         user_entries(card)  # a bad table is one error here, not one in each check
-    jobs, outcomes = args.jobs or _default_jobs(device), {}
+    outcomes: dict[int, Outcome] = {}
     print(f"running {len(checks)} checks; those that compile take longer", file=sys.stderr)
     try:
-        with contextlib.closing(run_checks(checks, device, jobs=jobs, timeout=args.timeout)) as finished:
-            for index, outcome in finished:
-                outcomes[index], check = outcome, checks[index]
-                print(f"[{len(outcomes)}/{len(checks)}] {outcome.status} {_title(check)}", file=sys.stderr)
+        with Workers(device, args.timeout, args.jobs or _default_jobs(device)) as workers:
+            tasks, groups = [(check,) for check in checks], [check.group for check in checks]
+            for index, result in workers.map(Check.run, tasks, groups):
+                outcome = Outcome("FAILED", detail=str(result)) if isinstance(result, WorkerError) else result
+                outcomes[index] = outcome
+                print(f"[{len(outcomes)}/{len(checks)}] {outcome.status} {_title(checks[index])}", file=sys.stderr)
     finally:  # an interrupted run still reports what it finished
         _print_report(device, [(checks[index], outcomes[index]) for index in sorted(outcomes)], len(checks))
     counts = collections.Counter(outcome.status for outcome in outcomes.values())

@@ -17,10 +17,9 @@ from ..spec.pool import Layout
 from ..spec.problem import Rule
 from ..tools.bench.cases import RULES
 from ..tools.inspection.calls import CALLS, HEAD_SIZE, blank_call, launches, received
-from ..tools.inspection.parallel import in_parallel
 from ..tools.inspection.usage import Usage
 from ..tools.table import Table
-from ..tools.worker import WorkerError, default_jobs
+from ..tools.workers import WorkerError, compilers, default_jobs
 from .common import CommandError, positive_int, print_table, require_extra
 
 _COLUMNS = ("rule", "call", "backend", "kernel", "warps", "stages", "registers", "shared_bytes", "spills")
@@ -44,11 +43,16 @@ def run(args: argparse.Namespace) -> None:
         print(f"leaving out the CUDA kernels: {fault}", file=sys.stderr)
 
     tasks = [(rule, call, args.layout, card) for rule, call in itertools.product(args.rule, args.call)]
+    results = {}
+    with compilers(args.jobs) as workers:
+        for index, result in workers.map(_compile, tasks):
+            print(f"compiled {' '.join(tasks[index][:2])} for {card.arch}", file=sys.stderr)
+            results[index] = ([], [str(result)]) if isinstance(result, WorkerError) else result
+
     variants: dict[tuple[Any, ...], dict[str, Any]] = {}
     faults: list[str] = []
-    for result, (rule, call, *_) in zip(in_parallel(_compile, tasks, args.jobs), tasks, strict=True):
-        print(f"compiled {rule} {call} for {card.arch}", file=sys.stderr)
-        usages, errors = ([], [str(result)]) if isinstance(result, WorkerError) else result
+    for index, (rule, call, *_) in enumerate(tasks):
+        usages, errors = results[index]
         for usage in usages:
             variants.setdefault((rule, usage.kernel, usage.code.fingerprint), _row(card, rule, call, usage))
         faults += [f"{rule} {call}: {error}" for error in errors]

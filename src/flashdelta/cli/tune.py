@@ -1,7 +1,6 @@
 """Find the fastest tiles of the Triton kernels on this card, and store them for later runs."""
 
 import argparse
-import contextlib
 import itertools
 import sys
 import tempfile
@@ -13,14 +12,13 @@ from ..backends.device import Device
 from ..backends.triton.tiling.setting import KERNELS, Setting, Use
 from ..backends.triton.tiling.table import load, save, user_entries, user_path
 from ..tools.bench.cases import DTYPES, RULES
-from ..tools.inspection.parallel import in_parallel
 from ..tools.machine import device_name
 from ..tools.table import Table
 from ..tools.tuning.candidates import candidates, compile_candidate
 from ..tools.tuning.samples import sample_cases
 from ..tools.tuning.sweep import Finding, sweep
 from ..tools.tuning.trial import Rig
-from ..tools.worker import Worker, WorkerError, default_jobs
+from ..tools.workers import WorkerError, Workers, compilers, default_jobs
 from .common import (
     CommandError,
     add_device_argument,
@@ -75,27 +73,27 @@ def run(args: argparse.Namespace) -> None:
 
 def _compile(uses: Sequence[Use], card: Device, jobs: int) -> dict[Use, list[Setting]]:
     """The candidates that can run."""
-    tasks = [(use, setting, card) for use in uses for setting in candidates(use, card)]
+    usable = {use: candidates(use, card) for use in uses}
+    tasks = [(use, setting, card) for use in uses for setting in usable[use]]
     _tell(f"compiling {len(tasks)} candidates in {jobs} processes")
-    usable: dict[Use, list[Setting]] = {use: [] for use in uses}
-    results = zip(in_parallel(compile_candidate, tasks, jobs), tasks, strict=True)
-    for count, (faults, (use, setting, _)) in enumerate(results, start=1):
-        if faults:
-            _reject(use, setting, str(faults) if isinstance(faults, WorkerError) else faults[0])
-        else:
-            usable[use].append(setting)
-        if count % 20 == 0 or count == len(tasks):
-            _tell(f"compiled {count} of {len(tasks)}")
+    with compilers(jobs) as workers:
+        for count, (index, faults) in enumerate(workers.map(compile_candidate, tasks), start=1):
+            use, setting, _ = tasks[index]
+            if faults:
+                _reject(use, setting, str(faults) if isinstance(faults, WorkerError) else faults[0])
+                usable[use].remove(setting)
+            if count % 20 == 0 or count == len(tasks):
+                _tell(f"compiled {count} of {len(tasks)}")
     return usable
 
 
 def _measure(usable: dict[Use, list[Setting]], device: torch.device) -> dict[Use, list[Finding]]:
     findings: dict[Use, list[Finding]] = {use: [] for use in usable}
-    with contextlib.closing(Worker(device, _TIMEOUT)) as worker:
+    with Workers(device, _TIMEOUT) as workers:
         for count, (use, settings) in enumerate(usable.items(), start=1):
             _tell(f"timing {len(settings)} settings of {use.rule} {use.kernel} ({count} of {len(usable)})")
             try:
-                findings[use] = sweep(worker, Rig(device), use, settings, sample_cases(use), _reject)
+                findings[use] = sweep(workers, Rig(device), use, settings, sample_cases(use), _reject)
             except WorkerError as error:  # a setting that had passed, so none of this kernel's is to be trusted
                 _tell(f"gave up on {use.rule} {use.kernel}: {error}")
     return findings

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from ...backends.interface import BackendError
-from ..worker import Worker, WorkerError
+from ..workers import WorkerError, Workers
 from .cases import Case
 from .check import PrefillCheck, StepCheck
 from .contenders import Call, Contender, Unsupported
@@ -59,19 +59,19 @@ def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> 
     return rows
 
 
-def measure_in(worker: Worker, case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+def measure_in(workers: Workers, case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
     """As `measure`, but a contender that spoils the device does not take the others with it."""
     try:
-        rows = worker.call(measure, case, contenders, settings)
+        rows = workers.call(measure, case, contenders, settings)
     except WorkerError as error:
         rows = _blank_rows(case, contenders, settings)
         for row in rows:
             row.status, row.note = "failed", str(error)
         return rows
     first = next((index for index, row in enumerate(rows) if row.status == "failed"), None)
-    if worker.is_running or first is None or len(rows) == 1:
+    if workers.is_running or first is None or len(rows) == 1:
         return rows
-    others = measure_in(worker, case, [*contenders[:first], *contenders[first + 1 :]], settings)
+    others = measure_in(workers, case, [*contenders[:first], *contenders[first + 1 :]], settings)
     return [*others[:first], rows[first], *others[first:]]
 
 

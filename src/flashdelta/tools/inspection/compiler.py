@@ -1,4 +1,4 @@
-"""Compiles a program's launches for a card. It runs in a process of `workers`."""
+"""Compiles a program's launches for a card. It runs in a process of `workers.compilers`."""
 
 import subprocess
 import tempfile

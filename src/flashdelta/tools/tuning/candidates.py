@@ -21,7 +21,7 @@ def candidates(use: Use, card: Device) -> list[Setting]:
 
 
 def compile_candidate(use: Use, setting: Setting, card: Device) -> list[str]:
-    """Fill Triton's cache, and return what keeps the setting from running. This runs in a `Compiler`."""
+    """Fill Triton's cache, and return what keeps the setting from running. This runs in `compilers`."""
     x = small_inputs(use)
     usages, faults = _compile(use, setting, card, x)
     if not faults and any(2 * usage.shared_bytes > card.shared_memory for usage in usages):

@@ -7,7 +7,7 @@ from ...backends.device import Device
 from ...backends.triton.tiling.setting import Setting, Use
 from ...backends.triton.tiling.table import setting_in_force
 from ..bench.cases import Case
-from ..worker import Worker, WorkerError
+from ..workers import WorkerError, Workers
 from .trial import Rig, time_in_turns, try_setting
 
 _FINALISTS = 2
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 
 
 def sweep(
-    worker: Worker,
+    workers: Workers,
     rig: Rig,
     use: Use,
     settings: Sequence[Setting],
@@ -45,7 +45,7 @@ def sweep(
     times: dict[Setting, list[float]] = {}
     for setting in settings:
         try:
-            result = worker.call(try_setting, rig, use, setting, cases)
+            result = workers.call(try_setting, rig, use, setting, cases)
         except WorkerError as error:
             result = str(error)
         if isinstance(result, str):
@@ -61,7 +61,7 @@ def sweep(
         in_force, ranked = setting_in_force(use, work, card), sorted(zip(column, times, strict=True))
         # The least of many noisy times flatters its setting, so the leaders meet the one in force afresh.
         finalists = [setting for rank, (_, setting) in enumerate(ranked) if rank < _FINALISTS or setting == in_force]
-        final = dict(zip(finalists, worker.call(time_in_turns, rig, use, finalists, case), strict=True))
+        final = dict(zip(finalists, workers.call(time_in_turns, rig, use, finalists, case), strict=True))
         best = min(final, key=final.__getitem__)
         findings.append(Finding(use, work, in_force, final.get(in_force), best, final[best]))
     return findings

@@ -1,4 +1,4 @@
-"""Checks and times one setting on the card. It runs in a `Worker`, because a bad kernel can spoil its process."""
+"""Checks and times one setting on the card. It runs in `Workers`, because a bad kernel can spoil its process."""
 
 import contextlib
 import functools
