@@ -10,20 +10,20 @@ import pytest
 import torch
 
 import flashdelta as fd
-from flashdelta.tools.bench import check, contenders, inputs, report
-from flashdelta.tools.bench.cases import RULES, Case
+from flashdelta.tools.bench import answers, contenders, inputs, report
 from flashdelta.tools.bench.contenders import Contender, flashdelta, fusion_arms
 from flashdelta.tools.bench.inputs import Inputs
-from flashdelta.tools.bench.measure import Settings, measure, measure_in, sweep_calls
+from flashdelta.tools.bench.measure import RunOptions, measure, measure_in, sweep_calls
 from flashdelta.tools.bench.presets import PRESETS
 from flashdelta.tools.bench.results import VERSION, Results, ResultsError, Row
 from flashdelta.tools.bench.rivals import installed_rivals
 from flashdelta.tools.bench.timer import MIN_PAIRED_ROUNDS, Sweep, Timing, interleave, median, wins_and_losses
+from flashdelta.tools.bench.workloads import RULES, Workload
 from flashdelta.tools.workers import Workers
 
 CPU = torch.device("cpu")
 OURS = flashdelta()
-PREFILL = Case("prefill", "gdn", (40, 7, 70), 1, 2, key_dim=16, value_dim=8, dtype="float32")
+PREFILL = Workload("prefill", "gdn", (40, 7, 70), 1, 2, key_dim=16, value_dim=8, dtype="float32")
 DECODE = dataclasses.replace(PREFILL, kind="decode", lengths=(1, 1, 1))
 VERIFY = dataclasses.replace(PREFILL, kind="verify", lengths=(3, 3))
 CASES = {
@@ -45,7 +45,7 @@ def short_rotation(monkeypatch):
 
 
 def rows_of(case, *contenders, device=CPU, seconds=1e-3, stages=False):
-    return measure(case, contenders, Settings(device, seconds, 1e4, stages))
+    return measure(case, contenders, RunOptions(device, seconds, 1e4, stages))
 
 
 def tampered(change):
@@ -93,7 +93,7 @@ def test_names_and_floors(preset, name, floor_bytes):
 @pytest.mark.parametrize("rule", RULES)
 def test_the_prefill_floor_is_the_size_of_the_inputs_and_results(rule):
     x = Inputs.draw(dataclasses.replace(PREFILL, rule=rule), CPU)
-    assert x.case.floor_bytes == sum(t.nbytes for t in (*x.activations, x.state, *OURS.prepare(x)()))
+    assert x.workload.floor_bytes == sum(t.nbytes for t in (*x.activations, x.state, *OURS.prepare(x)()))
 
 
 @pytest.mark.parametrize(("case", "steps"), [(DECODE, 18), (VERIFY, 9), (CASES["replay"], 27)])
@@ -163,7 +163,7 @@ def without_history(x):
 
 
 def without_records(x):
-    return dataclasses.replace(x, journal=fd.Journal(x.pool, rule=x.case.rule, capacity=x.case.journal))
+    return dataclasses.replace(x, journal=fd.Journal(x.pool, rule=x.workload.rule, capacity=x.workload.journal))
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,7 @@ def spoil_the_device(x):
 
 def test_a_crash_or_a_spoiled_device_does_not_end_the_run():
     with Workers(CPU, timeout=300) as workers:
-        run = functools.partial(measure_in, workers, PREFILL, settings=Settings(CPU, seconds=0))
+        run = functools.partial(measure_in, workers, PREFILL, options=RunOptions(CPU, seconds=0))
         (crashed,) = run([Contender("rival", crash)])
         assert (crashed.status, crashed.note) == ("failed", "the measuring process ended with status 3")
         rows = run([Contender("rival", spoil_the_device), OURS])
@@ -276,8 +276,8 @@ def test_a_failing_or_absent_rival_does_not_stop_the_case():
 
 
 def test_nothing_is_timed_when_the_recurrent_judge_is_wrong(monkeypatch):
-    decode = check.decode
-    monkeypatch.setattr(check, "decode", lambda *inputs, **options: decode(*inputs, **options, scale=0.251))
+    decode = answers.decode
+    monkeypatch.setattr(answers, "decode", lambda *inputs, **options: decode(*inputs, **options, scale=0.251))
     (measured,) = rows_of(PREFILL, OURS)
     assert (measured.status, measured.us) == ("failed", None)
     assert "float64" in measured.note
@@ -309,7 +309,9 @@ def test_samples_are_taken_in_abba_order_and_reduced_to_medians():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [Case("prefill", "gdn", (512,), 16, 32), PRESETS["fused"][1], PRESETS["deferred"][0]])
+@pytest.mark.parametrize(
+    "case", [Workload("prefill", "gdn", (512,), 16, 32), PRESETS["fused"][1], PRESETS["deferred"][0]]
+)
 def test_a_gpu_adds_graphs_host_time_allocation_and_kernels(case):
     (measured,) = rows_of(case, OURS, device=torch.device("cuda", 0), stages=True)
     assert (measured.status, measured.note) == ("ok", "")

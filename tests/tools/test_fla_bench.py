@@ -10,12 +10,12 @@ from harness import FP32_TOLERANCE, assert_close
 from torch.nn.functional import rms_norm, silu
 
 from flashdelta.tools.bench import rivals
-from flashdelta.tools.bench.cases import RULES, Case
 from flashdelta.tools.bench.inputs import Inputs
+from flashdelta.tools.bench.workloads import RULES, Workload
 
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-STEP = Case("decode", "gdn", (1, 1, 1), 2, 2, key_dim=16, value_dim=32, dtype="float32")
+STEP = Workload("decode", "gdn", (1, 1, 1), 2, 2, key_dim=16, value_dim=32, dtype="float32")
 
 
 @pytest.fixture(autouse=True)

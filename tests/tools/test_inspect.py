@@ -6,7 +6,7 @@ import pytest
 
 from flashdelta.backends.device import CARDS
 from flashdelta.cli import main
-from flashdelta.tools.bench.cases import RULES
+from flashdelta.tools.bench.workloads import RULES
 from flashdelta.tools.inspection.calls import CALLS, blank_call, received
 from flashdelta.tools.inspection.usage import read_amd, read_nvidia
 

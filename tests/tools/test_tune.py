@@ -19,8 +19,8 @@ from flashdelta.cli import info, main, tune
 from flashdelta.tools.bench.measure import sweep_calls
 from flashdelta.tools.inspection.calls import launches, received
 from flashdelta.tools.tuning.candidates import candidates, compile_candidate, small_inputs
-from flashdelta.tools.tuning.samples import TRITON, draw, sample_cases
-from flashdelta.tools.tuning.sweep import Finding, sweep
+from flashdelta.tools.tuning.samples import TRITON, draw, sample_workloads
+from flashdelta.tools.tuning.search import Finding, search
 from flashdelta.tools.tuning.trial import Rig, try_setting
 from flashdelta.tools.workers import WorkerError, Workers
 
@@ -37,8 +37,8 @@ def no_tables(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "SHIPPED", tmp_path / "shipped")
 
 
-def tiny_cases(use, rows=(1,)):
-    case = sample_cases(use)[0]
+def tiny_workloads(use, rows=(1,)):
+    case = sample_workloads(use)[0]
     length = min(case.lengths[0], 20 if use.is_prefill else 2)
     return [dataclasses.replace(case, lengths=(length,) * count, key_heads=1, value_heads=1) for count in rows]
 
@@ -53,13 +53,13 @@ def fatal_timer(calls, device):
     return float(timed_setting().tile)
 
 
-def run_sweep(timer, workers=IN_PROCESS, rows=(1,)):
+def run_search(timer, workers=IN_PROCESS, rows=(1,)):
     rejected, settings = {}, [IN_FORCE, NARROWEST, NARROW]
 
     def reject(use, setting, reason):
         rejected[setting] = reason
 
-    return sweep(workers, Rig(CPU, timer, runs=3), DECODE, settings, tiny_cases(DECODE, rows), reject), rejected
+    return search(workers, Rig(CPU, timer, runs=3), DECODE, settings, tiny_workloads(DECODE, rows), reject), rejected
 
 
 def plant(monkeypatch, fault):
@@ -89,7 +89,7 @@ def test_candidates_are_allowed_and_start_with_the_setting_in_force(arch):
 
 def test_each_sample_lies_in_its_class_of_work():
     bounds = itertools.pairwise([*table.WORK_CLASSES, 2**31])
-    for case, (low, high) in zip(sample_cases(DECODE), bounds, strict=True):
+    for case, (low, high) in zip(sample_workloads(DECODE), bounds, strict=True):
         assert low <= case.rows * case.value_heads < high
 
 
@@ -105,7 +105,7 @@ def test_a_sample_launches_the_setting_and_the_binary_that_was_compiled_ahead(ke
 
     ahead = launch_of(small_inputs(use))
     assert ahead.warps == setting.warps
-    for case in sample_cases(use):
+    for case in sample_workloads(use):
         shorter = dataclasses.replace(case, lengths=(min(case.lengths[0], 8),) * case.rows)
         assert launch_of(draw(shorter, layout, CPU, rotate=False)).binary_key == ahead.binary_key
 
@@ -125,13 +125,13 @@ def test_a_candidate_must_fit_with_fp32_gates_too():
     "use", [Use("kda", "scan", 16, 32, layout="kv"), Use("gdn2", "layer-verify", 16, 32, layout="kv")], ids=str
 )
 def test_a_sound_setting_passes(use):
-    assert try_setting(Rig(CPU, lambda calls, _: 7.0, runs=2), use, NARROW, tiny_cases(use)) == [7.0]
+    assert try_setting(Rig(CPU, lambda calls, _: 7.0, runs=2), use, NARROW, tiny_workloads(use)) == [7.0]
 
 
 @interpreted
 def test_each_class_gets_its_fastest_setting_unless_the_gain_is_noise():
     times = {1: {IN_FORCE: 12.0, NARROW: 10.0, NARROWEST: 11.0}, 2: {IN_FORCE: 10.1, NARROW: 10.05, NARROWEST: 10.0}}
-    findings, rejected = run_sweep(lambda calls, _: times[len(calls[0].args[0])][timed_setting()], rows=(1, 2))
+    findings, rejected = run_search(lambda calls, _: times[len(calls[0].args[0])][timed_setting()], rows=(1, 2))
     assert not rejected
     assert [(finding.best, finding.chosen) for finding in findings] == [(NARROW, NARROW), (NARROWEST, IN_FORCE)]
     assert [finding.gap for finding in findings] == pytest.approx([0.2, 0.01])
@@ -162,16 +162,16 @@ def _refuse(x, run):
 )
 def test_the_fastest_setting_is_rejected_for_a_fault(monkeypatch, fault, reason):
     plant(monkeypatch, fault)
-    (finding,), rejected = run_sweep(lambda calls, _: float(timed_setting().tile))
+    (finding,), rejected = run_search(lambda calls, _: float(timed_setting().tile))
     assert list(rejected) == [NARROWEST]
     assert rejected[NARROWEST].startswith(reason)
     assert finding.chosen == NARROW
 
 
 @interpreted
-def test_the_sweep_outlives_a_setting_that_ends_its_process():
+def test_the_search_outlives_a_setting_that_ends_its_process():
     with Workers(CPU, timeout=300) as workers:
-        (finding,), rejected = run_sweep(fatal_timer, workers)
+        (finding,), rejected = run_search(fatal_timer, workers)
     assert rejected == {NARROWEST: "the measuring process ended with status 139"}
     assert finding.chosen == NARROW
 
@@ -184,7 +184,7 @@ def made_up_card(monkeypatch):
         for index, (use, setting, card) in reversed(list(enumerate(tasks))):
             yield index, WorkerError("the compiler crashed") if setting == candidates(use, card)[1] else []
 
-    def swept(workers, rig, use, settings, cases, reject):
+    def searched(workers, rig, use, settings, cases, reject):
         in_force = table.setting_in_force(use, 1, H100)
         assert candidates(use, H100)[1] not in settings
         finding = Finding(use, 32, in_force, 11.0, settings[-1], 10.0)
@@ -192,7 +192,7 @@ def made_up_card(monkeypatch):
 
     monkeypatch.setattr(fd.Device, "of", lambda _: H100)
     monkeypatch.setattr(Workers, "map", compiled)
-    monkeypatch.setattr(tune, "sweep", swept)
+    monkeypatch.setattr(tune, "search", searched)
 
 
 def test_the_command_adds_to_a_table_that_later_calls_use(made_up_card, capsys, monkeypatch):

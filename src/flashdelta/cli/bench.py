@@ -14,13 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ..runtime.dispatch import BACKENDS
 from ..tools import machine
 from ..tools.bench import report
-from ..tools.bench.cases import DTYPES, FLAVOURS, FUSIONS, RULES, Case, Kind
 from ..tools.bench.contenders import Contender, flashdelta, fusion_arms
-from ..tools.bench.measure import Settings, measure, measure_in
+from ..tools.bench.measure import RunOptions, measure, measure_in
 from ..tools.bench.presets import DEFAULT_PRESETS, PRESETS
 from ..tools.bench.results import Results
 from ..tools.bench.rivals import RIVALS, installed_rivals
 from ..tools.bench.timer import copy_rate
+from ..tools.bench.workloads import DTYPES, FLAVOURS, FUSIONS, RULES, Kind, Workload
 from ..tools.workers import Workers
 from .common import CommandError, add_device_argument, open_device, positive_int, print_table, require_extra, size_pair
 
@@ -75,13 +75,13 @@ def run(args: argparse.Namespace) -> None:
         _present(_stored_results(args), args)
         return
     device = open_device(args.device)
-    cases = _select_cases(args, device)
+    workloads = _select_cases(args, device)
     if args.list:
-        print("\n".join(case.name for case in cases))
+        print("\n".join(workload.name for workload in workloads))
         return
-    if missing := [part for part in args.ab or () if not any(getattr(case, part) for case in cases)]:
+    if missing := [part for part in args.ab or () if not any(getattr(workload, part) for workload in workloads)]:
         raise CommandError(f"--ab {missing[0]} needs a case that has {missing[0]}, as in the presets fused and step")
-    results = _measure_all(cases, _contenders(args, device), device, args)
+    results = _measure_all(workloads, _contenders(args, device), device, args)
     _present(results, args)
     ours = [row for row in results.rows if row.ours]
     if broken := [row for row in ours if row.broken]:
@@ -137,20 +137,20 @@ def _stored_results(args: argparse.Namespace) -> Results:
     return results
 
 
-def _select_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+def _select_cases(args: argparse.Namespace, device: torch.device) -> list[Workload]:
     try:
         shaped = list(_shaped_cases(args))
     except ValueError as error:
         raise CommandError(error) from None
     for flag in (*_SHAPE_FLAGS, *_STEP_FLAGS):
-        if getattr(args, flag) and not any(case.is_step or flag in _SHAPE_FLAGS for case in shaped):
+        if getattr(args, flag) and not any(workload.is_step or flag in _SHAPE_FLAGS for workload in shaped):
             needs = "--prefill, " * (flag in _SHAPE_FLAGS) + "--decode or --verify"
             raise CommandError(f"--{flag.replace('_', '-')} needs {needs}; narrow a preset with --filter")
     presets = args.preset or ([] if shaped else DEFAULT_PRESETS[device.type])
-    cases = [*(case for preset in presets for case in PRESETS[preset]), *shaped]
+    workloads = [*(workload for preset in presets for workload in PRESETS[preset]), *shaped]
     if args.dtype:
-        cases = [dataclasses.replace(case, dtype=args.dtype) for case in cases]
-    distinct = {(case.kind, case.name): case for case in cases if _kept(case.name, args)}
+        workloads = [dataclasses.replace(workload, dtype=args.dtype) for workload in workloads]
+    distinct = {(workload.kind, workload.name): workload for workload in workloads if _kept(workload.name, args)}
     if not distinct:
         raise CommandError("no case matches --filter; without it, --list shows their names")
     (index, count), total = args.shard or (1, 1), len(distinct)
@@ -160,7 +160,7 @@ def _select_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
     return list(distinct.values())[total * (index - 1) // count : total * index // count]
 
 
-def _shaped_cases(args: argparse.Namespace) -> Iterator[Case]:
+def _shaped_cases(args: argparse.Namespace) -> Iterator[Workload]:
     shapes: list[tuple[Kind, tuple[int, ...]]] = [("prefill", lengths) for lengths in args.prefill or ()]
     shapes += [("decode", (1,) * batch) for batch in args.decode or ()]
     shapes += [("verify", lengths) for lengths in args.verify or ()]
@@ -170,8 +170,10 @@ def _shaped_cases(args: argparse.Namespace) -> Iterator[Case]:
     flavour = args.flavour or "normal"
     for kind, lengths in shapes:
         for rule in args.rule or RULES:
-            case = Case(kind, rule, lengths, *heads, *sizes, bounded=args.bounded and rule != "gdn", flavour=flavour)
-            yield dataclasses.replace(case, **step_fields) if case.is_step else case
+            workload = Workload(
+                kind, rule, lengths, *heads, *sizes, bounded=args.bounded and rule != "gdn", flavour=flavour
+            )
+            yield dataclasses.replace(workload, **step_fields) if workload.is_step else workload
 
 
 def _contenders(args: argparse.Namespace, device: torch.device) -> list[Contender]:
@@ -188,24 +190,24 @@ def _contenders(args: argparse.Namespace, device: torch.device) -> list[Contende
 
 
 def _measure_all(
-    cases: list[Case], contenders: list[Contender], device: torch.device, args: argparse.Namespace
+    workloads: list[Workload], contenders: list[Contender], device: torch.device, args: argparse.Namespace
 ) -> Results:
     with Workers(device, args.timeout) as workers:
         # Only a GPU can be left unusable by a failed case.
         on_gpu, rate = device.type == "cuda", None
         if args.seconds:
             rate = workers.call(copy_rate, device) if on_gpu else copy_rate(device)
-        settings = Settings(device, args.seconds, rate, args.stages)
+        options = RunOptions(device, args.seconds, rate, args.stages)
         results = Results(machine.device_name(device), rate and rate / 1e3, machine.versions())
-        for case in _with_progress(cases):
-            task = case, contenders, settings
+        for workload in _with_progress(workloads):
+            task = workload, contenders, options
             results.rows += measure_in(workers, *task) if on_gpu else measure(*task)
             if args.json:
                 results.save(args.json)
     return results
 
 
-def _with_progress(cases: list[Case]) -> Iterator[Case]:
+def _with_progress(workloads: list[Workload]) -> Iterator[Workload]:
     """A bar on a terminal, and a line per case in a log."""
     console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
@@ -213,12 +215,12 @@ def _with_progress(cases: list[Case]) -> Iterator[Case]:
     with Progress(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("", total=len(cases))
-        for done, case in enumerate(cases):
-            bar.update(task, completed=done, description=case.name, refresh=True)
+        task = bar.add_task("", total=len(workloads))
+        for done, workload in enumerate(workloads):
+            bar.update(task, completed=done, description=workload.name, refresh=True)
             if not console.is_terminal:
-                print(f"[{done + 1}/{len(cases)}] {case.kind} {case.name}", file=sys.stderr)
-            yield case
+                print(f"[{done + 1}/{len(workloads)}] {workload.kind} {workload.name}", file=sys.stderr)
+            yield workload
 
 
 def _present(results: Results, args: argparse.Namespace) -> None:

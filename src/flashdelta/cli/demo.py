@@ -10,10 +10,10 @@ from ..api import decode, prefill
 from ..reference import reference
 from ..spec.pool import StatePool
 from ..spec.problem import Rule
-from ..tools.bench.cases import DTYPES, RULES, Case
-from ..tools.bench.check import relative_error
+from ..tools.bench.answers import relative_error
 from ..tools.bench.inputs import Inputs
 from ..tools.bench.timer import time_alone
+from ..tools.bench.workloads import DTYPES, RULES, Workload
 from ..tools.machine import device_name
 from ..tools.table import Table
 from .common import CommandError, add_device_argument, choose_backend, open_device, positive_int, print_table
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 def _prompt_then_steps(rule: Rule, tokens: int, dtype: str, device: torch.device) -> list[tuple[float, float, float]]:
     """The output error, state error and time of a prefill into a pool, and of the decode steps that continue it."""
     x = Inputs.draw(
-        Case("prefill", rule, (tokens + _STEPS,) * _SEQUENCES, _HEADS, _HEADS, packed=False, dtype=dtype), device
+        Workload("prefill", rule, (tokens + _STEPS,) * _SEQUENCES, _HEADS, _HEADS, packed=False, dtype=dtype), device
     )
     prompt = [t[:, :tokens].contiguous() for t in x.batched]
     reply = [t[:, tokens:] for t in x.batched]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..adapters.transformers import patch, unpatch
-from ..tools.bench.cases import DTYPES
+from ..tools.bench.workloads import DTYPES
 from ..tools.machine import device_name
 from ..tools.table import Table
 from .common import (

@@ -10,7 +10,7 @@ from ..backends.triton.tiling.setting import family
 from ..backends.triton.tiling.table import TableError, load, shipped_entries, user_entries, user_path
 from ..runtime.dispatch import BACKENDS
 from ..spec.problem import Phase
-from ..tools.bench.cases import DTYPES
+from ..tools.bench.workloads import DTYPES
 from ..tools.machine import device_name, versions
 from ..tools.table import Table
 from .common import add_device_argument, choose_backend, open_device, print_table, size_pair

@@ -15,7 +15,7 @@ from ..backends.triton.tiling.table import user_entries
 from ..runtime.dispatch import select_backend
 from ..spec.pool import Layout
 from ..spec.problem import Rule
-from ..tools.bench.cases import RULES
+from ..tools.bench.workloads import RULES
 from ..tools.inspection.calls import CALLS, HEAD_SIZE, blank_call, launches, received
 from ..tools.inspection.usage import Usage
 from ..tools.table import Table

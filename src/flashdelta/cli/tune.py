@@ -11,12 +11,12 @@ import torch
 from ..backends.device import Device
 from ..backends.triton.tiling.setting import KERNELS, Setting, Use
 from ..backends.triton.tiling.table import load, save, user_entries, user_path
-from ..tools.bench.cases import DTYPES, RULES
+from ..tools.bench.workloads import DTYPES, RULES
 from ..tools.machine import device_name
 from ..tools.table import Table
 from ..tools.tuning.candidates import candidates, compile_candidate
-from ..tools.tuning.samples import sample_cases
-from ..tools.tuning.sweep import Finding, sweep
+from ..tools.tuning.samples import sample_workloads
+from ..tools.tuning.search import Finding, search
 from ..tools.tuning.trial import Rig
 from ..tools.workers import WorkerError, Workers, compilers, default_jobs
 from .common import (
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     if entries and not args.dry_run and (other := load(path, card).card) != device_name(device):
         _tell(f"{path} was tuned on {other}, so none of its entries will be kept")
         entries = {}
-    if not args.dry_run:  # fail now, and not after the sweep
+    if not args.dry_run:  # fail now, and not after the search
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
 
@@ -93,7 +93,7 @@ def _measure(usable: dict[Use, list[Setting]], device: torch.device) -> dict[Use
         for count, (use, settings) in enumerate(usable.items(), start=1):
             _tell(f"timing {len(settings)} settings of {use.rule} {use.kernel} ({count} of {len(usable)})")
             try:
-                findings[use] = sweep(workers, Rig(device), use, settings, sample_cases(use), _reject)
+                findings[use] = search(workers, Rig(device), use, settings, sample_workloads(use), _reject)
             except WorkerError as error:  # a setting that had passed, so none of this kernel's is to be trusted
                 _tell(f"gave up on {use.rule} {use.kernel}: {error}")
     return findings

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from .cases import RULES, TIMED_KINDS, Kind
 from .results import Results, ResultsError, Row, best_rival, first_of_ours
+from .workloads import RULES, TIMED_KINDS, Kind
 
 _STYLES: dict[str, dict] = {
     "memory floor": {"marker": "|", "markersize": 11, "markeredgewidth": 2, "color": "#222222", "zorder": 5},

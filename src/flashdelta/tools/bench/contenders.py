@@ -44,11 +44,11 @@ class Contender:
         return self.backend is not None
 
     def prepare(self, x: Inputs) -> Call:
-        phase = x.case.kind if x.case.is_step else "prefill"
+        phase = x.workload.kind if x.workload.is_step else "prefill"
         prepare: Callable[[Inputs], Call] | None = getattr(self, phase)
         if prepare is None:
             raise Unsupported(f"it has no {phase} call")
-        if self.unfused and not getattr(x.case, self.unfused):
+        if self.unfused and not getattr(x.workload, self.unfused):
             raise Unsupported(f"the case has no {self.unfused}")
         return prepare(x)
 
@@ -75,7 +75,7 @@ def fusion_arms(backend: str, parts: Sequence[str]) -> list[Contender]:
 
 
 def _prefill(backend: str, batch_invariant: bool, x: Inputs) -> Call:
-    offsets = x.offsets() if x.case.packed else None
+    offsets = x.offsets() if x.workload.packed else None
     call = partial(prefill, *x.batched, gates=x.gates, state=x.state, cu_seqlens=offsets, backend=backend)
     return partial(call, batch_invariant=batch_invariant)
 
@@ -87,7 +87,7 @@ def _step(backend: str, fusions: Fusions | None, x: Inputs) -> Call:
     inputs = [*(view.view(t.shape) for view, t in zip(packed, separate, strict=True)), *x.activations[3:]]
     options: dict[str, Any] = {"gates": x.gates, "state": x.journal or x.pool, "conv": x.conv, "norm": x.norm}
     options.update(out=out, fusions=fusions, backend=backend)
-    if x.case.kind == "decode":
+    if x.workload.kind == "decode":
         return lambda slots: decode(*inputs, slots=slots, **options)
     options.update(cu_seqlens=x.offsets(), accepted=x.accepted())
     return lambda table: (verify(*inputs, slots=table if x.journal is None else table[:, -1], **options), x.state)

@@ -12,18 +12,18 @@ import torch
 
 from ...backends.interface import BackendError
 from ..workers import WorkerError, Workers
-from .cases import Case
-from .check import PrefillCheck, StepCheck
+from .answers import PrefillAnswer, StepAnswer
 from .contenders import Call, Contender, Unsupported
 from .inputs import Inputs
 from .results import Row
 from .timer import MIN_PAIRED_ROUNDS, MIN_ROUNDS, Sweep, interleave, median, wins_and_losses
+from .workloads import Workload
 
 _PREFILLS_PER_SWEEP = {"cuda": 5, "cpu": 1}
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunOptions:
     """How a run measures. `copy_rate` is in bytes per microsecond; with no `seconds`, nothing is timed."""
 
     device: torch.device
@@ -32,66 +32,69 @@ class Settings:
     stages: bool = False
 
 
-def _blank_rows(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
-    floor_us = settings.copy_rate and case.floor_bytes / settings.copy_rate
-    return [Row(case.kind, case.rule, case.name, contender.name, contender.ours, floor_us) for contender in contenders]
+def _blank_rows(workload: Workload, contenders: Sequence[Contender], options: RunOptions) -> list[Row]:
+    floor_us = options.copy_rate and workload.floor_bytes / options.copy_rate
+    return [
+        Row(workload.kind, workload.rule, workload.name, contender.name, contender.ours, floor_us)
+        for contender in contenders
+    ]
 
 
 @torch.inference_mode()
-def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+def measure(workload: Workload, contenders: Sequence[Contender], options: RunOptions) -> list[Row]:
     """One row per contender."""
-    rows, is_timed = _blank_rows(case, contenders, settings), settings.seconds > 0 and case.kind != "accuracy"
+    rows, is_timed = _blank_rows(workload, contenders, options), options.seconds > 0 and workload.kind != "accuracy"
     with _recording_failure(*rows):
-        x = Inputs.draw(case, settings.device, rotate=is_timed)
-        check = StepCheck(x) if case.is_step else PrefillCheck(x)
+        x = Inputs.draw(workload, options.device, rotate=is_timed)
+        check = StepAnswer(x) if workload.is_step else PrefillAnswer(x)
         passed: list[tuple[Row, Contender, Sweep]] = []
         for row, contender in zip(rows, contenders, strict=True):
             with _recording_failure(row):
                 call = _checked_call(contender, x, check, row)
-                if case.kind == "verify":
+                if workload.kind == "verify":
                     row.states_per_row = _states_per_row(x, contender)
                 if row.status == "ok" and is_timed:
-                    sweep = Sweep(sweep_calls(x, call), settings.device)
+                    sweep = Sweep(sweep_calls(x, call), options.device)
                     if allocation := sweep.allocation():
                         row.peak_mb, row.scratch_mb = (size / 1e6 for size in allocation)
                     passed.append((row, contender, sweep))
-        _time(passed, settings)
+        _time(passed, options)
     return rows
 
 
-def measure_in(workers: Workers, case: Case, contenders: Sequence[Contender], settings: Settings) -> list[Row]:
+def measure_in(workers: Workers, workload: Workload, contenders: Sequence[Contender], options: RunOptions) -> list[Row]:
     """As `measure`, but a contender that spoils the device does not take the others with it."""
     try:
-        rows = workers.call(measure, case, contenders, settings)
+        rows = workers.call(measure, workload, contenders, options)
     except WorkerError as error:
-        rows = _blank_rows(case, contenders, settings)
+        rows = _blank_rows(workload, contenders, options)
         for row in rows:
             row.status, row.note = "failed", str(error)
         return rows
     first = next((index for index, row in enumerate(rows) if row.status == "failed"), None)
     if workers.is_running or first is None or len(rows) == 1:
         return rows
-    others = measure_in(workers, case, [*contenders[:first], *contenders[first + 1 :]], settings)
+    others = measure_in(workers, workload, [*contenders[:first], *contenders[first + 1 :]], options)
     return [*others[:first], rows[first], *others[first:]]
 
 
 def sweep_calls(x: Inputs, call: Call) -> Sequence[Call]:
     """A sweep of steps visits each slot for one whole period, so it pays for its flushes wherever it starts."""
-    if not x.case.is_step:
+    if not x.workload.is_step:
         return [call] * _PREFILLS_PER_SWEEP[x.q.device.type]
-    return [functools.partial(call, slots) for slots in x.rotation] * x.case.period
+    return [functools.partial(call, slots) for slots in x.rotation] * x.workload.period
 
 
-def _time(passed: Sequence[tuple[Row, Contender, Sweep]], settings: Settings) -> None:
+def _time(passed: Sequence[tuple[Row, Contender, Sweep]], options: RunOptions) -> None:
     rounds = MIN_PAIRED_ROUNDS if any(contender.baseline for _, contender, _ in passed) else MIN_ROUNDS
-    sampled = interleave([sweep for _, _, sweep in passed], settings.seconds, rounds)
+    sampled = interleave([sweep for _, _, sweep in passed], options.seconds, rounds)
     samples = {row.contender: timings for (row, _, _), timings in zip(passed, sampled, strict=True)}
     for row, contender, sweep in passed:
         row.eager_us, row.host_us, row.graph_us = median(samples[row.contender])
         if contender.baseline in samples:
             row.baseline, row.unfused = contender.baseline, contender.unfused
             row.fused_wins, row.fused_losses = wins_and_losses(samples[row.baseline], samples[row.contender])
-        if settings.stages:
+        if options.stages:
             try:
                 row.stages = sweep.stages()
             except RuntimeError as error:  # some machines forbid profiling, which leaves the times good
@@ -102,18 +105,20 @@ def _states_per_row(x: Inputs, contender: Contender) -> float:
     """The memory that a request holds to verify its drafts, in states."""
     if x.journal is not None and contender.ours:
         return 1 + x.journal.nbytes / x.state.nbytes
-    return x.case.width
+    return x.workload.width
 
 
-def _checked_call(contender: Contender, x: Inputs, check: PrefillCheck | StepCheck, row: Row) -> Call:
+def _checked_call(contender: Contender, x: Inputs, check: PrefillAnswer | StepAnswer, row: Row) -> Call:
     start = time.perf_counter()
     call = contender.prepare(x)
     errors = check.errors(contender, call)
     row.first_call_s = time.perf_counter() - start
     row.out_error, row.state_error = (error if math.isfinite(error) else None for error in errors)
-    if not all(error <= x.case.tolerance for error in errors):
+    if not all(error <= x.workload.tolerance for error in errors):
         row.status = "wrong"
-        row.note = f"output error {errors[0]:.1e} and state error {errors[1]:.1e}; the limit is {x.case.tolerance:.0e}"
+        row.note = (
+            f"output error {errors[0]:.1e} and state error {errors[1]:.1e}; the limit is {x.workload.tolerance:.0e}"
+        )
     return call
 
 

@@ -2,89 +2,91 @@
 
 from dataclasses import replace
 
-from .cases import FLAVOURS, Case
+from .workloads import FLAVOURS, Workload
 
 _MIXED = (1300, 547, 2048, 963, 271, 3063)
 
 _PREFILL = [
-    Case("prefill", "gdn", (8192,), 16, 32),
-    Case("prefill", "gdn", _MIXED, 16, 32),
-    Case("prefill", "gdn", (1024,) * 8, 16, 32),
-    Case("prefill", "gdn", (128,) * 64, 16, 32),
-    Case("prefill", "gdn", (512,), 16, 32),
-    Case("prefill", "gdn", (8192,), 16, 48),
-    Case("prefill", "gdn", (4096,) * 8, 16, 64),
-    Case("prefill", "gdn", (8192,), 4, 16),
-    Case("prefill", "gdn", (32768,), 2, 8),
-    Case("prefill", "kda", (8192,), 96, 96, bounded=True),
-    Case("prefill", "kda", (8192,), 96, 96, bounded=True, flavour="strong"),
-    Case("prefill", "kda", _MIXED, 96, 96, bounded=True),
-    Case("prefill", "kda", (1024,) * 8, 96, 96, bounded=True),
-    Case("prefill", "kda", (8192,), 32, 32, bounded=True),
-    Case("prefill", "kda", (16384,), 12, 12, bounded=True),
-    Case("prefill", "kda", (16384,), 12, 12, bounded=True, flavour="strong"),
-    Case("prefill", "kda", (8192,), 32, 32),
-    Case("prefill", "kda", _MIXED, 32, 32),
+    Workload("prefill", "gdn", (8192,), 16, 32),
+    Workload("prefill", "gdn", _MIXED, 16, 32),
+    Workload("prefill", "gdn", (1024,) * 8, 16, 32),
+    Workload("prefill", "gdn", (128,) * 64, 16, 32),
+    Workload("prefill", "gdn", (512,), 16, 32),
+    Workload("prefill", "gdn", (8192,), 16, 48),
+    Workload("prefill", "gdn", (4096,) * 8, 16, 64),
+    Workload("prefill", "gdn", (8192,), 4, 16),
+    Workload("prefill", "gdn", (32768,), 2, 8),
+    Workload("prefill", "kda", (8192,), 96, 96, bounded=True),
+    Workload("prefill", "kda", (8192,), 96, 96, bounded=True, flavour="strong"),
+    Workload("prefill", "kda", _MIXED, 96, 96, bounded=True),
+    Workload("prefill", "kda", (1024,) * 8, 96, 96, bounded=True),
+    Workload("prefill", "kda", (8192,), 32, 32, bounded=True),
+    Workload("prefill", "kda", (16384,), 12, 12, bounded=True),
+    Workload("prefill", "kda", (16384,), 12, 12, bounded=True, flavour="strong"),
+    Workload("prefill", "kda", (8192,), 32, 32),
+    Workload("prefill", "kda", _MIXED, 32, 32),
     *(
-        replace(case, bounded=bounded, packed=False)
+        replace(workload, bounded=bounded, packed=False)
         for bounded in (True, False)
-        for case in (
-            Case("prefill", "gdn2", (8192,), 96, 96),
-            Case("prefill", "gdn2", (16384,) * 2, 16, 16),
-            Case("prefill", "gdn2", (2048,) * 4, 16, 16),
-            Case("prefill", "gdn2", (4096,) * 4, 64, 64),
-            Case("prefill", "gdn2", (1024,) * 8, 8, 8, key_dim=64, value_dim=64),
-            Case("prefill", "gdn2", (2048,) * 8, 32, 32, key_dim=256, value_dim=256),
+        for workload in (
+            Workload("prefill", "gdn2", (8192,), 96, 96),
+            Workload("prefill", "gdn2", (16384,) * 2, 16, 16),
+            Workload("prefill", "gdn2", (2048,) * 4, 16, 16),
+            Workload("prefill", "gdn2", (4096,) * 4, 64, 64),
+            Workload("prefill", "gdn2", (1024,) * 8, 8, 8, key_dim=64, value_dim=64),
+            Workload("prefill", "gdn2", (2048,) * 8, 32, 32, key_dim=256, value_dim=256),
         )
     ),
 ]
 
 _GDN_DECODE = [
-    Case("decode", "gdn", (1,) * batch, 16, 32, state_dtype=dtype)
+    Workload("decode", "gdn", (1,) * batch, 16, 32, state_dtype=dtype)
     for dtype in ("float32", "bfloat16")
     for batch in (1, 8, 32, 128, 256)
 ]
-_SNAPSHOTS = [Case("verify", "gdn", (width,) * batch, 16, 32, norm=True) for width in (2, 4, 9) for batch in (1, 8, 64)]
-_FUSED = [Case("decode", "gdn", (1,) * batch, 16, 32, conv=True, norm=True) for batch in (1, 8, 128)]
-_REPLAY = [Case("verify", "gdn", (width,) * 64, 16, 32, journal=width) for width in (4, 9)]
-_DEFERRED = [Case("decode", "gdn", (1,) * batch, 16, 32, journal=8) for batch in (32, 128, 256)]
+_SNAPSHOTS = [
+    Workload("verify", "gdn", (width,) * batch, 16, 32, norm=True) for width in (2, 4, 9) for batch in (1, 8, 64)
+]
+_FUSED = [Workload("decode", "gdn", (1,) * batch, 16, 32, conv=True, norm=True) for batch in (1, 8, 128)]
+_REPLAY = [Workload("verify", "gdn", (width,) * 64, 16, 32, journal=width) for width in (4, 9)]
+_DEFERRED = [Workload("decode", "gdn", (1,) * batch, 16, 32, journal=8) for batch in (32, 128, 256)]
 _CHANNEL = [
-    *(Case("decode", "kda", (1,) * batch, 32, 32) for batch in (1, 32, 128)),
-    *(Case("decode", "gdn2", (1,) * batch, 32, 32) for batch in (1, 32, 128)),
+    *(Workload("decode", "kda", (1,) * batch, 32, 32) for batch in (1, 32, 128)),
+    *(Workload("decode", "gdn2", (1,) * batch, 32, 32) for batch in (1, 32, 128)),
 ]
 
 _ACCURACY = [
-    replace(case, flavour=flavour)
-    for case in (
-        Case("accuracy", "gdn", (4096,), 16, 32),
-        Case("accuracy", "kda", (4096,), 32, 32, bounded=True),
-        Case("accuracy", "kda", (4096,), 32, 32),
-        Case("accuracy", "gdn2", (4096,), 16, 16, packed=False),
+    replace(workload, flavour=flavour)
+    for workload in (
+        Workload("accuracy", "gdn", (4096,), 16, 32),
+        Workload("accuracy", "kda", (4096,), 32, 32, bounded=True),
+        Workload("accuracy", "kda", (4096,), 32, 32),
+        Workload("accuracy", "gdn2", (4096,), 16, 16, packed=False),
     )
     for flavour in FLAVOURS
 ]
 
 # One layer of each model, without tensor parallelism. Models that share a geometry appear once.
 _MODEL_PROMPTS = [
-    Case("prefill", "gdn", (8192,), 16, 16, model="Qwen3.5-0.8B"),
-    Case("prefill", "gdn", (8192,), 16, 32, model="Qwen3-Next-80B+Qwen3.5-35B"),
-    Case("prefill", "gdn", (8192,), 16, 48, model="Qwen3.5-27B"),
-    Case("prefill", "gdn", (8192,), 16, 64, model="Qwen3.5-397B"),
-    Case("prefill", "gdn", (8192,), 16, 128, model="Qwen-128-heads"),
-    Case("prefill", "gdn", (8192,), 30, 30, key_dim=96, value_dim=192, neg_eigval=True, model="Olmo-Hybrid-7B"),
-    Case("prefill", "kda", (8192,), 32, 32, model="Kimi-Linear-48B"),
-    Case("prefill", "kda", (8192,), 96, 96, bounded=True, model="Kimi-K3"),
-    Case("prefill", "kda", (8192,), 64, 64, bounded=True, model="GLM-5.3-Flash"),
-    Case("prefill", "kda", (8192,), 32, 32, bounded=True, model="Ling-3.0-Flash"),
+    Workload("prefill", "gdn", (8192,), 16, 16, model="Qwen3.5-0.8B"),
+    Workload("prefill", "gdn", (8192,), 16, 32, model="Qwen3-Next-80B+Qwen3.5-35B"),
+    Workload("prefill", "gdn", (8192,), 16, 48, model="Qwen3.5-27B"),
+    Workload("prefill", "gdn", (8192,), 16, 64, model="Qwen3.5-397B"),
+    Workload("prefill", "gdn", (8192,), 16, 128, model="Qwen-128-heads"),
+    Workload("prefill", "gdn", (8192,), 30, 30, key_dim=96, value_dim=192, neg_eigval=True, model="Olmo-Hybrid-7B"),
+    Workload("prefill", "kda", (8192,), 32, 32, model="Kimi-Linear-48B"),
+    Workload("prefill", "kda", (8192,), 96, 96, bounded=True, model="Kimi-K3"),
+    Workload("prefill", "kda", (8192,), 64, 64, bounded=True, model="GLM-5.3-Flash"),
+    Workload("prefill", "kda", (8192,), 32, 32, bounded=True, model="Ling-3.0-Flash"),
 ]
-_MODELS = [*_MODEL_PROMPTS, *(replace(case, kind="decode", lengths=(1,) * 32) for case in _MODEL_PROMPTS)]
+_MODELS = [*_MODEL_PROMPTS, *(replace(workload, kind="decode", lengths=(1,) * 32) for workload in _MODEL_PROMPTS)]
 
 _CPU_PROMPTS = [
-    Case("prefill", "gdn", (2048,), 16, 16, packed=False, dtype="float32"),
-    Case("prefill", "kda", (512,), 16, 16, packed=False, dtype="float32"),
-    Case("prefill", "gdn2", (512,), 16, 16, packed=False, dtype="float32"),
+    Workload("prefill", "gdn", (2048,), 16, 16, packed=False, dtype="float32"),
+    Workload("prefill", "kda", (512,), 16, 16, packed=False, dtype="float32"),
+    Workload("prefill", "gdn2", (512,), 16, 16, packed=False, dtype="float32"),
 ]
-_CPU = [*_CPU_PROMPTS, *(replace(case, kind="decode", lengths=(1,) * 8) for case in _CPU_PROMPTS)]
+_CPU = [*_CPU_PROMPTS, *(replace(workload, kind="decode", lengths=(1,) * 8) for workload in _CPU_PROMPTS)]
 
 PRESETS = {
     "prefill": _PREFILL,

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from ..table import Table
-from .cases import RULES, TIMED_KINDS, Kind
 from .results import Results, Row, best_rival, first_of_ours
+from .workloads import RULES, TIMED_KINDS, Kind
 
 _MAX_KERNEL_NAME = 60
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 
 from ...spec.problem import Rule
 from ...support.files import write_atomically
-from .cases import Kind
+from .workloads import Kind
 
 FORMAT = "flashdelta-bench"
 VERSION = 1

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cases import LOWER_BOUND, Case
 from .contenders import Call, Contender, Unsupported
 from .inputs import Inputs
+from .workloads import LOWER_BOUND, Workload
 
 _VLLM_OPS = "vllm.third_party.flash_linear_attention.ops"
 
@@ -25,17 +25,17 @@ def _require(supported: bool, limit: str) -> None:
         raise Unsupported(limit)
 
 
-def _require_usual_heads(case: Case) -> None:
-    usual = (case.key_dim, case.value_dim, case.dtype) == (128, 128, "bfloat16")
+def _require_usual_heads(workload: Workload) -> None:
+    usual = (workload.key_dim, workload.value_dim, workload.dtype) == (128, 128, "bfloat16")
     _require(usual, "it is run with bf16 heads of size 128 only")
 
 
-def _require_gdn_step(case: Case) -> None:
-    _require(case.rule == "gdn" and not case.neg_eigval, "it is run for GDN with beta up to 1 only")
+def _require_gdn_step(workload: Workload) -> None:
+    _require(workload.rule == "gdn" and not workload.neg_eigval, "it is run for GDN with beta up to 1 only")
 
 
-def _require_bare_step(case: Case) -> None:
-    _require(not case.conv and not case.norm, "it is run without convolution and norm only")
+def _require_bare_step(workload: Workload) -> None:
+    _require(not workload.conv and not workload.norm, "it is run without convolution and norm only")
 
 
 def _load(module: str, name: str) -> Any:
@@ -59,29 +59,29 @@ def _fla_options(x: Inputs) -> dict[str, Any]:
         "use_qk_l2norm_in_kernel": True,
         "use_gate_in_kernel": True,
     }
-    if x.case.rule != "gdn2":
-        options.update(use_beta_sigmoid_in_kernel=True, allow_neg_eigval=x.case.neg_eigval)
-    if x.case.bounded:
+    if x.workload.rule != "gdn2":
+        options.update(use_beta_sigmoid_in_kernel=True, allow_neg_eigval=x.workload.neg_eigval)
+    if x.workload.bounded:
         options.update(lower_bound=LOWER_BOUND)
     return options
 
 
 def _fla_prefill(x: Inputs) -> Call:
-    case = x.case
-    _require(case.rule != "gdn2" or case.key_heads == case.value_heads, "its GDN-2 has no grouped heads")
-    family = "gated_delta_rule" if case.rule == "gdn" else case.rule
+    workload = x.workload
+    _require(workload.rule != "gdn2" or workload.key_heads == workload.value_heads, "its GDN-2 has no grouped heads")
+    family = "gated_delta_rule" if workload.rule == "gdn" else workload.rule
     kernel, inputs, options = _load_fla(family, f"chunk_{family}"), x.batched, _fla_options(x)
-    if case.packed:
+    if workload.packed:
         options.update(cu_seqlens=x.offsets(torch.int64))
-    if case.bounded:
+    if workload.bounded:
         options.update(safe_gate=True)
     return lambda: kernel(*inputs, **options)
 
 
 def _fla_decode(x: Inputs) -> Call:
-    rule = x.case.rule
+    rule = x.workload.rule
     _require(rule != "gdn", "its GDN step has no state pool")
-    _require_bare_step(x.case)
+    _require_bare_step(x.workload)
     kernel = _load_fla(f"{rule}.fused_recurrent", f"fused_recurrent_{rule}_fwd")
     inputs, options = [t[None] for t in x.activations], _fla_options(x)
     options.update(inplace_final_state=True, cu_seqlens=x.offsets(torch.int64), out=torch.empty_like(x.v)[None])
@@ -98,15 +98,15 @@ def _fla_norm(x: Inputs) -> Callable[[Tensor], Tensor]:
 
 
 def _flashinfer_prefill(x: Inputs) -> Call:
-    _require(x.case.rule == "gdn", "it is run for GDN only")
-    _require_usual_heads(x.case)
+    _require(x.workload.rule == "gdn", "it is run for GDN only")
+    _require_usual_heads(x.workload)
     kernel = _load("flashinfer.gdn_prefill", "chunk_gated_delta_rule")
     decay, beta, out, final = x.log_decay().exp(), x.strength(), torch.empty_like(x.v), torch.empty_like(x.state)
     options = {
         "initial_state": x.state,
         "output_final_state": True,
         "cu_seqlens": x.offsets(torch.int64),
-        "max_seqlen": max(x.case.lengths),
+        "max_seqlen": max(x.workload.lengths),
         "use_qk_l2norm_in_kernel": True,
         "output": out,
         "output_state": final,
@@ -115,9 +115,9 @@ def _flashinfer_prefill(x: Inputs) -> Call:
 
 
 def _flashinfer_decode(x: Inputs) -> Call:
-    _require_gdn_step(x.case)
-    _require_bare_step(x.case)
-    _require_usual_heads(x.case)
+    _require_gdn_step(x.workload)
+    _require_bare_step(x.workload)
+    _require_usual_heads(x.workload)
     kernel = _load("flashinfer.gdn_decode", "gated_delta_rule_decode_pretranspose")
     q, k, v, g, beta = (t.unflatten(0, (-1, 1)) for t in x.activations)
     out = torch.empty_like(v)
@@ -132,11 +132,14 @@ def _flashinfer_decode(x: Inputs) -> Call:
 
 
 def _flashinfer_verify(x: Inputs) -> Call:
-    _require_gdn_step(x.case)
-    _require_usual_heads(x.case)
-    _require(not x.case.conv and x.case.state_dtype == "float32", "it is run with fp32 states and no convolution only")
+    _require_gdn_step(x.workload)
+    _require_usual_heads(x.workload)
+    _require(
+        not x.workload.conv and x.workload.state_dtype == "float32",
+        "it is run with fp32 states and no convolution only",
+    )
     kernel = _load("flashinfer.gdn_decode", "gated_delta_rule_mtp")
-    q, k, v, g, beta = (t.unflatten(0, (x.case.rows, -1)) for t in x.activations)
+    q, k, v, g, beta = (t.unflatten(0, (x.workload.rows, -1)) for t in x.activations)
     out = torch.empty_like(v)
     sources = {id(table): table[:, -1].clone(memory_format=torch.contiguous_format) for table in x.rotation}
 
@@ -150,17 +153,17 @@ def _flashinfer_verify(x: Inputs) -> Call:
 
 def _cudnn_prefill(x: Inputs) -> Call:
     """The Hopper kernel beneath cuDNN's graph layer. It takes bare pointers, so every limit is checked here."""
-    case, gdn = x.case, x.case.rule == "gdn"
-    bounded_kda = case.rule == "kda" and case.bounded and case.key_heads == case.value_heads
-    _require((gdn or bounded_kda) and not case.neg_eigval, "it is run for GDN and bounded KDA only")
-    _require_usual_heads(case)
+    workload, gdn = x.workload, x.workload.rule == "gdn"
+    bounded_kda = workload.rule == "kda" and workload.bounded and workload.key_heads == workload.value_heads
+    _require((gdn or bounded_kda) and not workload.neg_eigval, "it is run for GDN and bounded KDA only")
+    _require_usual_heads(workload)
     _require(torch.cuda.get_device_capability(x.q.device) == (9, 0), "it needs a Hopper card")
     host = importlib.import_module("cudnn.linear_attention.hopper.cuda_host")
     out, final = torch.empty_like(x.v), torch.empty_like(x.state)
     buffers = x.q, x.k, x.v, x.log_decay() if gdn else x.g.float(), x.beta.float(), x.offsets(), x.state, out, final
-    sizes = case.tokens, case.rows, case.value_heads
+    sizes = workload.tokens, workload.rows, workload.value_heads
     flags = host.FLAG_L2NORM | host.FLAG_BETA_SIGMOID | (0 if gdn else host.FLAG_SAFE_GATE)
-    options = {"flags": flags, "n_qk_heads": case.key_heads, "scalar_gate": gdn, "pieces": int(gdn)}
+    options = {"flags": flags, "n_qk_heads": workload.key_heads, "scalar_gate": gdn, "pieces": int(gdn)}
 
     def call() -> tuple[Tensor, Tensor]:
         stream, pointers = torch.cuda.current_stream().cuda_stream, [t.data_ptr() for t in buffers]
@@ -186,10 +189,10 @@ def _vllm_conv(x: Inputs, **drafts: Any) -> Callable[[Tensor], Tensor]:
 
 
 def _vllm_decode(x: Inputs) -> Call:
-    _require_gdn_step(x.case)
+    _require_gdn_step(x.workload)
     normalise = _fla_norm(x)
     kernel = _load(f"{_VLLM_OPS}.fused_recurrent", "fused_recurrent_gated_delta_rule_packed_decode")
-    convolve, out, scale = _vllm_conv(x), torch.empty_like(x.v), x.case.key_dim**-0.5
+    convolve, out, scale = _vllm_conv(x), torch.empty_like(x.v), x.workload.key_dim**-0.5
     one_token_out = out[:, None]
 
     def step(slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -200,17 +203,17 @@ def _vllm_decode(x: Inputs) -> Call:
 
 
 def _vllm_verify(x: Inputs) -> Call:
-    case, norm = x.case, x.norm
-    _require_gdn_step(case)
-    _require_usual_heads(case)
-    _require(not (case.conv and case.journal), "its convolution needs a rolling history")
+    workload, norm = x.workload, x.norm
+    _require_gdn_step(workload)
+    _require_usual_heads(workload)
+    _require(not (workload.conv and workload.journal), "its convolution needs a rolling history")
     if norm is None:
         raise Unsupported("its verify always ends with the gated norm")
     kernel = _load(f"{_VLLM_OPS}.fused_gdn_decode_post_conv_mtp", "fused_gdn_decode_post_conv_mtp_triton")
     offsets, accepted, out = x.offsets(), x.accepted(), torch.empty_like(x.v)
-    convolve = _vllm_conv(x, num_accepted_tokens=accepted, query_start_loc=offsets, max_query_len=case.width)
+    convolve = _vllm_conv(x, num_accepted_tokens=accepted, query_start_loc=offsets, max_query_len=workload.width)
     gates = x.g, x.beta, x.A_log, x.dt_bias
-    ending = norm.gate, norm.weight, out, case.key_dim**-0.5, norm.eps, norm.activation
+    ending = norm.gate, norm.weight, out, workload.key_dim**-0.5, norm.eps, norm.activation
 
     def step(table: Tensor) -> tuple[Tensor, Tensor]:
         kernel(convolve(table[:, 0]), *gates, table, offsets, accepted, x.state, *ending)
@@ -220,15 +223,15 @@ def _vllm_verify(x: Inputs) -> Call:
 
 
 def _transformers_prefill(x: Inputs) -> Call:
-    case = x.case
-    _require(case.rule != "gdn2" and not case.ragged, "it has GDN and KDA for equal lengths only")
-    if case.rule == "gdn":
+    workload = x.workload
+    _require(workload.rule != "gdn2" and not workload.ragged, "it has GDN and KDA for equal lengths only")
+    if workload.rule == "gdn":
         wrapper = _load("transformers.models.qwen3_5.modeling_qwen3_5", "torch_chunk_gated_delta_rule")
     else:
         wrapper = _load("transformers.models.kimi_linear.modeling_kimi_linear", "chunk_kimi_delta_attention")
     kernel = inspect.unwrap(wrapper)  # the wrapper would call FLA where that is installed
-    q, k = (t.repeat_interleave(case.value_heads // case.key_heads, dim=1) for t in (x.q, x.k))
-    inputs = [t.unflatten(0, (case.rows, -1)) for t in (q, k, x.v, x.log_decay(), x.strength())]
+    q, k = (t.repeat_interleave(workload.value_heads // workload.key_heads, dim=1) for t in (x.q, x.k))
+    inputs = [t.unflatten(0, (workload.rows, -1)) for t in (q, k, x.v, x.log_decay(), x.strength())]
     initial = x.state.mT.contiguous()
 
     def call() -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ from ...spec.problem import Rule
 from ...spec.snapshots import Checkpoints, Snapshots
 
 Case = dict[str, Any]
-Table = list[list[int]]
+SlotTable = list[list[int]]
 
 TOKEN_INPUTS = ("q", "k", "v", "g", "beta", "w")
 # Everything that a call can fuse. Checks share this one choice where they can, as each other costs a compile.
@@ -236,7 +236,7 @@ def with_wide_indices(case: Case) -> Case:
     return case
 
 
-def slot_table(rows: int, width: int, first: int = 1) -> Table:
+def slot_table(rows: int, width: int, first: int = 1) -> SlotTable:
     """Distinct slots from `first` on, in descending order."""
     return torch.arange(first, first + rows * width).flip(0).view(rows, width).tolist()
 
@@ -269,10 +269,10 @@ def with_side_buffer(
 
 def with_checkpoints(
     case: Case,
-    slots: Table,
+    slots: SlotTable,
     *,
     every: int = 16,
-    positions: Table | None = None,
+    positions: SlotTable | None = None,
     pool_slots: int = 0,
     dtype: torch.dtype | None = None,
     null_zero: bool = False,

@@ -19,7 +19,7 @@ from ...spec.gates import Gates
 from ...spec.operands import Operands
 from ...spec.pool import Layout, StatePool
 from ...spec.problem import Phase, Problem, Rule
-from ..bench.cases import CONV_WIDTH, LOWER_BOUND
+from ..bench.workloads import CONV_WIDTH, LOWER_BOUND
 
 HEAD_SIZE = 128
 _VALUE_HEADS = 32

@@ -11,7 +11,7 @@ from ..bench.inputs import Inputs
 from ..bench.measure import sweep_calls
 from ..inspection.calls import launches, received
 from ..inspection.usage import Usage
-from .samples import TRITON, draw, sample_cases
+from .samples import TRITON, draw, sample_workloads
 
 
 def candidates(use: Use, card: Device) -> list[Setting]:
@@ -33,8 +33,8 @@ def compile_candidate(use: Use, setting: Setting, card: Device) -> list[str]:
 
 def small_inputs(use: Use) -> Inputs:
     """They need the same binaries as the samples do, because no tuned kernel is built for a count of rows or heads."""
-    case = dataclasses.replace(sample_cases(use)[0], key_heads=2, value_heads=2)
-    return draw(case, use.layout, torch.device("cpu"), rotate=False)
+    workload = dataclasses.replace(sample_workloads(use)[0], key_heads=2, value_heads=2)
+    return draw(workload, use.layout, torch.device("cpu"), rotate=False)
 
 
 def _compile(use: Use, setting: Setting, card: Device, x: Inputs) -> tuple[list[Usage], list[str]]:
@@ -48,7 +48,7 @@ def _compile(use: Use, setting: Setting, card: Device, x: Inputs) -> tuple[list[
 
 
 def _in_force(use: Use, card: Device) -> list[Setting]:
-    return [setting_in_force(use, case.rows * case.value_heads, card) for case in sample_cases(use)]
+    return [setting_in_force(use, workload.rows * workload.value_heads, card) for workload in sample_workloads(use)]
 
 
 def _is_plausible(use: Use, setting: Setting, card: Device) -> bool:

@@ -8,20 +8,20 @@ import torch
 from ...api import prefill
 from ...backends.triton.tiling.setting import Use
 from ...spec.pool import Layout
-from ..bench.cases import FUSIONS, Case, Kind
 from ..bench.contenders import Call, fusion_arms
 from ..bench.inputs import Inputs
+from ..bench.workloads import FUSIONS, Kind, Workload
 
 _VALUE_HEADS = 32
 _PROMPTS = ((1, 4096), (8, 1024), (48, 256))  # rows and their tokens, in each of `WORK_CLASSES`
 _DRAFTS = 4
 
 
-def sample_cases(use: Use) -> list[Case]:
+def sample_workloads(use: Use) -> list[Workload]:
     kind: Kind = "prefill" if use.is_prefill else "decode" if use.kernel.endswith("decode") else "verify"
     is_layer = use.kernel.startswith("layer")
     return [
-        Case(
+        Workload(
             kind,
             use.rule,
             lengths=({"prefill": tokens, "decode": 1, "verify": _DRAFTS}[kind],) * rows,
@@ -38,8 +38,8 @@ def sample_cases(use: Use) -> list[Case]:
     ]
 
 
-def draw(case: Case, layout: Layout, device: torch.device, *, rotate: bool) -> Inputs:
-    x = Inputs.draw(case, device, rotate=rotate)
+def draw(workload: Workload, layout: Layout, device: torch.device, *, rotate: bool) -> Inputs:
+    x = Inputs.draw(workload, device, rotate=rotate)
     return dataclasses.replace(x, state=x.state.mT.contiguous().mT) if layout == "kv" else x
 
 

@@ -14,11 +14,11 @@ from ...backends.triton.tiling.setting import Setting, Use
 from ...backends.triton.tiling.table import WORK_CLASSES, forcing
 from ...runtime.plans import planning_afresh
 from ...spec.pool import Layout
-from ..bench.cases import Case
-from ..bench.check import PrefillCheck, StepCheck
+from ..bench.answers import PrefillAnswer, StepAnswer
 from ..bench.contenders import Call
 from ..bench.measure import sweep_calls
 from ..bench.timer import Sweep
+from ..bench.workloads import Workload
 from .samples import TRITON, draw
 
 _SAMPLES = 3  # of each timing
@@ -39,10 +39,12 @@ class Rig(NamedTuple):
 
 
 @torch.inference_mode()
-def try_setting(rig: Rig, use: Use, setting: Setting, cases: Sequence[Case]) -> list[float] | str:
+def try_setting(rig: Rig, use: Use, setting: Setting, workloads: Sequence[Workload]) -> list[float] | str:
     """Its microseconds on each case, or why it is rejected. A fault on one case rejects it for all."""
     try:
-        samples = [_sample(case, use.layout, rig.device) for case in cases]  # their answers owe nothing to the setting
+        samples = [
+            _sample(workload, use.layout, rig.device) for workload in workloads
+        ]  # their answers owe nothing to the setting
         with _running(use, setting):
             fault = next(filter(None, (sample.fault(rig.runs) for sample in samples)), None)
             if fault is None:
@@ -54,9 +56,9 @@ def try_setting(rig: Rig, use: Use, setting: Setting, cases: Sequence[Case]) -> 
 
 
 @torch.inference_mode()
-def time_in_turns(rig: Rig, use: Use, settings: Sequence[Setting], case: Case) -> list[float]:
+def time_in_turns(rig: Rig, use: Use, settings: Sequence[Setting], workload: Workload) -> list[float]:
     """In the order A B B A, which cancels drift in the clocks."""
-    sample, totals = _sample(case, use.layout, rig.device), dict.fromkeys(settings, 0.0)
+    sample, totals = _sample(workload, use.layout, rig.device), dict.fromkeys(settings, 0.0)
     for setting in (*settings, *reversed(settings)):
         with _running(use, setting):
             totals[setting] += rig.timer(sample.calls, rig.device)
@@ -66,24 +68,24 @@ def time_in_turns(rig: Rig, use: Use, settings: Sequence[Setting], case: Case) -
 class _Sample:
     """A case's tensors and its right answer."""
 
-    def __init__(self, case: Case, layout: Layout, device: torch.device) -> None:
-        x = draw(case, layout, device, rotate=device.type == "cuda")
-        self._case, self._check = case, StepCheck(x) if case.is_step else PrefillCheck(x)
+    def __init__(self, workload: Workload, layout: Layout, device: torch.device) -> None:
+        x = draw(workload, layout, device, rotate=device.type == "cuda")
+        self._workload, self._check = workload, StepAnswer(x) if workload.is_step else PrefillAnswer(x)
         self._call = TRITON.prepare(x)
         self.calls = sweep_calls(x, self._call)
-        self._slots = x.rotation[0].flatten() if case.is_step else torch.arange(case.rows, device=device)
+        self._slots = x.rotation[0].flatten() if workload.is_step else torch.arange(workload.rows, device=device)
         self._initial = [(pool, pool[self._slots]) for pool in (x.state, x.history) if pool is not None]
 
     def fault(self, runs: int) -> str | None:
         self.calls[0]()[0].fill_(math.nan)
         self._restore()
         out_error, state_error = self._check.errors(TRITON, self._call)
-        out_limit = _FP32_TOLERANCE if self._case.dtype == "float32" else self._case.tolerance
-        if not (out_error <= out_limit and state_error <= (_FP32_TOLERANCE if self._case.is_step else out_limit)):
-            return f"wrong on {self._case.name}: output error {out_error:.1e}, state error {state_error:.1e}"
+        out_limit = _FP32_TOLERANCE if self._workload.dtype == "float32" else self._workload.tolerance
+        if not (out_error <= out_limit and state_error <= (_FP32_TOLERANCE if self._workload.is_step else out_limit)):
+            return f"wrong on {self._workload.name}: output error {out_error:.1e}, state error {state_error:.1e}"
         first = self._results()
         if not all(all(map(torch.equal, self._results(), first)) for _ in range(runs - 1)):
-            return f"unrepeatable on {self._case.name}"
+            return f"unrepeatable on {self._workload.name}"
         return None
 
     def _results(self) -> list[Tensor]:

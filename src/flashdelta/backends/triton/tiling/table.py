@@ -41,7 +41,7 @@ class TableError(RuntimeError):
     """A table of tiles is damaged, or is not meant for this card or this release."""
 
 
-class Table(NamedTuple):
+class TileTable(NamedTuple):
     card: str  # that it was measured on
     triton: str  # the release, such as "3.6", whose code was checked
     entries: Entries
@@ -97,7 +97,7 @@ def save(path: Path, device: Device, card: str, entries: Entries) -> None:
     _entries.cache_clear()
 
 
-def load(path: Path, device: Device) -> Table:
+def load(path: Path, device: Device) -> TileTable:
     try:
         return _parse(json.loads(path.read_bytes()), device)
     except OSError as error:
@@ -136,7 +136,7 @@ def _record(use: Use, settings: tuple[Setting, ...]) -> dict[str, Any]:
     return {**use._asdict(), "settings": settings}
 
 
-def _parse(document: object, device: Device) -> Table:
+def _parse(document: object, device: Device) -> TileTable:
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise TableError(f"it is another kind of file, whose format is not {_FORMAT!r}")
     if (version := _field(document, "version", int)) != _VERSION:
@@ -150,7 +150,7 @@ def _parse(document: object, device: Device) -> Table:
         if use in entries:
             raise TableError(f"it is damaged: two entries are for the same {use.rule} {use.kernel}")
         entries[use] = settings
-    return Table(_field(document, "card", str), _field(document, "triton", str), entries)
+    return TileTable(_field(document, "card", str), _field(document, "triton", str), entries)
 
 
 def _parse_entry(record: object, device: Device) -> tuple[Use, tuple[Setting, ...]]:

@@ -11,9 +11,9 @@ from ...api import commit, decode
 from ...reference import reference
 from ...runtime.dispatch import select_backend
 from ...spec.pool import StatePool
-from .cases import CONV_WIDTH
 from .contenders import Call, Contender
 from .inputs import Inputs
+from .workloads import CONV_WIDTH
 
 _AUDITED_TOKENS = 32
 _RECURRENT_TOLERANCE = 1e-4
@@ -24,7 +24,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return _worst_error([got], [want])
 
 
-class PrefillCheck:
+class PrefillAnswer:
     """Holds a prefill's right answer.
 
     An accuracy case's comes from the float64 reference. A timed case's comes from the fp32 recurrent path, which does
@@ -32,8 +32,8 @@ class PrefillCheck:
     """
 
     def __init__(self, x: Inputs) -> None:
-        self._lengths = list(x.case.lengths)
-        if x.case.kind == "accuracy":
+        self._lengths = list(x.workload.lengths)
+        if x.workload.kind == "accuracy":
             self._out, self._state = reference(*x.activations, gates=x.gates, state=x.state, cu_seqlens=x.offsets())
         else:
             self._out, self._state = _recurrent_answer(x)
@@ -45,7 +45,7 @@ class PrefillCheck:
         return out_error, _worst_error(state.reshape(self._state.shape), self._state)
 
 
-class StepCheck:
+class StepAnswer:
     """Holds a step's right answer, from the float64 reference.
 
     Steps with other tokens come first wherever one step leaves more than a state for the next: one for a convolution's
@@ -53,17 +53,17 @@ class StepCheck:
     """
 
     def __init__(self, x: Inputs) -> None:
-        case, slots = x.case, x.rotation[0]
-        self._x, self._table = x, slots.view(case.rows, -1)
-        earlier = case.period + 1 if case.period > 1 else int(case.conv or case.journal > 0)
+        workload, slots = x.workload, x.rotation[0]
+        self._x, self._table = x, slots.view(workload.rows, -1)
+        earlier = workload.period + 1 if workload.period > 1 else int(workload.conv or workload.journal > 0)
         self._earlier = [x.shuffled(1 + turn) for turn in range(earlier)]
         self._initial = x.state[self._table[:, -1]]
-        self._history_slots = self._table[:, 0 if case.snapshots else -1]
+        self._history_slots = self._table[:, 0 if workload.snapshots else -1]
         self._history = None if x.history is None else x.history[self._history_slots]
 
-        self._plain_out, final = self._reference(case.width, with_norm=False)
-        self._out = self._reference(case.width, with_norm=True)[0] if case.norm else self._plain_out
-        drafts = range(1, case.width) if case.snapshots else ()
+        self._plain_out, final = self._reference(workload.width, with_norm=False)
+        self._out = self._reference(workload.width, with_norm=True)[0] if workload.norm else self._plain_out
+        drafts = range(1, workload.width) if workload.snapshots else ()
         self._states = [*(self._reference(count, with_norm=False)[1] for count in drafts), final]
 
     def errors(self, contender: Contender, call: Call) -> tuple[float, float]:
@@ -91,10 +91,10 @@ class StepCheck:
     def _reference(self, count: int, *, with_norm: bool) -> tuple[Tensor, Tensor]:
         """The outputs of the last step's first `count` tokens, and the states after them."""
         x, steps = self._x, [*self._earlier, self._x]
-        length = len(self._earlier) * x.case.width + count
+        length = len(self._earlier) * x.workload.width + count
 
         def joined(tensors: Iterable[Tensor]) -> Tensor:
-            return torch.cat([t.unflatten(0, (x.case.rows, -1)) for t in tensors], dim=1)[:, :length]
+            return torch.cat([t.unflatten(0, (x.workload.rows, -1)) for t in tensors], dim=1)[:, :length]
 
         inputs = map(joined, zip(*(step.activations for step in steps), strict=True))
         norm = dataclasses.replace(x.norm, gate=joined([x.norm.gate] * len(steps))) if x.norm and with_norm else None
@@ -112,8 +112,8 @@ def _recurrent_answer(x: Inputs) -> tuple[Tensor, Tensor]:
     _, state = decode(*x.activations, gates=x.gates, state=x.state, cu_seqlens=x.offsets(), out=out, backend=backend)
 
     # The judge is itself held to float64, on the first tokens of the first and last sequences.
-    offsets = [0, *itertools.accumulate(x.case.lengths)]
-    for row in {0, x.case.rows - 1}:
+    offsets = [0, *itertools.accumulate(x.workload.lengths)]
+    for row in {0, x.workload.rows - 1}:
         prefix = slice(offsets[row], min(offsets[row] + _AUDITED_TOKENS, offsets[row + 1]))
         want, _ = reference(*(t[None, prefix] for t in x.activations), gates=x.gates, state=x.state[row, None])
         if not (error := relative_error(out[prefix], want[0])) <= _RECURRENT_TOLERANCE:

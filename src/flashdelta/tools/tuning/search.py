@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...backends.device import Device
 from ...backends.triton.tiling.setting import Setting, Use
 from ...backends.triton.tiling.table import setting_in_force
-from ..bench.cases import Case
+from ..bench.workloads import Workload
 from ..workers import WorkerError, Workers
 from .trial import Rig, time_in_turns, try_setting
 
@@ -33,19 +33,19 @@ class Finding(NamedTuple):
         return self.best if self.gap is None or self.gap > _NOISE else self.in_force
 
 
-def sweep(
+def search(
     workers: Workers,
     rig: Rig,
     use: Use,
     settings: Sequence[Setting],
-    cases: Sequence[Case],
+    workloads: Sequence[Workload],
     reject: Callable[[Use, Setting, str], None],
 ) -> list[Finding]:
     """One finding for each case, or none if every setting is rejected."""
     times: dict[Setting, list[float]] = {}
     for setting in settings:
         try:
-            result = workers.call(try_setting, rig, use, setting, cases)
+            result = workers.call(try_setting, rig, use, setting, workloads)
         except WorkerError as error:
             result = str(error)
         if isinstance(result, str):
@@ -56,12 +56,12 @@ def sweep(
         return []
 
     findings, card = [], Device.of(rig.device)
-    for case, column in zip(cases, zip(*times.values(), strict=True), strict=True):
-        work = case.rows * case.value_heads
+    for workload, column in zip(workloads, zip(*times.values(), strict=True), strict=True):
+        work = workload.rows * workload.value_heads
         in_force, ranked = setting_in_force(use, work, card), sorted(zip(column, times, strict=True))
         # The least of many noisy times flatters its setting, so the leaders meet the one in force afresh.
         finalists = [setting for rank, (_, setting) in enumerate(ranked) if rank < _FINALISTS or setting == in_force]
-        final = dict(zip(finalists, workers.call(time_in_turns, rig, use, finalists, case), strict=True))
+        final = dict(zip(finalists, workers.call(time_in_turns, rig, use, finalists, workload), strict=True))
         best = min(final, key=final.__getitem__)
         findings.append(Finding(use, work, in_force, final.get(in_force), best, final[best]))
     return findings

@@ -1,4 +1,4 @@
-"""What a benchmark case is: its shape, its name and the bytes that it must move."""
+"""What a benchmark case runs: its shape, its name and the bytes that it must move."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,7 +18,7 @@ FUSIONS = ("conv", "norm", "snapshots")
 
 
 @dataclass(frozen=True)
-class Case:
+class Workload:
     """One call. An accuracy case is a prefill that is compared with float64 and not timed.
 
     Decode and verify cases are *steps*, which update a pool. A verify accepts every draft of the one before it.
