@@ -16,10 +16,11 @@ from flashdelta.backends.device import CARDS
 from flashdelta.backends.triton.tiling import table
 from flashdelta.backends.triton.tiling.setting import KERNELS, Setting, Use, allowed_settings
 from flashdelta.cli import info, main, tune
+from flashdelta.tools.bench.inputs import Inputs
 from flashdelta.tools.bench.measure import sweep_calls
 from flashdelta.tools.inspection.calls import launches, received
 from flashdelta.tools.tuning.candidates import candidates, compile_candidate, small_inputs
-from flashdelta.tools.tuning.samples import TRITON, draw, sample_workloads
+from flashdelta.tools.tuning.samples import TRITON, sample_workloads
 from flashdelta.tools.tuning.search import Finding, search
 from flashdelta.tools.tuning.trial import Rig, try_setting
 from flashdelta.tools.workers import WorkerError, Workers
@@ -107,7 +108,7 @@ def test_a_sample_launches_the_setting_and_the_binary_that_was_compiled_ahead(ke
     assert ahead.warps == setting.warps
     for case in sample_workloads(use):
         shorter = dataclasses.replace(case, lengths=(min(case.lengths[0], 8),) * case.rows)
-        assert launch_of(draw(shorter, layout, CPU, rotate=False)).binary_key == ahead.binary_key
+        assert launch_of(Inputs.draw(shorter, CPU, rotate=False, layout=layout)).binary_key == ahead.binary_key
 
 
 def test_a_candidate_must_fit_with_fp32_gates_too():

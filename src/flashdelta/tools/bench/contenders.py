@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...api import decode, prefill, verify
 from ...spec.fusions import Fusions
+from ..checking.cases import side_by_side
 from .inputs import Inputs
 
 # A prefill takes no argument and returns the output and the final states.
@@ -82,9 +83,7 @@ def _prefill(backend: str, batch_invariant: bool, x: Inputs) -> Call:
 
 def _step(backend: str, fusions: Fusions | None, x: Inputs) -> Call:
     """As an engine makes it: on views of one packed projection, and with drafts packed by offsets."""
-    separate, out = x.activations[:3], x.v.new_empty(x.v.shape)
-    packed = x.mixed_qkv().split([t[0].numel() for t in separate], dim=1)
-    inputs = [*(view.view(t.shape) for view, t in zip(packed, separate, strict=True)), *x.activations[3:]]
+    inputs, out = [*side_by_side(x.activations[:3]), *x.activations[3:]], x.v.new_empty(x.v.shape)
     options: dict[str, Any] = {"gates": x.gates, "state": x.journal or x.pool, "conv": x.conv, "norm": x.norm}
     options.update(out=out, fusions=fusions, backend=backend)
     if x.workload.kind == "decode":

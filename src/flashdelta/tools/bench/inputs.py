@@ -1,8 +1,6 @@
-"""Random inputs for a case: raw projections, with gate parameters as the models initialise them."""
+"""A workload's tensors, in the forms that the contenders take."""
 
-import itertools
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,18 +9,18 @@ from torch import Tensor
 from ...spec.fusions import GatedNorm, ShortConv
 from ...spec.gates import Gates
 from ...spec.journal import Journal
-from ...spec.pool import StatePool
-from .workloads import CONV_WIDTH, DTYPES, LOWER_BOUND, Workload
+from ...spec.pool import Layout, StatePool
+from ..checking.cases import LOWER_BOUND, TOKEN_INPUTS, Case, make_case, offsets
+from .workloads import CONV_WIDTH, DTYPES, Workload
 
 # Steps rotate through this much state, so that no step finds its own in a cache.
 _ROTATION_BYTES = {"cuda": 400_000_000, "cpu": 64_000_000}
-_ACTIVATIONS = ("q", "k", "v", "g", "beta", "w")
 _BIAS_SHIFT = {"normal": 0, "strong": 6, "nodecay": -12, "repeated": -12}
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A case's tensors. Activations are `[tokens, heads, ...]` and states are `[rows, HV, V, K]`.
+    """Activations are `[tokens, heads, ...]` and states are `[rows, HV, V, K]`.
 
     Attributes:
         beta: Logits, except for GDN-2, whose `beta` and `w` are activated.
@@ -42,73 +40,64 @@ class Inputs:
     A_log: Tensor
     dt_bias: Tensor
     state: Tensor
-    rotation: list[Tensor] = field(default_factory=list)
-    conv: ShortConv | None = None
-    norm: GatedNorm | None = None
-    history: Tensor | None = None
+    rotation: list[Tensor]
+    conv: ShortConv | None
+    norm: GatedNorm | None
+    history: Tensor | None
     journal: Journal | None = None
 
     @classmethod
-    def draw(cls, workload: Workload, device: torch.device, *, rotate: bool = True) -> Self:
-        """Without `rotate`, the pool has room for one step, which is enough for a check."""
-        generator = torch.Generator(device).manual_seed(0)
-        heads, key_dim, value_dim = workload.value_heads, workload.key_dim, workload.value_dim
-
-        def normal(*shape: int, dtype: str = workload.dtype) -> Tensor:
-            return torch.randn(shape, dtype=DTYPES[dtype], device=device, generator=generator)
-
-        def uniform(low: float, high: float, *shape: int) -> Tensor:
-            return torch.empty(shape, device=device).uniform_(low, high, generator=generator)
-
-        q, k = (normal(workload.tokens, workload.key_heads, key_dim) for _ in "qk")
-        v = normal(workload.tokens, heads, value_dim)
-        decays = (heads,) if workload.rule == "gdn" else (heads, key_dim)
-        g = normal(workload.tokens, *decays)
-        if workload.rule == "gdn2":
-            beta, w = normal(*g.shape).sigmoid(), normal(*v.shape).sigmoid()
-        else:
-            beta, w = normal(workload.tokens, heads), None
-        A_log = uniform(1, 2 if workload.bounded else 16, heads).log()
-        time_step = uniform(math.log(1e-3), math.log(1e-1), *decays).exp()
-        dt_bias = time_step.expm1().log() + _BIAS_SHIFT[workload.flavour]
+    def draw(cls, workload: Workload, device: torch.device, *, rotate: bool = True, layout: Layout = "vk") -> Self:
+        """Without `rotate`, the pool has room for one step, which is enough for a check. `layout` is that in memory."""
+        rotation = _rotation(workload, device, rotate) if workload.is_step else []
+        case = make_case(
+            workload.rule,
+            lengths=workload.lengths,
+            heads=(workload.key_heads, workload.value_heads),
+            dims=(workload.key_dim, workload.value_dim),
+            dtype=DTYPES[workload.dtype],
+            gates="initial_bounded" if workload.bounded else "initial",
+            gate_dtype=DTYPES[workload.dtype],
+            state_dtype=DTYPES[workload.state_dtype] if workload.is_step else torch.float32,
+            state_scale=1 if workload.is_step else 0.1,
+            layout=layout,
+            pool_slots=1 + len(rotation) * workload.tokens if workload.is_step else workload.rows,
+            conv=CONV_WIDTH * workload.conv,
+            bias=False,
+            entries=CONV_WIDTH - 2 + (workload.width if workload.snapshots else 1),
+            norm="silu" if workload.norm else None,
+            dense=True,
+            device=str(device),
+        )
+        q, k, v, g, beta = (case[name] for name in TOKEN_INPUTS[:5])
+        if (w := case.get("w")) is not None:
+            beta, w = beta.sigmoid(), w.sigmoid()
         if workload.flavour == "strong":
             g *= 4
         if workload.flavour == "repeated":
             k = k[0] + 0.02 * k
-            beta.fill_(0.98 if workload.rule == "gdn2" else 4.0)  # the same strength, activated or as a logit
-
-        if not workload.is_step:
-            state = 0.1 * normal(workload.rows, heads, value_dim, key_dim, dtype="float32")
-            return cls(workload, q, k, v, g, beta, w, A_log, dt_bias, state)
-
-        steps = _rotation_length(workload, device) if rotate else 1
-        order = 1 + torch.randperm(steps * workload.tokens, dtype=torch.int32, device=device, generator=generator)
-        table = (workload.rows, workload.width) if workload.kind == "verify" else (workload.rows,)
-        # Each step gets its own allocation: views at differing alignments would compile differing kernels.
-        rotation = [slots.clone() for slots in order.view(steps, *table)]
-        state = normal(1 + len(order), heads, value_dim, key_dim, dtype=workload.state_dtype)
-        x = cls(workload, q, k, v, g, beta, w, A_log, dt_bias, state, rotation)
-        if workload.conv:
-            channels = 2 * q[0].numel() + v[0].numel()
-            entries = CONV_WIDTH - 2 + (workload.width if workload.snapshots else 1)
-            conv = ShortConv(0.3 * normal(channels, CONV_WIDTH))
-            x = replace(x, conv=conv, history=normal(len(state), entries, channels).mT)
-        if workload.norm:
-            x = replace(x, norm=GatedNorm(uniform(0.5, 1.5, value_dim), normal(*v.shape)))
-        return (
-            replace(x, journal=Journal(x.pool, rule=workload.rule, capacity=workload.journal))
-            if workload.journal
-            else x
-        )
+            beta.fill_(4.0 if w is None else 0.98)  # the same strength, as a logit or activated
+        parameters = case["gates"].A_log, case["gates"].dt_bias + _BIAS_SHIFT[workload.flavour]
+        pool = case["state"]
+        state = pool.tensor if layout == "vk" else pool.tensor.mT
+        norm = GatedNorm(case["norm"].weight.float(), case["norm"].gate) if workload.norm else None
+        x = cls(workload, q, k, v, g, beta, w, *parameters, state, rotation, case.get("conv"), norm, pool.history)
+        journal = Journal(x.pool, rule=workload.rule, capacity=workload.journal) if workload.journal else None
+        return replace(x, journal=journal)
 
     def shuffled(self, turn: int) -> Self:
         """Other tokens for the same layer and pool."""
-        tensors = {name: getattr(self, name) for name in _ACTIVATIONS}
+        tensors = {name: getattr(self, name) for name in TOKEN_INPUTS}
         return replace(self, **{name: t.roll(turn, -1) for name, t in tensors.items() if t is not None})
 
     @property
     def activations(self) -> list[Tensor]:
-        return [t for name in _ACTIVATIONS if (t := getattr(self, name)) is not None]
+        return [t for name in TOKEN_INPUTS if (t := getattr(self, name)) is not None]
+
+    def case(self) -> Case:
+        """The arguments that do not depend on where the states are."""
+        found = {name: getattr(self, name) for name in (*TOKEN_INPUTS, "gates", "conv", "norm")}
+        return {name: value for name, value in found.items() if value is not None} | {"cu_seqlens": self.offsets()}
 
     @property
     def pool(self) -> StatePool:
@@ -137,7 +126,7 @@ class Inputs:
         )
 
     def offsets(self, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.tensor([0, *itertools.accumulate(self.workload.lengths)], dtype=dtype, device=self.q.device)
+        return torch.tensor(offsets(self.workload.lengths), dtype=dtype, device=self.q.device)
 
     def log_decay(self) -> Tensor:
         """The activated `g` in fp32, for rivals that cannot activate it themselves."""
@@ -152,6 +141,10 @@ class Inputs:
         return self.beta.float().sigmoid() * (2 if self.workload.neg_eigval else 1)
 
 
-def _rotation_length(workload: Workload, device: torch.device) -> int:
+def _rotation(workload: Workload, device: torch.device, rotate: bool) -> list[Tensor]:
     touched = workload.state_bytes * (workload.width if workload.snapshots else 1)
-    return min(max(_ROTATION_BYTES[device.type] // touched, 4), 128)
+    steps = min(max(_ROTATION_BYTES[device.type] // touched, 4), 128) if rotate else 1
+    order = 1 + torch.randperm(steps * workload.tokens, dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    table = (workload.rows, workload.width) if workload.kind == "verify" else (workload.rows,)
+    # Each step gets its own allocation: views at differing alignments would compile differing kernels.
+    return [slots.to(device, copy=True) for slots in order.view(steps, *table)]

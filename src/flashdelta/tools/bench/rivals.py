@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checking.cases import LOWER_BOUND
 from .contenders import Call, Contender, Unsupported
 from .inputs import Inputs
-from .workloads import LOWER_BOUND, Workload
+from .workloads import Workload
 
 _VLLM_OPS = "vllm.third_party.flash_linear_attention.ops"
 

@@ -12,7 +12,6 @@ TIMED_KINDS: tuple[Kind, ...] = ("prefill", "decode", "verify")
 RULES: dict[Rule, str] = {"gdn": "GDN", "kda": "KDA", "gdn2": "GDN-2"}
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 FLAVOURS = ("normal", "repeated", "strong", "nodecay")
-LOWER_BOUND = -5.0
 CONV_WIDTH = 4
 FUSIONS = ("conv", "norm", "snapshots")
 

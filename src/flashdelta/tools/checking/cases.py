@@ -1,4 +1,4 @@
-"""Seeded inputs. A case is a dict of the keyword arguments of a call."""
+"""Seeded inputs for every tool. A case is a dict of the keyword arguments of a call."""
 
 import copy
 import dataclasses
@@ -36,6 +36,9 @@ GATE_FORMS: dict[str, dict[str, Any] | None] = {
     "softplus_doubled": {"A_log": True, "dt_bias": True, "allow_neg_eigval": True},
     "trained": {"A_log": True, "dt_bias": True},
 }
+LOWER_BOUND = -5.0
+# The forms of a layer before training, whose parameters are in fp32.
+_INITIAL_FORMS: dict[str, dict[str, Any]] = {"initial": {}, "initial_bounded": {"lower_bound": LOWER_BOUND}}
 # The least, the median and the most over the heads of a trained Qwen3.6.
 _TRAINED_RATES = (0.019, 0.76, 105.0)
 _TRAINED_BIASES = (-7.7, -3.1, 15.6)
@@ -85,6 +88,7 @@ def make_case(
     gate_dtype: torch.dtype = torch.float32,
     state: Literal["pool", "tensor"] | None = "pool",
     state_dtype: torch.dtype = torch.float32,
+    state_scale: float = 0.25,
     layout: Layout = "vk",
     pool_slots: int | None = None,
     null_zero: bool = False,
@@ -96,6 +100,7 @@ def make_case(
     rolling: bool = False,
     norm: Literal["silu", "sigmoid"] | None = None,
     journal: int = 0,
+    dense: bool = False,
     device: str = "cpu",
     seed: int = 0,
     **arguments: Any,
@@ -103,18 +108,20 @@ def make_case(
     """Random inputs whose state remembers about forty tokens.
 
     Give `shape` (q's token axes) for a batch, `lengths` for packed rows, or `shape` and `cu_seqlens` for any offsets.
+    `gates` is one of `GATE_FORMS`, or "initial" or "initial_bounded" for parameters as the models initialise them.
     `state` is "pool", "tensor" or None. A pool has NaN between its slots, and rows take them in reverse order.
     `conv` is a convolution's width: q, k and v then come from one buffer, and a pool gets a history of `entries`.
     `norm` is a gated norm's activation, and `journal` the capacity of a journal around the pool.
+    `dense` leaves out the NaN, and keeps q, k and v apart. On the "meta" device the tensors take no memory.
     Other `arguments` go to the call, with lists as tensors.
     """
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
 
     def normal(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, device=device)
 
-    def uniform(*size: int) -> Tensor:
-        return torch.rand(size, generator=generator, device=device)
+    def uniform(*size: int, low: float = 0, high: float = 1) -> Tensor:
+        return torch.empty(size, device=device).uniform_(low, high, generator=generator)
 
     if lengths is not None:
         shape, cu_seqlens = shape or (sum(lengths),), offsets(lengths)
@@ -125,11 +132,15 @@ def make_case(
         q, k = (0.9 * torch.nn.functional.normalize(t, dim=-1) for t in (q, k))
     case: Case = {"q": q.to(dtype), "k": k.to(dtype), "v": normal(*shape, value_heads, value_dim).to(dtype)}
 
-    form = dict(GATE_FORMS[gates] or {"raw_beta": False})
+    is_initial = gates in _INITIAL_FORMS
+    form = dict(_INITIAL_FORMS[gates] if is_initial else GATE_FORMS[gates] or {"raw_beta": False})
     decays = (value_heads,) if rule == "gdn" else (value_heads, key_dim)
     raw_g = "A_log" in form or "lower_bound" in form
     strength = normal if form.get("raw_beta", True) else uniform
-    case["g"] = (2 * normal(*shape, *decays) - 5 if raw_g else -0.05 * uniform(*shape, *decays)).to(gate_dtype)
+    if is_initial:
+        case["g"] = normal(*shape, *decays).to(gate_dtype)
+    else:
+        case["g"] = (2 * normal(*shape, *decays) - 5 if raw_g else -0.05 * uniform(*shape, *decays)).to(gate_dtype)
     case["beta"] = strength(*shape, *(decays if rule == "gdn2" else decays[:1])).to(gate_dtype)
     if rule == "gdn2":
         case["w"] = strength(*shape, value_heads, value_dim).to(gate_dtype)
@@ -141,6 +152,10 @@ def make_case(
         case["g"] = normal(*shape, *decays).to(gate_dtype)
         form["A_log"] = _spread([math.log(rate) for rate in _TRAINED_RATES], uniform(value_heads))
         form["dt_bias"] = _spread(_TRAINED_BIASES, uniform(*decays)).to(gate_dtype)
+    if is_initial:
+        form["A_log"] = uniform(value_heads, low=1, high=2 if "lower_bound" in form else 16).log()
+        time_step = uniform(*decays, low=math.log(1e-3), high=math.log(1e-1)).exp()
+        form["dt_bias"] = time_step.expm1().log()
     if gates != "activated":
         case["gates"] = Gates(**form)
 
@@ -148,19 +163,21 @@ def make_case(
     matrix = (value_dim, key_dim) if layout == "vk" else (key_dim, value_dim)
     if state == "pool":
         slots = pool_slots or rows + 2
-        tensor = padded_slots((0.25 * normal(slots, value_heads, *matrix)).to(state_dtype))
+        paged: Callable[[Tensor], Tensor] = Tensor.contiguous if dense else padded_slots
+        tensor = paged(normal(slots, value_heads, *matrix).mul_(state_scale).to(state_dtype))
         history = None
         if conv:
             inputs = normal(slots, channels, entries or conv - 1).to(history_dtype or dtype)
-            history = padded_slots(inputs.mT).mT if channels_last else padded_slots(inputs)
+            history = paged(inputs.mT).mT if channels_last else paged(inputs)
         pool = StatePool(tensor, layout=layout, null_zero=null_zero, history=history, rolling=rolling)
         case["state"] = ModelledJournal(pool, rule=rule, capacity=journal) if journal else pool
         arguments.setdefault("slots", list(range(rows, 0, -1)))
     else:
-        case["state"] = (0.25 * normal(rows, value_heads, *matrix)).to(state_dtype) if state else None
+        case["state"] = normal(rows, value_heads, *matrix).mul_(state_scale).to(state_dtype) if state else None
         case["layout"] = layout
-    if conv:
+    if conv and not dense:
         case["q"], case["k"], case["v"] = side_by_side([case[name] for name in "qkv"], token_axes=len(shape))
+    if conv:
         weight = 0.5 * normal(channels, conv)
         case["conv"] = ShortConv(weight.to(dtype), (0.2 * normal(channels)).to(dtype) if bias else None)
     if norm:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ... import api
 from ...backends.device import Device
@@ -14,12 +13,12 @@ from ...backends.gpu.launch import Step
 from ...backends.gpu.runner import staged_views
 from ...runtime.dispatch import BACKENDS
 from ...runtime.plans import rehearsing
-from ...spec.fusions import Fusions, GatedNorm, ShortConv
-from ...spec.gates import Gates
+from ...spec.fusions import Fusions
 from ...spec.operands import Operands
-from ...spec.pool import Layout, StatePool
+from ...spec.pool import Layout
 from ...spec.problem import Phase, Problem, Rule
-from ..bench.workloads import CONV_WIDTH, LOWER_BOUND
+from ..bench.workloads import CONV_WIDTH
+from ..checking.cases import make_case, slot_table
 
 HEAD_SIZE = 128
 _VALUE_HEADS = 32
@@ -43,35 +42,28 @@ CALLS = {
 
 
 def blank_call(call: UsualCall, rule: Rule, layout: Layout) -> Callable[[], object]:
-    tokens, heads, size = call.rows * call.row_tokens, _VALUE_HEADS, HEAD_SIZE
-    key_heads = heads // 2 if rule == "gdn" else heads
-    channels, decays = (2 * key_heads + heads) * size, (heads,) if rule == "gdn" else (heads, size)
-
-    q, v, g = _blank(tokens, key_heads, size), _blank(tokens, heads, size), _blank(tokens, *decays)
-    beta, w = (g, v) if rule == "gdn2" else (_blank(tokens, heads), None)
-    gates = Gates(
-        A_log=_blank(heads, dtype=torch.float32),
-        dt_bias=_blank(*decays, dtype=torch.float32),
-        lower_bound=LOWER_BOUND if rule == "kda" else None,
-    )
-    table = (call.rows, call.row_tokens) if call.phase == "verify" else (call.rows,)
-    slots = _blank(*table, dtype=torch.int32)
-    pool = StatePool(
-        _blank(slots.numel(), heads, size, size, dtype=torch.float32),
-        layout=layout,
-        history=_blank(slots.numel(), CONV_WIDTH - 1, channels).mT if call.whole_layer else None,
-    )
-
-    options: dict[str, Any] = {"gates": gates, "state": pool, "slots": slots}
+    options: dict[str, Any] = {"shape": (call.rows,)}
     if call.phase != "decode":
-        options["cu_seqlens"] = _blank(call.rows + 1, dtype=torch.int32)
+        options = {"lengths": [call.row_tokens] * call.rows}
     if call.phase == "verify":
-        options["accepted"] = _blank(call.rows, dtype=torch.int32)
+        options.update(slots=slot_table(call.rows, call.row_tokens, first=0), accepted=[1] * call.rows)
     if call.phase != "prefill":
-        options["fusions"] = Fusions(conv=True, norm=True, snapshots=True)
+        options.update(fusions=Fusions(conv=True, norm=True, snapshots=True))
     if call.whole_layer:
-        options.update(conv=ShortConv(_blank(channels, CONV_WIDTH)), norm=GatedNorm(_blank(size), v))
-    return functools.partial(getattr(api, call.phase), q, q, v, g, beta, w, **options)
+        options.update(conv=CONV_WIDTH, bias=False, norm="silu")
+    case = make_case(
+        rule,
+        heads=(_VALUE_HEADS // 2 if rule == "gdn" else _VALUE_HEADS, _VALUE_HEADS),
+        dims=(HEAD_SIZE, HEAD_SIZE),
+        gates="initial_bounded" if rule == "kda" else "initial",
+        gate_dtype=torch.bfloat16,
+        layout=layout,
+        pool_slots=call.rows * (call.row_tokens if call.phase == "verify" else 1),
+        dense=True,
+        device="meta",
+        **options,
+    )
+    return functools.partial(getattr(api, call.phase), **case)
 
 
 def received(call: Callable[[], object]) -> tuple[Operands, Problem]:
@@ -87,7 +79,3 @@ def launches(x: Operands, problem: Problem, backend: str | GpuBackend, device: D
     chosen = BACKENDS[backend] if isinstance(backend, str) else backend
     assert isinstance(chosen, GpuBackend)
     return chosen.program(staged_views(x, problem)[0], device).steps
-
-
-def _blank(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")

@@ -3,11 +3,8 @@
 import dataclasses
 import functools
 
-import torch
-
 from ...api import prefill
 from ...backends.triton.tiling.setting import Use
-from ...spec.pool import Layout
 from ..bench.contenders import Call, fusion_arms
 from ..bench.inputs import Inputs
 from ..bench.workloads import FUSIONS, Kind, Workload
@@ -36,11 +33,6 @@ def sample_workloads(use: Use) -> list[Workload]:
         )
         for rows, tokens in _PROMPTS
     ]
-
-
-def draw(workload: Workload, layout: Layout, device: torch.device, *, rotate: bool) -> Inputs:
-    x = Inputs.draw(workload, device, rotate=rotate)
-    return dataclasses.replace(x, state=x.state.mT.contiguous().mT) if layout == "kv" else x
 
 
 def _prefill_in_place(x: Inputs) -> Call:

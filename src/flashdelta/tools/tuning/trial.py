@@ -16,10 +16,11 @@ from ...runtime.plans import planning_afresh
 from ...spec.pool import Layout
 from ..bench.answers import PrefillAnswer, StepAnswer
 from ..bench.contenders import Call
+from ..bench.inputs import Inputs
 from ..bench.measure import sweep_calls
 from ..bench.timer import Sweep
 from ..bench.workloads import Workload
-from .samples import TRITON, draw
+from .samples import TRITON
 
 _SAMPLES = 3  # of each timing
 _FP32_TOLERANCE = 1e-3
@@ -69,7 +70,7 @@ class _Sample:
     """A case's tensors and its right answer."""
 
     def __init__(self, workload: Workload, layout: Layout, device: torch.device) -> None:
-        x = draw(workload, layout, device, rotate=device.type == "cuda")
+        x = Inputs.draw(workload, device, rotate=device.type == "cuda", layout=layout)
         self._workload, self._check = workload, StepAnswer(x) if workload.is_step else PrefillAnswer(x)
         self._call = TRITON.prepare(x)
         self.calls = sweep_calls(x, self._call)
