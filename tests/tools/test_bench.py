@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,6 +95,15 @@ def test_names_and_floors(preset, name, floor_bytes):
 def test_the_prefill_floor_is_the_size_of_the_inputs_and_results(rule):
     x = Inputs.draw(dataclasses.replace(PREFILL, rule=rule), CPU)
     assert x.workload.floor_bytes == sum(t.nbytes for t in (*x.activations, x.state, *OURS.prepare(x)()))
+
+
+@pytest.mark.parametrize(("bounded", "fastest"), [(False, 16), (True, 2)])
+def test_inputs_are_dense_with_gates_as_the_models_initialise_them(bounded, fastest):
+    x = Inputs.draw(dataclasses.replace(CASES["fused"], rule="kda", value_heads=256, bounded=bounded), CPU)
+    rates, time_steps = x.A_log.exp(), torch.nn.functional.softplus(x.dt_bias)
+    assert [rates.min(), rates.max()] == pytest.approx([1, fastest], rel=0.2)
+    assert [time_steps.min(), time_steps.median(), time_steps.max()] == pytest.approx([1e-3, 1e-2, 1e-1], rel=0.2)
+    assert all(t.is_contiguous() for t in (*x.activations, x.state, x.history.mT))  # rivals take bare pointers
 
 
 @pytest.mark.parametrize(("case", "steps"), [(DECODE, 18), (VERIFY, 9), (CASES["replay"], 27)])
@@ -319,6 +329,10 @@ def test_a_gpu_adds_graphs_host_time_allocation_and_kernels(case):
     result_mb = (512 * 32 * 128 * 2 + case.state_bytes) / 1e6 if case.kind == "prefill" else 0
     assert measured.peak_mb - measured.scratch_mb == pytest.approx(result_mb, abs=2.2)  # the allocator rounds up
     assert measured.stages
+
+
+def test_the_published_results_open():
+    assert Results.load([Path(__file__).parents[2] / "docs/results/h100.json"]).rows
 
 
 def test_later_files_replace_the_rows_that_they_repeat(tmp_path):

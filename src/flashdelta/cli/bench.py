@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
         _present(_stored_results(args), args)
         return
     device = open_device(args.device)
-    workloads = _select_cases(args, device)
+    workloads = _select_workloads(args, device)
     if args.list:
         print("\n".join(workload.name for workload in workloads))
         return
@@ -137,9 +137,9 @@ def _stored_results(args: argparse.Namespace) -> Results:
     return results
 
 
-def _select_cases(args: argparse.Namespace, device: torch.device) -> list[Workload]:
+def _select_workloads(args: argparse.Namespace, device: torch.device) -> list[Workload]:
     try:
-        shaped = list(_shaped_cases(args))
+        shaped = list(_shaped_workloads(args))
     except ValueError as error:
         raise CommandError(error) from None
     for flag in (*_SHAPE_FLAGS, *_STEP_FLAGS):
@@ -160,7 +160,7 @@ def _select_cases(args: argparse.Namespace, device: torch.device) -> list[Worklo
     return list(distinct.values())[total * (index - 1) // count : total * index // count]
 
 
-def _shaped_cases(args: argparse.Namespace) -> Iterator[Workload]:
+def _shaped_workloads(args: argparse.Namespace) -> Iterator[Workload]:
     shapes: list[tuple[Kind, tuple[int, ...]]] = [("prefill", lengths) for lengths in args.prefill or ()]
     shapes += [("decode", (1,) * batch) for batch in args.decode or ()]
     shapes += [("verify", lengths) for lengths in args.verify or ()]
@@ -170,9 +170,8 @@ def _shaped_cases(args: argparse.Namespace) -> Iterator[Workload]:
     flavour = args.flavour or "normal"
     for kind, lengths in shapes:
         for rule in args.rule or RULES:
-            workload = Workload(
-                kind, rule, lengths, *heads, *sizes, bounded=args.bounded and rule != "gdn", flavour=flavour
-            )
+            bounded = args.bounded and rule != "gdn"
+            workload = Workload(kind, rule, lengths, *heads, *sizes, bounded=bounded, flavour=flavour)
             yield dataclasses.replace(workload, **step_fields) if workload.is_step else workload
 
 

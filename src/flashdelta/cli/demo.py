@@ -10,10 +10,10 @@ from ..api import decode, prefill
 from ..reference import reference
 from ..spec.pool import StatePool
 from ..spec.problem import Rule
-from ..tools.bench.answers import relative_error
 from ..tools.bench.inputs import Inputs
 from ..tools.bench.timer import time_alone
 from ..tools.bench.workloads import DTYPES, RULES, Workload
+from ..tools.checking.compare import worst_error
 from ..tools.machine import device_name
 from ..tools.table import Table
 from .common import CommandError, add_device_argument, choose_backend, open_device, positive_int, print_table
@@ -71,7 +71,7 @@ def _prompt_then_steps(rule: Rule, tokens: int, dtype: str, device: torch.device
         return time_alone(call, device).eager_us
 
     want_out, want_state = reference(*prompt, gates=gates)
-    prefill_errors = relative_error(run_prompt(), want_out), relative_error(pool.tensor, want_state)
+    prefill_errors = worst_error([run_prompt()], [want_out]), worst_error([pool.tensor], [want_state])
     want_out, want_state = reference(*reply, gates=gates, state=pool)
-    decode_errors = relative_error(run_steps(), want_out), relative_error(pool.tensor, want_state)
+    decode_errors = worst_error([run_steps()], [want_out]), worst_error([pool.tensor], [want_state])
     return [(*prefill_errors, microseconds(run_prompt)), (*decode_errors, microseconds(run_steps) / _STEPS)]

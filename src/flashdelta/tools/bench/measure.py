@@ -12,7 +12,7 @@ import torch
 
 from ...backends.interface import BackendError
 from ..workers import WorkerError, Workers
-from .answers import PrefillAnswer, StepAnswer
+from .answers import PrefillAnswer, StepAnswer, answer_of
 from .contenders import Call, Contender, Unsupported
 from .inputs import Inputs
 from .results import Row
@@ -34,10 +34,7 @@ class RunOptions:
 
 def _blank_rows(workload: Workload, contenders: Sequence[Contender], options: RunOptions) -> list[Row]:
     floor_us = options.copy_rate and workload.floor_bytes / options.copy_rate
-    return [
-        Row(workload.kind, workload.rule, workload.name, contender.name, contender.ours, floor_us)
-        for contender in contenders
-    ]
+    return [Row(workload.kind, workload.rule, workload.name, each.name, each.ours, floor_us) for each in contenders]
 
 
 @torch.inference_mode()
@@ -46,11 +43,11 @@ def measure(workload: Workload, contenders: Sequence[Contender], options: RunOpt
     rows, is_timed = _blank_rows(workload, contenders, options), options.seconds > 0 and workload.kind != "accuracy"
     with _recording_failure(*rows):
         x = Inputs.draw(workload, options.device, rotate=is_timed)
-        check = StepAnswer(x) if workload.is_step else PrefillAnswer(x)
+        answer = answer_of(x)
         passed: list[tuple[Row, Contender, Sweep]] = []
         for row, contender in zip(rows, contenders, strict=True):
             with _recording_failure(row):
-                call = _checked_call(contender, x, check, row)
+                call = _checked_call(contender, x, answer, row)
                 if workload.kind == "verify":
                     row.states_per_row = _states_per_row(x, contender)
                 if row.status == "ok" and is_timed:
@@ -108,17 +105,16 @@ def _states_per_row(x: Inputs, contender: Contender) -> float:
     return x.workload.width
 
 
-def _checked_call(contender: Contender, x: Inputs, check: PrefillAnswer | StepAnswer, row: Row) -> Call:
+def _checked_call(contender: Contender, x: Inputs, answer: PrefillAnswer | StepAnswer, row: Row) -> Call:
     start = time.perf_counter()
     call = contender.prepare(x)
-    errors = check.errors(contender, call)
+    errors = answer.errors(contender, call)
     row.first_call_s = time.perf_counter() - start
     row.out_error, row.state_error = (error if math.isfinite(error) else None for error in errors)
-    if not all(error <= x.workload.tolerance for error in errors):
+    limit = x.workload.tolerance
+    if not all(error <= limit for error in errors):
         row.status = "wrong"
-        row.note = (
-            f"output error {errors[0]:.1e} and state error {errors[1]:.1e}; the limit is {x.workload.tolerance:.0e}"
-        )
+        row.note = f"output error {errors[0]:.1e} and state error {errors[1]:.1e}; the limit is {limit:.0e}"
     return call
 
 

@@ -135,10 +135,7 @@ def _flashinfer_decode(x: Inputs) -> Call:
 def _flashinfer_verify(x: Inputs) -> Call:
     _require_gdn_step(x.workload)
     _require_usual_heads(x.workload)
-    _require(
-        not x.workload.conv and x.workload.state_dtype == "float32",
-        "it is run with fp32 states and no convolution only",
-    )
+    _require(x.conv is None and x.state.dtype == torch.float32, "it is run with fp32 states and no convolution only")
     kernel = _load("flashinfer.gdn_decode", "gated_delta_rule_mtp")
     q, k, v, g, beta = (t.unflatten(0, (x.workload.rows, -1)) for t in x.activations)
     out = torch.empty_like(v)

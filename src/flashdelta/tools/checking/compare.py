@@ -1,5 +1,6 @@
 """The limits on error, and comparisons that raise `Mismatch` past them."""
 
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -56,6 +57,19 @@ def assert_close(actual: Tensor, expected: Tensor | float, tolerance: float, nam
     local = Error(worst.item(), _OUTLIER_FACTOR * limit)
     require(local.value <= local.limit, f"{name}[{index.item()}] errs by {local.value:.2e}", local)
     return overall
+
+
+def worst_error(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    """The largest relative L2 error of any pair, or NaN if one has it."""
+    errors = [(got - want).norm() / want.norm() for got, want in zip(actual, expected, strict=True)]
+    return torch.stack(errors).max().item()
+
+
+def require_repeatable(first: Mapping[str, Tensor], rerun: Callable[[], Mapping[str, Tensor]], runs: int) -> None:
+    """Every later run must give the bits of the first, which counts as one of the `runs`."""
+    for run in range(2, runs + 1):
+        for name, tensor in rerun().items():
+            require(same_bits(tensor, first[name]), f"run {run} left another {name} than run 1")
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:

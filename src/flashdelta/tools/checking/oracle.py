@@ -48,7 +48,7 @@ class Memory(NamedTuple):
     window: Any  # None without a convolution
 
 
-class _Float64Pool(StatePool):
+class Float64Pool(StatePool):
     def __post_init__(self) -> None:
         """No call serves float64, but the reference does."""
 
@@ -110,6 +110,13 @@ class Expectation:
                 (self._verify if phase == "verify" else self._run)(row, span)
         self.out = self.out.view(case["v"].shape)
 
+    def write_pool(self) -> None:
+        """Change the pool as the call would, so that the next expectation continues from this one."""
+        for slot, state in self.writes["pool"].items():
+            self.pool.tensor[slot] = state
+        for slot, window in self.writes["pool.history"].items():
+            self.pool.history[slot, :, : window.size(1)] = window
+
     def _gives_way(self, row: int) -> bool:
         """Whether an empty row leaves its slot to a real row, or an earlier empty one, that names it too."""
 
@@ -155,7 +162,7 @@ class Expectation:
 
     def _advance(self, memory: Memory, tokens: Case) -> tuple[Tensor, Memory]:
         history = memory.window[None] if self.window else None
-        out, states = reference(**tokens, state=_Float64Pool(memory.state[None], layout=self.layout, history=history))
+        out, states = reference(**tokens, state=Float64Pool(memory.state[None], layout=self.layout, history=history))
         window = torch.cat([memory.window, packed_inputs(tokens)], dim=1)[:, -self.window :] if self.window else None
         return out[0], Memory(states[0], window)
 

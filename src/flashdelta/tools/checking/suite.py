@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ...api import Result
 from ...spec.problem import RULES, Phase, Rule
 from .cases import LAYER, Case, cycled, fork, make_case, slot_table, with_checkpoints, with_side_buffer, with_strength
 from .check import Check
-from .compare import REPEATED_KEY_TOLERANCE, require, same_bits, same_storage
+from .compare import REPEATED_KEY_TOLERANCE, bytes_behind, require_repeatable
 from .hostile import check_hostile
 from .kernel import Backend, Kernel
 from .oracle import buffers
@@ -66,13 +68,12 @@ def long_case(rule: Rule, **options: Any) -> Case:
 
 def check_repeats(kernel: Kernel, case: Case, runs: int) -> None:
     """The first run must be right, and every later one must give its bits."""
-    first = fork(case)
-    out = kernel.check(first).out
-    for run in range(2, runs + 1):
-        again = fork(case)
-        require(same_bits(kernel.run(again).out, out), f"run {run} gave another output than run 1")
-        for name, tensor in buffers(again).items():
-            require(same_storage(tensor, buffers(first)[name]), f"run {run} left another {name} than run 1")
+
+    def results(run: Callable[[Case], Result]) -> dict[str, Tensor]:
+        own = fork(case)
+        return {"output": run(own).out} | {name: bytes_behind(tensor) for name, tensor in buffers(own).items()}
+
+    require_repeatable(results(kernel.check), partial(results, kernel.run), runs)
 
 
 def _check_unrounded(kernel: Kernel, case: Case, tolerance: float | None = None) -> None:

@@ -41,7 +41,7 @@ def search(
     workloads: Sequence[Workload],
     reject: Callable[[Use, Setting, str], None],
 ) -> list[Finding]:
-    """One finding for each case, or none if every setting is rejected."""
+    """One finding for each workload, or none if every setting is rejected."""
     times: dict[Setting, list[float]] = {}
     for setting in settings:
         try:

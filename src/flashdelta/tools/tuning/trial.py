@@ -14,12 +14,13 @@ from ...backends.triton.tiling.setting import Setting, Use
 from ...backends.triton.tiling.table import WORK_CLASSES, forcing
 from ...runtime.plans import planning_afresh
 from ...spec.pool import Layout
-from ..bench.answers import PrefillAnswer, StepAnswer
+from ..bench.answers import answer_of
 from ..bench.contenders import Call
 from ..bench.inputs import Inputs
 from ..bench.measure import sweep_calls
 from ..bench.timer import Sweep
 from ..bench.workloads import Workload
+from ..checking.compare import Mismatch, require_repeatable
 from .samples import TRITON
 
 _SAMPLES = 3  # of each timing
@@ -41,11 +42,10 @@ class Rig(NamedTuple):
 
 @torch.inference_mode()
 def try_setting(rig: Rig, use: Use, setting: Setting, workloads: Sequence[Workload]) -> list[float] | str:
-    """Its microseconds on each case, or why it is rejected. A fault on one case rejects it for all."""
+    """Its microseconds on each workload, or why it is rejected. A fault on one rejects it for all."""
     try:
-        samples = [
-            _sample(workload, use.layout, rig.device) for workload in workloads
-        ]  # their answers owe nothing to the setting
+        # Outside `_running`, so that their answers owe nothing to the setting.
+        samples = [_sample(workload, use.layout, rig.device) for workload in workloads]
         with _running(use, setting):
             fault = next(filter(None, (sample.fault(rig.runs) for sample in samples)), None)
             if fault is None:
@@ -67,35 +67,40 @@ def time_in_turns(rig: Rig, use: Use, settings: Sequence[Setting], workload: Wor
 
 
 class _Sample:
-    """A case's tensors and its right answer."""
+    """A workload's tensors and its right answer."""
 
     def __init__(self, workload: Workload, layout: Layout, device: torch.device) -> None:
         x = Inputs.draw(workload, device, rotate=device.type == "cuda", layout=layout)
-        self._workload, self._check = workload, StepAnswer(x) if workload.is_step else PrefillAnswer(x)
-        self._call = TRITON.prepare(x)
+        self._workload, self._answer, self._call = workload, answer_of(x), TRITON.prepare(x)
         self.calls = sweep_calls(x, self._call)
         self._slots = x.rotation[0].flatten() if workload.is_step else torch.arange(workload.rows, device=device)
-        self._initial = [(pool, pool[self._slots]) for pool in (x.state, x.history) if pool is not None]
+        self._pools = {"state": x.state} | ({} if x.history is None else {"history": x.history})
+        self._initial = self._written()
 
     def fault(self, runs: int) -> str | None:
+        workload = self._workload
         self.calls[0]()[0].fill_(math.nan)
         self._restore()
-        out_error, state_error = self._check.errors(TRITON, self._call)
-        out_limit = _FP32_TOLERANCE if self._workload.dtype == "float32" else self._workload.tolerance
-        if not (out_error <= out_limit and state_error <= (_FP32_TOLERANCE if self._workload.is_step else out_limit)):
-            return f"wrong on {self._workload.name}: output error {out_error:.1e}, state error {state_error:.1e}"
-        first = self._results()
-        if not all(all(map(torch.equal, self._results(), first)) for _ in range(runs - 1)):
-            return f"unrepeatable on {self._workload.name}"
+        out_error, state_error = self._answer.errors(TRITON, self._call)
+        out_limit = _FP32_TOLERANCE if workload.dtype == "float32" else workload.tolerance
+        if not (out_error <= out_limit and state_error <= (_FP32_TOLERANCE if workload.is_step else out_limit)):
+            return f"wrong on {workload.name}: output error {out_error:.1e}, state error {state_error:.1e}"
+        try:
+            require_repeatable(self._results(), self._results, runs)
+        except Mismatch as mismatch:
+            return f"unrepeatable on {workload.name}: {mismatch}"
         return None
 
-    def _results(self) -> list[Tensor]:
+    def _results(self) -> dict[str, Tensor]:
         self._restore()
-        return [self.calls[0]()[0].clone(), *(pool[self._slots] for pool, _ in self._initial)]
+        return {"output": self.calls[0]()[0].clone()} | self._written()
+
+    def _written(self) -> dict[str, Tensor]:
+        return {name: pool[self._slots] for name, pool in self._pools.items()}
 
     def _restore(self) -> None:
-        for pool, initial in self._initial:
-            pool[self._slots] = initial
+        for name, pool in self._pools.items():
+            pool[self._slots] = self._initial[name]
 
 
 _sample = functools.lru_cache(len(WORK_CLASSES))(_Sample)
