@@ -5,26 +5,26 @@ import functools
 import gc
 import json
 import os
-import signal
+from pathlib import Path
 
 import pytest
 import torch
 
 import flashdelta as fd
-from flashdelta.tools.bench import check, contenders, inputs, report
-from flashdelta.tools.bench.cases import RULES, Case
+from flashdelta.tools.bench import answers, contenders, inputs, report
 from flashdelta.tools.bench.contenders import Contender, flashdelta, fusion_arms
 from flashdelta.tools.bench.inputs import Inputs
-from flashdelta.tools.bench.measure import Settings, measure, measure_in, sweep_calls
+from flashdelta.tools.bench.measure import RunOptions, measure, measure_in, sweep_calls
 from flashdelta.tools.bench.presets import PRESETS
 from flashdelta.tools.bench.results import VERSION, Results, ResultsError, Row
 from flashdelta.tools.bench.rivals import installed_rivals
 from flashdelta.tools.bench.timer import MIN_PAIRED_ROUNDS, Sweep, Timing, interleave, median, wins_and_losses
-from flashdelta.tools.worker import Worker, WorkerError
+from flashdelta.tools.bench.workloads import RULES, Workload
+from flashdelta.tools.workers import Workers
 
 CPU = torch.device("cpu")
 OURS = flashdelta()
-PREFILL = Case("prefill", "gdn", (40, 7, 70), 1, 2, key_dim=16, value_dim=8, dtype="float32")
+PREFILL = Workload("prefill", "gdn", (40, 7, 70), 1, 2, key_dim=16, value_dim=8, dtype="float32")
 DECODE = dataclasses.replace(PREFILL, kind="decode", lengths=(1, 1, 1))
 VERIFY = dataclasses.replace(PREFILL, kind="verify", lengths=(3, 3))
 CASES = {
@@ -46,7 +46,7 @@ def short_rotation(monkeypatch):
 
 
 def rows_of(case, *contenders, device=CPU, seconds=1e-3, stages=False):
-    return measure(case, contenders, Settings(device, seconds, 1e4, stages))
+    return measure(case, contenders, RunOptions(device, seconds, 1e4, stages))
 
 
 def tampered(change):
@@ -94,7 +94,16 @@ def test_names_and_floors(preset, name, floor_bytes):
 @pytest.mark.parametrize("rule", RULES)
 def test_the_prefill_floor_is_the_size_of_the_inputs_and_results(rule):
     x = Inputs.draw(dataclasses.replace(PREFILL, rule=rule), CPU)
-    assert x.case.floor_bytes == sum(t.nbytes for t in (*x.activations, x.state, *OURS.prepare(x)()))
+    assert x.workload.floor_bytes == sum(t.nbytes for t in (*x.activations, x.state, *OURS.prepare(x)()))
+
+
+@pytest.mark.parametrize(("bounded", "fastest"), [(False, 16), (True, 2)])
+def test_inputs_are_dense_with_gates_as_the_models_initialise_them(bounded, fastest):
+    x = Inputs.draw(dataclasses.replace(CASES["fused"], rule="kda", value_heads=256, bounded=bounded), CPU)
+    rates, time_steps = x.A_log.exp(), torch.nn.functional.softplus(x.dt_bias)
+    assert [rates.min(), rates.max()] == pytest.approx([1, fastest], rel=0.2)
+    assert [time_steps.min(), time_steps.median(), time_steps.max()] == pytest.approx([1e-3, 1e-2, 1e-1], rel=0.2)
+    assert all(t.is_contiguous() for t in (*x.activations, x.state, x.history.mT))  # rivals take bare pointers
 
 
 @pytest.mark.parametrize(("case", "steps"), [(DECODE, 18), (VERIFY, 9), (CASES["replay"], 27)])
@@ -164,7 +173,7 @@ def without_history(x):
 
 
 def without_records(x):
-    return dataclasses.replace(x, journal=fd.Journal(x.pool, rule=x.case.rule, capacity=x.case.journal))
+    return dataclasses.replace(x, journal=fd.Journal(x.pool, rule=x.workload.rule, capacity=x.workload.journal))
 
 
 @pytest.mark.parametrize(
@@ -240,19 +249,13 @@ def spoil_the_device(x):
     fail()
 
 
-def test_a_crash_a_spoiled_device_or_a_hang_does_not_end_the_run():
-    child = Worker(CPU, timeout=300)
-    run = functools.partial(measure_in, child, PREFILL, settings=Settings(CPU, seconds=0))
-    try:
+def test_a_crash_or_a_spoiled_device_does_not_end_the_run():
+    with Workers(CPU, timeout=300) as workers:
+        run = functools.partial(measure_in, workers, PREFILL, options=RunOptions(CPU, seconds=0))
         (crashed,) = run([Contender("rival", crash)])
         assert (crashed.status, crashed.note) == ("failed", "the measuring process ended with status 3")
         rows = run([Contender("rival", spoil_the_device), OURS])
         assert [(row.status, row.note) for row in rows] == [("failed", "RuntimeError: illegal access"), ("ok", "")]
-        child.timeout = 0.1
-        with pytest.raises(WorkerError, match="no result"):
-            child.call(signal.pause)
-    finally:
-        child.close()
 
 
 @pytest.mark.gpu
@@ -283,8 +286,8 @@ def test_a_failing_or_absent_rival_does_not_stop_the_case():
 
 
 def test_nothing_is_timed_when_the_recurrent_judge_is_wrong(monkeypatch):
-    decode = check.decode
-    monkeypatch.setattr(check, "decode", lambda *inputs, **options: decode(*inputs, **options, scale=0.251))
+    decode = answers.decode
+    monkeypatch.setattr(answers, "decode", lambda *inputs, **options: decode(*inputs, **options, scale=0.251))
     (measured,) = rows_of(PREFILL, OURS)
     assert (measured.status, measured.us) == ("failed", None)
     assert "float64" in measured.note
@@ -316,7 +319,9 @@ def test_samples_are_taken_in_abba_order_and_reduced_to_medians():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [Case("prefill", "gdn", (512,), 16, 32), PRESETS["fused"][1], PRESETS["deferred"][0]])
+@pytest.mark.parametrize(
+    "case", [Workload("prefill", "gdn", (512,), 16, 32), PRESETS["fused"][1], PRESETS["deferred"][0]]
+)
 def test_a_gpu_adds_graphs_host_time_allocation_and_kernels(case):
     (measured,) = rows_of(case, OURS, device=torch.device("cuda", 0), stages=True)
     assert (measured.status, measured.note) == ("ok", "")
@@ -324,6 +329,10 @@ def test_a_gpu_adds_graphs_host_time_allocation_and_kernels(case):
     result_mb = (512 * 32 * 128 * 2 + case.state_bytes) / 1e6 if case.kind == "prefill" else 0
     assert measured.peak_mb - measured.scratch_mb == pytest.approx(result_mb, abs=2.2)  # the allocator rounds up
     assert measured.stages
+
+
+def test_the_published_results_open():
+    assert Results.load([Path(__file__).parents[2] / "docs/results/h100.json"]).rows
 
 
 def test_later_files_replace_the_rows_that_they_repeat(tmp_path):

@@ -1,4 +1,4 @@
-"""What a benchmark case is: its shape, its name and the bytes that it must move."""
+"""What a benchmark case runs: its shape, its name and the bytes that it must move."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,13 +12,12 @@ TIMED_KINDS: tuple[Kind, ...] = ("prefill", "decode", "verify")
 RULES: dict[Rule, str] = {"gdn": "GDN", "kda": "KDA", "gdn2": "GDN-2"}
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 FLAVOURS = ("normal", "repeated", "strong", "nodecay")
-LOWER_BOUND = -5.0
 CONV_WIDTH = 4
 FUSIONS = ("conv", "norm", "snapshots")
 
 
 @dataclass(frozen=True)
-class Case:
+class Workload:
     """One call. An accuracy case is a prefill that is compared with float64 and not timed.
 
     Decode and verify cases are *steps*, which update a pool. A verify accepts every draft of the one before it.
