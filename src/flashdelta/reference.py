@@ -75,7 +75,7 @@ def reference(
                 update = write[t] * values[i] - ((erase[t] * keys[i])[:, None] @ s)[:, 0]
                 s = s + keys[i, :, :, None] * update[:, None]
                 out[t] = scale * (queries[i, :, None] @ s)[:, 0]
-            if norm is not None:
+            if norm is not None and norm.gate is not None:
                 out[tokens] = _normalize(out[tokens], norm.gate.reshape(v.shape)[tokens].double(), norm)
         if destination >= first_live:
             final[destination] = s.mT if value_major else s

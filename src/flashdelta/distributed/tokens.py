@@ -28,7 +28,7 @@ class Tokens:
         for name, value, kind in (("conv", conv, ShortConv), ("norm", norm, GatedNorm)):
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"{name} must be a flashdelta.{kind.__name__}, got {type(value).__name__}")
-        per_token = inputs | ({} if norm is None else {"norm.gate": norm.gate})
+        per_token: dict[str, Any] = inputs | ({} if norm is None else {"norm.gate": norm.gate})
         for name, tensor in (per_token | ({} if conv is None else {"conv.weight": conv.weight})).items():
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
@@ -40,7 +40,7 @@ class Tokens:
                 raise ValueError(
                     f"{name} must have the token axes of q, {list(q.shape[:axes])}; got {list(tensor.shape)}"
                 )
-        norm = norm and replace(norm, gate=norm.gate.flatten(0, axes - 1))
+        norm = norm and replace(norm, gate=per_token["norm.gate"].flatten(0, axes - 1))
         return cls(tuple(tensor.flatten(0, axes - 1) for tensor in inputs.values()), conv, norm, options)
 
     @property
@@ -62,14 +62,14 @@ class Tokens:
         """Advance `states` and `windows` over the sequences at these offsets."""
         if len(offsets) < 2:
             return
-        span = slice(offsets[0], offsets[-1])
+        span, norm = slice(offsets[0], offsets[-1]), None if out is None else self.norm
         prefill(
             *(tensor[span] for tensor in self.inputs),
             state=StatePool(states, history=windows),
             cu_seqlens=torch.tensor([at - span.start for at in offsets], dtype=torch.int32, device=states.device),
             out=None if out is None else out[span],
             conv=self.conv,
-            norm=None if out is None or self.norm is None else replace(self.norm, gate=self.norm.gate[span]),
+            norm=None if norm is None or norm.gate is None else replace(norm, gate=norm.gate[span]),
             **self.options,
         )
 

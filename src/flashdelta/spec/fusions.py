@@ -38,7 +38,7 @@ class GatedNorm:
     """
 
     weight: Tensor
-    gate: Tensor = None  # type: ignore[assignment]
+    gate: Tensor | None = None
     _: KW_ONLY
     eps: float = 1e-6
     activation: Literal["silu", "sigmoid"] = "silu"
