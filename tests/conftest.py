@@ -29,11 +29,14 @@ MARKERS = {
     "emulated": "without a card, also runs on the sm90 back end, in the emulator",
     "sweep": "costs compiles that few other tests share; leave it out for a quick run on a card",
     "sampled": "the interpreter runs a sample of its parameters, as the emulator does for every test",
+    "slow": "in the slow tier, as every run in the interpreter or the emulator is by default",
+    "quick": "in the quick tier on every back end, with all its parameters",
     "also_verify": "`kernel` is a verify too, one that does the work of a decode",
 }
 
 
 def pytest_addoption(parser):
+    parser.addoption("--tier", choices=("quick", "slow", "all"), help="default: quick, or all if tests are named")
     parser.addoption("--card-only", action="store_true", help="run only the tests that need a card or use one")
     parser.addoption("--exhaustive", action="store_true", help="run every parameter in the interpreter and emulator")
     parser.addoption("--schedules", type=int, default=16, help="random schedules for each back end, at least 16")
@@ -77,8 +80,23 @@ def pytest_collection_modifyitems(config, items):
         dropped = {item for item in items if not item.get_closest_marker("gpu") and _backend(item) not in GPU_BACKENDS}
     elif not HAS_CARD and not config.getoption("--exhaustive"):
         dropped = set(_outside_the_sample(items))
+    if (tier := _tier(config)) != "all":
+        dropped |= {item for item in items if _is_slow(item) != (tier == "slow")}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+def _tier(config):
+    is_plain = config.args_source != config.ArgsSource.ARGS and not config.option.keyword
+    is_plain &= not (config.getoption("--card-only") or config.getoption("--exhaustive"))
+    return config.getoption("--tier") or ("quick" if is_plain else "all")
+
+
+def _is_slow(item):
+    """On a card those back ends are slow too, because most tests compile a kernel."""
+    if item.get_closest_marker("quick"):
+        return False
+    return bool(item.get_closest_marker("slow")) or _backend(item) in GPU_BACKENDS
 
 
 def _backend(item):
@@ -89,7 +107,7 @@ def _outside_the_sample(items):
     """Each slow stand-in for a card runs a test with just one set of parameters, picked by the test's name."""
     groups = collections.defaultdict(list)
     for item in items:
-        backend = _backend(item)
+        backend = None if item.get_closest_marker("quick") else _backend(item)
         if backend == "sm90" or (backend == "triton" and item.get_closest_marker("sampled")):
             groups[item.path, item.originalname, backend, item.callspec.params.get("phase")].append(item)
     for (_, name, backend, phase), group in groups.items():
@@ -130,10 +148,14 @@ def spare_the_card():
 def backend(request, monkeypatch):
     if request.param == SYNC_FREE:
         monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="mps"))
+    if request.param in GPU_BACKENDS and not HAS_CARD:
+        import interpreting  # it needs Triton, which the torch back end's tests do not
+
+        interpreting.call_helpers_directly()
     if request.param in ("torch", SYNC_FREE):
         yield Backend("torch", "cpu")
     elif request.param == "sm90" and not HAS_CARD:
-        import emulator  # it needs Triton, which the torch back end's tests do not
+        import emulator
 
         with emulator.standing_in():
             yield Backend("sm90", "cpu")
