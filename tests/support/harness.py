@@ -100,7 +100,9 @@ class VerifyInPlace(Kernel):
         slots, offsets = case["slots"], case.get("cu_seqlens")
         lengths = torch.full_like(slots, case["q"].size(1)) if offsets is None else offsets.diff()
         accepted = lengths.clamp(1, MAX_DRAFTS)
-        is_last = torch.arange(1, MAX_DRAFTS + 1, device=slots.device) == accepted[:, None]
+        is_interpreted = self.backend.name == "triton" and not self.on_card  # where each column costs time
+        columns = max(accepted.tolist(), default=1) if is_interpreted else MAX_DRAFTS
+        is_last = torch.arange(1, columns + 1, device=slots.device) == accepted[:, None]
         return case | {"slots": torch.where(is_last, slots[:, None], -1), "accepted": accepted}
 
 

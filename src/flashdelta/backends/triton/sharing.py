@@ -49,15 +49,14 @@ def find_shared_slots(x: tl.tuple, s: tl.tuple, n: tl.tuple, worker: tl.tensor, 
     tiles = tl.cdiv(n.rows * n.uses, _TILE)
     shares = tl.minimum(tiles, _MOST_SHARES)
     row, place, slot, is_outside = _uses(x, s, n, worker // shares, FORM)
-    writes, lanes = (slot != -1) & (place != _SOURCE), tl.arange(0, _TILE)
+    writes = (slot != -1) & (place != _SOURCE)
     found = tl.where(is_outside, SAVED_SLOT, 0)
     for tile in range(worker % shares, tiles * tl.max(writes.to(tl.int32)), shares):
         others = _uses(x, s, n, tile, FORM)[2]
         # A square of comparisons would take more registers than the step itself.
-        for turn in tl.range(_TILE, loop_unroll_factor=1):
-            lane = (lanes + turn) % _TILE
-            matches = writes & (tl.gather(others, lane, 0) == slot)
-            other_row, other_place = (tile * _TILE + lane) % n.rows, (tile * _TILE + lane) // n.rows
+        for other in tl.range(tl.minimum(n.rows * n.uses - tile * _TILE, _TILE), loop_unroll_factor=1):
+            matches = writes & (tl.gather(others, tl.full([_TILE], other, tl.int32), 0) == slot)
+            other_row, other_place = (tile * _TILE + other) % n.rows, (tile * _TILE + other) // n.rows
             # A row may write the slot that it resumes from, but not with a checkpoint.
             is_rival = (other_place != place) & (other_place != _SOURCE)
             if not FORM.verifies:
