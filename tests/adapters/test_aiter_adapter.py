@@ -167,6 +167,7 @@ def pooled_call():
     return x | prefix | {"initial_state": pool, "output_final_state": True, "initial_state_indices": ints(SLOTS)}
 
 
+@pytest.mark.slow
 def test_it_traces_whole_without_reading_a_value():
     eager, traced = pooled_call(), pooled_call()
     compiled = torch.compile(opt_vk, backend="eager", fullgraph=True)

@@ -128,6 +128,7 @@ def test_a_hint_gives_the_same_count(hint):
     check("gdn", packed(), **{hint: counting_hints("cpu")[hint]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hint", [None, "chunk_indices", "use_graph"])
 def test_a_call_with_a_static_count_traces_whole(hint, monkeypatch):
     monkeypatch.undo()  # the poison cannot be traced

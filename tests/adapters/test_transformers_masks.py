@@ -122,6 +122,7 @@ def test_a_call_with_every_token_masked_changes_no_bit(length, monkeypatch, call
     assert all(map(torch.equal, kept_by(cache), before))
 
 
+@pytest.mark.slow
 def test_masked_calls_compile_whole(monkeypatch, calls):
     layer, hidden = layer_of("qwen3_5", monkeypatch), torch.randn(*KEEP.shape, 32)
     want, cache = alone(layer, hidden), new_cache()

@@ -103,6 +103,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("family", families.FAMILIES)
 @torch.no_grad()
@@ -188,6 +189,7 @@ def test_a_forward_that_a_hook_kept_before_the_patch_is_taken_over(monkeypatch, 
     assert calls == {"prefill": 1}
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_compiled_step_calls_a_hooked_norm(monkeypatch, request, calls):
     layer, hidden, cache = layer_of("qwen3_5", monkeypatch), torch.randn(2, 6, 32), new_cache()

@@ -14,7 +14,10 @@ from small_models import VOCABULARY, count_calls, error, layer_of, new_cache, sm
 from flashdelta.adapters.transformers import families, patch
 
 calls = pytest.fixture(count_calls, name="calls")
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated"),
+]
 
 
 class Masked(torch.nn.Module):

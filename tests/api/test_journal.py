@@ -406,6 +406,7 @@ def test_nine_drafts_cost_less_than_half_a_state(rule):
     assert states + journal.pool.history.nbytes + journal.nbytes < 1.5 * states
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize("rule", ["gdn", "kda"])
 def test_replay_does_not_build_up_error(verify, rule):

@@ -216,6 +216,7 @@ def test_g_is_a_log_decay_and_is_applied_exactly_once(kernel, rule):
     assert_close(kernel.check(case).state[7], 0.367879, DECODE_TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize(("phase", "log_decay"), [("decode", -1e-4), ("decode", -3e-5), ("verify", -1e-4)])
 def test_steps_do_not_drift_under_slow_decay(kernel, phase, log_decay):

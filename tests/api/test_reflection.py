@@ -23,6 +23,7 @@ def cycle(prefill, rule, tokens, period, beta, **options):
     return with_strength(case, beta)
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 @pytest.mark.sampled
 @pytest.mark.parametrize("period", [1, 2, 5, 16])
@@ -45,6 +46,7 @@ def test_the_output_of_such_a_chunk_may_have_16_bits(prefill, dtype):
     prefill.check(cycle(prefill, "gdn", 70, 3, 1.999, dtype=dtype), tolerance=REPEATED_KEY_TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize("tokens", [128, 2048, 32768])
 @pytest.mark.parametrize("dims", [(96, 192), (128, 128)], ids=str)
@@ -54,6 +56,7 @@ def test_a_run_of_one_token_with_raw_gates(prefill, dims, tokens):
     check(prefill, case)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize("batch_invariant", [False, True], ids=["split", "whole"])
 @pytest.mark.parametrize(("rule", "period"), list(zip(RULES, [1, 2, 3], strict=True)))

@@ -65,6 +65,7 @@ def test_entries_heads_tokens_and_steps_draw_apart():
         assert abs((first == second).float().mean() - 0.5) < 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize("route", ["decode", "journal", "prefill", "table", "drafts"])
 def test_by_default_slow_decay_survives_thousands_of_calls(backend, route):
@@ -78,6 +79,7 @@ def test_by_default_slow_decay_survives_thousands_of_calls(backend, route):
     assert state[1].double().mean().item() == pytest.approx(0.66392, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 def test_by_default_slow_decay_survives_a_run_of_one_token(kernel):
     case = only_decaying(kernel.case(shape=(1, 1), dims=(128, 128), heads=(1, 1), state_dtype=torch.bfloat16), -1e-4)
@@ -119,6 +121,7 @@ def test_by_default_every_back_end_dithers_the_same_entries(decode, log_decay):
     assert_nearly_all_equal(decode.run(case).state[1:2].mT, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @HALVES
 def test_with_a_seed_slow_decay_survives_thousands_of_steps(decode, dtype):

@@ -200,6 +200,7 @@ def test_one_token_rows_beside_a_long_one(prefill, rule):
     prefill.check(prefill.case(rule, lengths=[1, 1, 300, 1], heads=prefill.size((2, 6), interpreted=(1, 1))))
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.also_verify
 @pytest.mark.heavy

@@ -86,6 +86,7 @@ def test_ragged_widths_share_a_batch(verify, rolling):
     verify.check(table_case(verify, lengths=lengths, width=17, accepted=[17, 1, 9, 8, 5], rolling=rolling, **LAYER))
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize("rule", RULES)
 def test_every_width_up_to_64(verify, rule):

@@ -70,6 +70,7 @@ def compiler():
         yield process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_86", "sm_90", "gfx1100"])  # the least shared memory, and the largest tiles
 @pytest.mark.parametrize(
     ("make", "kernels"), [(prefill, {"prepare", "scan", "norm"}), (step, {"recurrence"})], ids=["prefill", "step"]

@@ -25,6 +25,8 @@ from flashdelta.backends.sm90 import driver, nvrtc
 from flashdelta.runtime import plans
 from flashdelta.runtime.controls import read_controls
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = Path(fd.__file__).parent
 
 

@@ -28,6 +28,8 @@ from flashdelta.backends.sm90 import nvrtc
 from flashdelta.backends.triton.launch import Launch
 from flashdelta.tools.inspection.calls import launches
 
+pytestmark = pytest.mark.slow
+
 SPILL_FREE = ("gfx942", "gfx950", "sm_80")  # at head size 128 with bf16
 
 # Each card has the calls that come nearest to its limits.

@@ -17,6 +17,8 @@ from flashdelta.runtime.controls import read_controls
 from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.inspection.calls import received
 
+pytestmark = pytest.mark.slow
+
 CALLS = [("triton", name) for name in USUAL_CALLS]
 CALLS += [("sm90", f"{rule} {call}") for rule in RULES for call in ("prefill", "layer-verify")]
 

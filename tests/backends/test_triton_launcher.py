@@ -22,6 +22,8 @@ from flashdelta.backends.gpu.launch import Strides
 from flashdelta.runtime.plans import planning_afresh
 from flashdelta.tools.inspection.calls import launches
 
+pytestmark = pytest.mark.slow
+
 STREAM = 0x5151
 ADDRESSES = [(index + 1) << 33 for index in range(100)]
 CALLS = {"bundled pointers": step, "separate pointers": prefill}

@@ -12,6 +12,8 @@ from cases import make_case
 import flashdelta as fd
 from flashdelta import distributed
 
+pytestmark = pytest.mark.slow
+
 TIME_LIMIT_S = 200
 
 

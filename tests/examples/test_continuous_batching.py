@@ -35,6 +35,7 @@ def check_report(example, report):
     assert "Every method gave the same" in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_every_method_gives_the_same_tokens(example, rule, capsys):
     run_small(example, "--rule", rule)

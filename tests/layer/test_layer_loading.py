@@ -195,6 +195,7 @@ def test_an_unknown_release_warns(version, monkeypatch):
     assert warned[0].filename == __file__
 
 
+@pytest.mark.slow
 def test_the_loader_imports_neither_library():
     script = "import sys, flashdelta.layer.loading; print(sorted({'transformers', 'fla'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

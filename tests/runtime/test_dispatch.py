@@ -166,6 +166,7 @@ assert not torch.cuda.is_initialized()
 """
 
 
+@pytest.mark.slow
 def test_the_package_needs_no_gpu_triton_or_toolkit():
     # No program is on the path, so there is no nvcc and no C compiler either.
     environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent), "CUDA_VISIBLE_DEVICES": "", "PATH": ""}

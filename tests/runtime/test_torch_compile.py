@@ -16,6 +16,8 @@ import flashdelta as fd
 from flashdelta.adapters import fla
 from flashdelta.runtime import torch_ops
 
+pytestmark = pytest.mark.slow
+
 WORKSPACE = {"workspace": torch.zeros(64, dtype=torch.uint8)}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -249,6 +249,7 @@ def spoil_the_device(x):
     fail()
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_spoiled_device_does_not_end_the_run():
     with Workers(CPU, timeout=300) as workers:
         run = functools.partial(measure_in, workers, PREFILL, options=RunOptions(CPU, seconds=0))
@@ -293,6 +294,7 @@ def test_nothing_is_timed_when_the_recurrent_judge_is_wrong(monkeypatch):
     assert "float64" in measured.note
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "bounded"), [("gdn", False), ("kda", False), ("kda", True)])
 def test_transformers_is_given_the_same_problem(rule, bounded):
     pytest.importorskip("transformers")

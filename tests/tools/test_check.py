@@ -29,6 +29,7 @@ def check_on_cpu(flags):
     return main(["check", "--device", "cpu", *flags.split()])
 
 
+@pytest.mark.slow
 def test_it_reports_the_device_the_versions_and_each_error(capsys, monkeypatch):
     monkeypatch.setenv("FLASHDELTA_CHECK", "1")
     assert check_on_cpu("--jobs 1 --filter kda/fp32 hostile/verify-journal repeat/gdn/decode") == 0
@@ -69,6 +70,7 @@ def run_with(bodies, flags, monkeypatch):
     return check_on_cpu(flags)
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_crash_and_then_fails(capsys, monkeypatch):
     assert run_with([crash, mismatch, repr], "", monkeypatch) == 1
     out, err = capsys.readouterr()
@@ -136,6 +138,7 @@ def test_a_planted_fault_is_caught(name, phase, fault, symptom, monkeypatch):
     assert re.search(symptom, outcome.detail)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.emulated
 def test_hostile_int64_indices_do_not_wrap(verify):

@@ -65,6 +65,7 @@ def stored_rows(path):
     return json.loads(Path(path).read_text())["rows"]
 
 
+@pytest.mark.slow
 def test_the_module_runs_without_extras_and_returns_its_status():
     blocked = "sys.modules.update(dict.fromkeys(['triton', 'transformers', 'matplotlib']))"
     program = f"import runpy, sys; {blocked}; runpy.run_module('flashdelta', run_name='__main__')"
@@ -133,6 +134,7 @@ def test_generate_refuses_what_it_cannot_run(cli, model_folder):
     assert "is a gpt2 model" in cli("generate model --prompt w1", status=1)
 
 
+@pytest.mark.slow
 def test_bench_stores_results_that_render_the_same_later(cli):
     pytest.importorskip("matplotlib")
     flags = "--prefill 2x20 9,30 --decode 2 --rule kda --bounded --backend auto torch --batch-invariant --stages"

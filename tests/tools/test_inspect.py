@@ -11,6 +11,7 @@ from flashdelta.tools.inspection.calls import CALLS, blank_call, received
 from flashdelta.tools.inspection.usage import read_amd, read_nvidia
 
 
+@pytest.mark.slow
 def test_json_for_an_amd_card(capfd, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     flags = ["--rule", "gdn", "--call", "prefill", "decode", "--json", "--jobs", "1"]
@@ -27,6 +28,7 @@ def test_json_for_an_amd_card(capfd, monkeypatch):
     assert rows["decode"]["matrix_instructions"] == {}
 
 
+@pytest.mark.slow
 def test_a_kernel_that_does_not_fit_is_shown_and_fails(capfd, monkeypatch):
     monkeypatch.setitem(CARDS, "sm_80", CARDS["sm_80"]._replace(shared_kib=1 / 1024))
     assert main(["inspect", "--target", "sm_80", "--rule", "gdn", "--call", "layer-decode"]) == 1
@@ -35,6 +37,7 @@ def test_a_kernel_that_does_not_fit_is_shown_and_fails(capfd, monkeypatch):
     assert "bytes of shared memory, and the card has 1" in err
 
 
+@pytest.mark.slow
 def test_hopper_shows_its_cuda_kernels_too(capfd):
     assert main(["inspect", "--target", "sm_90", "--rule", "kda", "--call", "decode", "--json"]) == 0
     rows = json.loads(capfd.readouterr().out)

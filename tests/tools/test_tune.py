@@ -111,6 +111,7 @@ def test_a_sample_launches_the_setting_and_the_binary_that_was_compiled_ahead(ke
         assert launch_of(Inputs.draw(shorter, CPU, rotate=False, layout=layout)).binary_key == ahead.binary_key
 
 
+@pytest.mark.slow
 def test_a_candidate_must_fit_with_fp32_gates_too():
     use, setting, card = Use("kda", "prepare", 64, 32), Setting(16, 2, 3), fd.Device.named("sm_86")
     with compiling.compiler() as compiler:
@@ -121,6 +122,7 @@ def test_a_candidate_must_fit_with_fp32_gates_too():
     assert fault.startswith("with fp32 gates, prepare needs")
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
     "use", [Use("kda", "scan", 16, 32, layout="kv"), Use("gdn2", "layer-verify", 16, 32, layout="kv")], ids=str
@@ -129,6 +131,7 @@ def test_a_sound_setting_passes(use):
     assert try_setting(Rig(CPU, lambda calls, _: 7.0, runs=2), use, NARROW, tiny_workloads(use)) == [7.0]
 
 
+@pytest.mark.slow
 @interpreted
 def test_each_class_gets_its_fastest_setting_unless_the_gain_is_noise():
     times = {1: {IN_FORCE: 12.0, NARROW: 10.0, NARROWEST: 11.0}, 2: {IN_FORCE: 10.1, NARROW: 10.05, NARROWEST: 10.0}}
