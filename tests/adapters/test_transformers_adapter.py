@@ -222,6 +222,7 @@ def test_what_cannot_be_fused_still_gets_the_delta_rule(settings, monkeypatch, c
     assert calls == {"unfused prefill": 2, "unfused decode": 2}
 
 
+@pytest.mark.slow
 def test_a_patched_step_compiles_whole(monkeypatch, calls):
     layer, hidden, cache = layer_of("qwen3_5", monkeypatch), torch.randn(2, 8, 32), new_cache()
     stock = layer(hidden)

@@ -222,6 +222,7 @@ def test_a_warm_up_runs_no_bound_call():
     assert_same_buffers(case, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_bound_inside", [False, True])
 @pytest.mark.parametrize("name", ["checkpoints", "write slots", "journal verify"])
 def test_it_compiles_to_the_same_bits(name, is_bound_inside):

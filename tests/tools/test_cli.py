@@ -153,6 +153,7 @@ def test_bench_stores_results_that_render_the_same_later(cli):
     assert "2x20" not in cli("bench --from run.json --filter mixed")
 
 
+@pytest.mark.slow
 def test_bench_compares_the_arms_of_each_fusion(cli):
     out = cli(f"{SMALL_BENCH} --decode 2 --verify 2x3 --rule gdn --conv --norm --ab conv norm snapshots")
     pairs = re.findall(r"^gdn/b2/(w\d)\S+ +flashdelta +(\w+) +[\d.]+ +[\d.]+ +[\d.]+x +\d+ +\d+$", out, re.MULTILINE)

@@ -172,6 +172,7 @@ def test_the_fastest_setting_is_rejected_for_a_fault(monkeypatch, fault, reason)
     assert finding.chosen == NARROW
 
 
+@pytest.mark.slow
 @interpreted
 def test_the_search_outlives_a_setting_that_ends_its_process():
     with Workers(CPU, timeout=300) as workers:

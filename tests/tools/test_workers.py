@@ -15,6 +15,7 @@ from flashdelta.tools.workers import WorkerError, Workers
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 def test_a_group_shares_a_process_and_a_crash_stops_no_other_task():
     tasks = [(os.getpid,), (os.getpid,), (os.getpid,), (os._exit, 3), (os.getpid,)]
     with Workers(CPU, timeout=300, jobs=2) as workers:
@@ -25,6 +26,7 @@ def test_a_group_shares_a_process_and_a_crash_stops_no_other_task():
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_a_task_that_hangs_is_given_up_and_its_process_replaced():
     with Workers(CPU, timeout=300) as workers:
         first = workers.call(os.getpid)
@@ -35,7 +37,9 @@ def test_a_task_that_hangs_is_given_up_and_its_process_replaced():
         assert workers.call(os.getpid) != first
 
 
-def test_ctrl_c_ends_every_process_without_waiting_for_its_task():
+def test_ctrl_c_ends_every_process_without_waiting_for_its_task(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     start = time.monotonic()
     threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt), Workers(CPU, timeout=300, jobs=2) as workers:
