@@ -67,13 +67,22 @@ class LoopIndex(int):
         return self
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"), [(GDN, {}), (KDA, {"lower_bound": -2.0}), (GDN2, {})], ids=[GDN, KDA, GDN2]
-)
-def test_a_prompt_long_enough_for_its_chunked_kernels(name, settings, monkeypatch):
+@pytest.fixture
+def mended_interpreter(monkeypatch):
+    from flashdelta.backends.triton.interpreter import boolean_comparisons
+
     if DEVICE == "cpu":
         scan = importlib.import_module("fla.ops.common.chunk_delta_h")
         monkeypatch.setattr(scan, "range", lambda *bounds: map(LoopIndex, range(*bounds)), raising=False)
+    with boolean_comparisons():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [(GDN, {}), (KDA, {"lower_bound": -2.0}), (GDN2, {})], ids=[GDN, KDA, GDN2]
+)
+@pytest.mark.usefixtures("mended_interpreter")
+def test_a_prompt_long_enough_for_its_chunked_kernels(name, settings):
     assert_same_results(fla_layer(name, **SMALL | {"num_heads": 1} | settings), lengths=(66, 1))
 
 
