@@ -110,7 +110,7 @@ def prefill(
     rows = cu_seqlens, slots, write_slots, has_state, accepted, None
     call = gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace, checkpoints)
     x = run(*call, backend, check)
-    return Result(x.out, None if fixed.options.commit_rule else x.target)
+    return Result(x.out, None if fixed.has_journal else x.target)
 
 
 def decode(
@@ -162,7 +162,7 @@ def decode(
     )
     rows = cu_seqlens, slots, write_slots, has_state, accepted, None
     x = run(*gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace), backend, check)
-    return Result(x.out, x.target if x.records is None else None)
+    return Result(x.out, None if fixed.has_journal else x.target)
 
 
 def verify(

@@ -92,7 +92,7 @@ class BoundCall(Generic[_Returned]):
         returned: Any = x.out
         if phase != "verify":
             state = fixed.tensors[0] if fixed.options.pooled else x.target
-            returned = Result(x.out, state if x.records is None and not fixed.options.commit_rule else None)
+            returned = Result(x.out, None if fixed.has_journal else state)
         return returned
 
     def __getstate__(self) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Fixed(NamedTuple):
     tensors: tuple[Any, ...]  # the operands that `BOUND` names
     options: Options
     fuse_snapshots: bool  # an option only of the calls that turn out to have snapshots
+    has_journal: bool
 
 
 def fix(
@@ -77,7 +78,7 @@ def fix(
         *(layout or "vk", target is not None, null_zero, rolling, tolerated_bits(tolerate)),
         *(allow_tf32, batch_invariant, eps, silu, fuse_conv, fuse_norm, commit_rule),  # type: ignore[arg-type]
     )
-    return Fixed(tensors, options, phase != "verify" or fusions.is_on("snapshots"))
+    return Fixed(tensors, options, phase != "verify" or fusions.is_on("snapshots"), journal is not None)
 
 
 def gather(
