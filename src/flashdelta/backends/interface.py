@@ -26,7 +26,6 @@ class Request(NamedTuple):
     layout: Layout
     tree: bool
     device: Device
-    is_forced: bool = False  # the caller has named the back end that is asked
 
 
 class Backend(ABC):

@@ -71,7 +71,7 @@ def select_backend(
 
 def choice_for(request: Request, controls: Controls) -> Choice:
     forced, origin, phase, device = controls.backend, controls.origin, request.phase, request.device
-    verdicts = {name: each.refusal(request._replace(is_forced=name == forced)) for name, each in BACKENDS.items()}
+    verdicts = {name: each.refusal(request) for name, each in BACKENDS.items()}
     refusals = {name: reason for name, reason in verdicts.items() if reason}
 
     if forced != "auto":

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ..backends.device import Device
 from ..backends.interface import Backend, Request
-from ..backends.proved import PROVED
 from ..spec.faults import mailbox
 from ..spec.operands import BOUND, Operands
 from ..spec.pool import memory_layout
@@ -115,11 +114,9 @@ def choose(x: Operands, problem: Problem, controls: Controls) -> tuple[Backend, 
     sizes = problem.key_dim, problem.value_dim, problem.value_heads // problem.key_heads
     request = Request(problem.options.phase, x.q.dtype, *sizes, layout, x.parents is not None, device)
     choice = choice_for(request, controls)
-    if controls.backend != "auto":
-        return BACKENDS[choice.backend], device
-    if warning := slowdown(choice, device):
+    if controls.backend == "auto" and (warning := slowdown(choice, device)):
         warnings.warn(warning, stacklevel=7)
-    return PROVED.get(choice.backend) or BACKENDS[choice.backend], device
+    return BACKENDS[choice.backend], device
 
 
 @contextlib.contextmanager

@@ -14,8 +14,6 @@ Rule = Literal["gdn", "kda", "gdn2"]
 
 RULES: tuple[Rule, ...] = get_args(Rule)
 MAX_KEY_DIM, MAX_VALUE_DIM = 256, 512
-# No kernel has run on a card with larger heads. There `auto` takes torch, and an adapter keeps its host's kernels.
-MAX_PROVEN_HEAD_DIM = 256
 MAX_DRAFTS = 64
 L2_EPSILON = 1e-6
 # exp(A_log) is held between these powers of e, so that no product of it is inf x 0. Below the least, nothing decays.

@@ -32,8 +32,8 @@ class Family(NamedTuple):
     norm: str = "o_norm"
     out_proj: str = "o_proj"
 
-    def head_sizes(self, layer: Any) -> tuple[int, ...]:
-        return (layer.head_dim,) if self.functions == _KDA else (layer.head_k_dim, layer.head_v_dim)
+    def head_sizes(self, layer: Any) -> tuple[int, int]:
+        return (layer.head_dim, layer.head_dim) if self.functions == _KDA else (layer.head_k_dim, layer.head_v_dim)
 
     def call_norm(self, norm: Any, out: Tensor, gate: Tensor) -> Tensor:
         """With the shapes that the stock layer passes, since a hook or a wrapper sees them."""

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from ...api import Result
 from ...spec.faults import Fault
 from ...spec.pool import FLOAT_DTYPES
-from ...spec.problem import MAX_PROVEN_HEAD_DIM
+from ...spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM
 from .tracing import needs_pytorch_operations
 
 _Kernel = Callable[..., tuple[Tensor, Tensor | None]]
@@ -32,14 +32,14 @@ class _Tokens:
     done: int = 0  # a layer whose cache records its past runs the rule on one piece after another
 
 
-def unserved(batch: Tensor, offsets: Tensor | None, *head_sizes: int) -> str | None:
+def unserved(batch: Tensor, offsets: Tensor | None, key_dim: int, value_dim: int) -> str | None:
     """Why an input that the stock code takes is not one of ours."""
     if needs_pytorch_operations(batch):
         return "it is being traced, exported or transformed"
     if batch.dtype not in FLOAT_DTYPES:
         return f"its dtype is {batch.dtype}"
-    if max(head_sizes) > MAX_PROVEN_HEAD_DIM:
-        return f"its heads are larger than {MAX_PROVEN_HEAD_DIM}"
+    if key_dim > MAX_KEY_DIM or value_dim > MAX_VALUE_DIM:
+        return f"its heads are larger than {MAX_KEY_DIM} x {MAX_VALUE_DIM}"
     return "it has offsets for a batch of several rows" if offsets is not None and batch.size(0) > 1 else None
 
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from ...spec.fusions import MAX_CONV_WIDTH
-from ...spec.problem import MAX_DRAFTS, MAX_PROVEN_HEAD_DIM
+from ...spec.problem import MAX_DRAFTS, MAX_KEY_DIM, MAX_VALUE_DIM
 from .batch import run_batch
 from .core import Core, Tokens, core_of
 from .plugin import LOGGER
@@ -40,8 +40,8 @@ class Takeover(GatedDeltaNetAttention):
 
     def _refusal(self) -> str | None:
         *_, value_dim, key_dim = self.get_state_shape()[1]
-        if max(key_dim, value_dim) > MAX_PROVEN_HEAD_DIM:
-            return f"its heads are larger than {MAX_PROVEN_HEAD_DIM}"
+        if key_dim > MAX_KEY_DIM or value_dim > MAX_VALUE_DIM:
+            return f"its heads are larger than {MAX_KEY_DIM} x {MAX_VALUE_DIM}"
         if not 2 <= self.conv1d.weight.size(-1) <= MAX_CONV_WIDTH:
             return f"its convolution's width is not from 2 to {MAX_CONV_WIDTH}"
         if self.num_spec >= MAX_DRAFTS:

@@ -1,6 +1,6 @@
 """The portable GPU back end. Triton is imported when the first program is built."""
 
-from ...spec.problem import MAX_PROVEN_HEAD_DIM, Phase
+from ...spec.problem import Phase
 from ..device import Device
 from ..gpu.backend import PARTS, GpuBackend, Part
 from ..gpu.program import Program
@@ -19,14 +19,7 @@ class TritonBackend(GpuBackend):
             return f"it needs a GPU (or TRITON_INTERPRET=1), and the device is {device.arch}"
         if device.arch.startswith("sm_") and int(device.arch[3:]) < 80:
             return f"it needs sm_80 or newer, and the device is {device.arch}"
-        if device.triton_fault:
-            return device.triton_fault
-        if request.value_dim > MAX_PROVEN_HEAD_DIM and device.is_gpu and not request.is_forced:
-            return (
-                f"the Triton kernels have never run on a card with V > {MAX_PROVEN_HEAD_DIM}, and the call has "
-                f'V = {request.value_dim}; backend="triton" forces them'
-            )
-        return None
+        return device.triton_fault or None
 
     def slowdown(self, refusal: str, device: Device) -> str | None:
         return f"flashdelta is using its slow torch back end on a GPU: {refusal}" if device.is_gpu else None
