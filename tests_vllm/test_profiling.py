@@ -7,11 +7,11 @@ from models import BLOCK, HIDDEN, MAX_ROWS, PREFIX, Model
 from vllm.forward_context import set_forward_context
 
 import flashdelta as fd
-from flashdelta.backends.gpu.program import Program
-from flashdelta.backends.gpu.sizes import load_every_size
+from flashdelta.backends.gpu.runner import staged_views
+from flashdelta.backends.gpu.sizes import every_size
 from flashdelta.backends.gpu.views import describe
 from flashdelta.backends.triton.launch import Launch
-from flashdelta.runtime import plans, warmup
+from flashdelta.runtime import execute, plans, warmup
 from flashdelta.runtime.dispatch import BACKENDS
 
 SMALL_CARD = fd.Device(arch="sm_90", multiprocessors=1)  # which a few rows fill
@@ -27,14 +27,16 @@ def kernel_of(step):
 @pytest.fixture
 def calls(monkeypatch):
     """The views of each call."""
-    seen, stock = [], plans._runner
+    seen, stock = [], execute.plan
 
-    def runner(x, problem, backend):
-        run, on_host = stock(x, problem, backend)
-        return lambda x: (seen.append(describe(x, problem)), run(x)), on_host
+    def plan(x, options, controls):
+        problem = plans.describe(x, options, controls)
+        x, launch = stock(x, options, controls)
+        if not plans.is_rehearsing():
+            seen.append(describe(x, problem))
+        return x, launch
 
-    plans.forget_plans()
-    monkeypatch.setattr(plans, "_runner", runner)
+    monkeypatch.setattr(execute, "plan", plan)
     return seen
 
 
@@ -45,11 +47,8 @@ def warmed(monkeypatch):
     monkeypatch.setattr(warmup, "choose", lambda *call: rehearsed.append(call[:2]) or stock(*call))
 
     def kernels(backend, card):
-        steps = []
-        monkeypatch.setattr(Program, "load", lambda program, _: steps.extend(program.steps))
-        for x, problem in rehearsed:
-            load_every_size(backend.program, x, problem, card)
-        return set(map(kernel_of, steps))
+        sized = (staged_views(x, problem)[0].of(each) for x, problem in rehearsed for each in every_size(problem))
+        return {kernel_of(step) for views in sized for step in backend.program(views, card).steps}
 
     return kernels
 

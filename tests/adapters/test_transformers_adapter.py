@@ -164,7 +164,7 @@ def test_a_cache_with_its_own_way_to_store_states_keeps_it(monkeypatch, calls):
 
 
 def test_heads_too_large_for_the_kernels_go_to_the_stock_code(monkeypatch, calls):
-    layer, hidden = layer_of("qwen3_5", monkeypatch, linear_value_head_dim=264), torch.randn(2, 5, 32)
+    layer, hidden = layer_of("qwen3_5", monkeypatch, linear_value_head_dim=520), torch.randn(2, 5, 32)
     stock = layer(hidden)
     patch()
     assert torch.equal(layer(hidden), stock)

@@ -189,8 +189,8 @@ def test_a_copy_has_tensors_of_its_own(duplicate):
 
 
 def test_bound_and_plain_calls_share_plans_which_hold_no_tensor(monkeypatch):
-    builds, build = [], plans._runner
-    monkeypatch.setattr(plans, "_runner", lambda *call: builds.append(call[1]) or build(*call))
+    builds, build = [], plans._build
+    monkeypatch.setattr(plans, "_build", lambda *call: builds.append(call[1]) or build(*call))
     for seed in range(3):
         case = make_case(shape=(2,), seed=seed, **LAYER)
         call, given = bound(fd.decode, case)

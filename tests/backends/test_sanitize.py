@@ -22,7 +22,7 @@ def test_it_launches_every_kernel_and_spoils_every_index(monkeypatch):
 
     def record(program, device, *, interpreted):
         launched.update(getattr(step, "source", None) or step.kernel.__name__ for step in program.steps)
-        return lambda x: None
+        return lambda *_: None
 
     def plan_only(kernel, case, tolerance):
         spoiled[kernel.backend.name].update(index_tensors(case))

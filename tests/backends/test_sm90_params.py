@@ -1,6 +1,7 @@
 """The CUDA kernels' generated parameters, and the shapes that their sources refuse to compile for."""
 
 import ctypes
+import struct
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def test_constants_are_padded_as_c_pads_them(views):
     params.add_strides("Strides", 3, "v")
     params.add_numbers("f32", scale=0.5)
     expected = Expected(-7, (*views.strides["v"].values, 0), 0.5)
-    assert params.constants == bytes(expected)[: Expected.scale.offset + Expected.scale.size]
+    assert struct.pack(params.format, *params.values) == bytes(expected)[: Expected.scale.offset + Expected.scale.size]
 
 
 def test_a_pointer_cannot_follow_a_constant(views):

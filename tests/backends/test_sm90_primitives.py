@@ -16,6 +16,7 @@ pytest.importorskip("cuda.bindings")
 import emulator
 
 from flashdelta.backends.sm90 import Sm90Backend
+from flashdelta.spec.operands import addresses_of
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,7 @@ def results():
     program = Sm90Backend().program(views, fd.Device(arch="sm_90"))
     program.steps = [dataclasses.replace(program.steps[1], source=str(Path(__file__).with_name("primitives.cu")))]
     with emulator.standing_in(device == "cpu"):
-        program.load(x.q.device, interpreted=not x.q.is_cuda)(x)
+        program.load(x.q.device, interpreted=not x.q.is_cuda)(program.numbers, x, addresses_of(x))
     names = ("loaded", "transposed", "by_rows", "by_columns", "products", "mixed")
     inputs = {name: case[name][0, 3:19, 0].double() for name in "qkg"}
     inputs["v"] = torch.nn.functional.pad(case["v"][0, 8:, 0].double(), (0, 0, 0, 4))

@@ -1,6 +1,5 @@
 """Which tiles a call gets on each card, by the rule and by tables. No GPU is needed."""
 
-import dataclasses
 import itertools
 import json
 import re
@@ -38,7 +37,7 @@ def folders(tmp_path, monkeypatch):
 
 def views_with(work, make=prefill, **options):
     views = describe(*operands_of(make, options | {"heads": (1, 1)}))
-    return dataclasses.replace(views, problem=dataclasses.replace(views.problem, rows=work))
+    return views.of(views.problem._replace(rows=work))
 
 
 def scan_setting(work, **options):

@@ -67,7 +67,7 @@ def launch_over_the_stub(stub, make, release="3.9.0"):
         mock.patch.object(triton, "__version__", release),
         mock.patch.object(triton.knobs.runtime, "launch_enter_hook", hooked.append),
     ):
-        launch.load()(ADDRESSES, STREAM)
+        launch.load()(ADDRESSES, STREAM, launch.numbers)
     ptx = launch.compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
     declared = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) .*_kernel_param_", ptx)]
     assert declared[: len(expected)] == [len(value) for value in expected]

@@ -1,7 +1,6 @@
 """Calls from several threads at once, each on its own stream, and on a device that is not the current one."""
 
 import contextlib
-import functools
 import math
 import sys
 import threading
@@ -47,8 +46,8 @@ def race(kernel, work, items):
 
 
 def test_racing_first_calls_build_one_plan_and_keep_their_own_results(kernel, monkeypatch):
-    builds, build = [], plans._runner
-    monkeypatch.setattr(plans, "_runner", lambda *call: builds.append(call[1]) or build(*call))
+    builds, build = [], plans._build
+    monkeypatch.setattr(plans, "_build", lambda *call: builds.append(call[1]) or build(*call))
     cases = [kernel.case(lengths=[20, 3], seed=seed, **LAYER) for seed in range(THREADS)]
     twins = [fork(case) for case in cases]
 
@@ -63,7 +62,7 @@ def test_racing_first_calls_build_one_plan_and_keep_their_own_results(kernel, mo
 
 
 def test_threads_share_a_pool_while_plans_are_evicted(kernel, monkeypatch):
-    monkeypatch.setattr(plans, "_entry", functools.lru_cache(maxsize=1)(plans._entry.__wrapped__))
+    monkeypatch.setattr(plans, "_kind", plans._kind.__wrapped__)
     case = kernel.case(shape=(THREADS, 8), **LAYER)
     twin = fork(case)
 

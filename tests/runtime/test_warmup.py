@@ -61,7 +61,7 @@ def loaded(monkeypatch):
 
     def load(program, _, interpreted):
         kernels.update(step.binary_key if isinstance(step, Launch) else step.macros for step in program.steps)
-        return lambda _: None
+        return lambda *_: None
 
     monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="sm_90"))
     monkeypatch.setattr(Program, "load", load)

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import os
 import tempfile
-from types import SimpleNamespace
 from unittest import mock
 
 import flashdelta as fd
+from flashdelta.backends.gpu.runner import staged_views
+from flashdelta.backends.gpu.sizes import every_size
 from flashdelta.backends.triton.tiling.table import TABLES_VARIABLE
 from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.inspection.calls import launches, received
@@ -45,15 +46,9 @@ def compile_case(arch, make, options, backend="triton", kernels=None):
 
 def compile_every_size(arch, make, options, kernels=None):
     """All that warm-up would compile for the case."""
-    from flashdelta.backends.gpu.sizes import load_every_size
-
-    device, steps = fd.Device.named(arch), []
-
-    def collect(views, device):
-        steps.extend(BACKENDS["triton"].program(views, device).steps)
-        return SimpleNamespace(load=lambda *_, **__: None)
-
-    load_every_size(collect, *operands_of(make, options), device)
+    device, (x, problem) = fd.Device.named(arch), operands_of(make, options)
+    views, _ = staged_views(x, problem)
+    steps = [step for each in every_size(problem) for step in BACKENDS["triton"].program(views.of(each), device).steps]
     return _compile(steps, device, kernels)
 
 

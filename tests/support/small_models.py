@@ -13,7 +13,7 @@ import transformers
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from flashdelta.adapters.transformers import families, unpatch
-from flashdelta.runtime import plans
+from flashdelta.runtime import execute
 
 VOCABULARY = 64
 MODELS = ["qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear"]
@@ -121,13 +121,13 @@ def error(got, want):
 
 def count_calls(monkeypatch):
     """Counts the calls that reach flashdelta, by phase and by what they fuse, and unpatches afterwards."""
-    counts, allocate = Counter(), plans.allocate
+    counts, plan = Counter(), execute.plan
 
-    def counting(x, problem):
+    def counting(x, options, controls):
         kind = "unfused " if x.conv_weight is None else "normless " if x.norm_weight is None else ""
-        counts[kind + problem.options.phase] += 1
-        return allocate(x, problem)
+        counts[kind + options.phase] += 1
+        return plan(x, options, controls)
 
-    monkeypatch.setattr(plans, "allocate", counting)
+    monkeypatch.setattr(execute, "plan", counting)
     yield counts
     unpatch()

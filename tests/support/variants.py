@@ -39,9 +39,7 @@ def step(*, form="decode", width=4, tree=False, seeded=False, **options):
         options["parents"] = [[-1] + [0] * (width - 1)] * 2
     case = _seeded(make_case(lengths=[width, 2], **options), seeded)
     if form == "commit":
-        inputs, conv = case["state"].no_tokens(2)
-        kept = {name: case[name] for name in ("state", "slots", "accepted")}
-        case = dict(zip(("q", "k", "v", "g", "beta"), inputs, strict=True), conv=conv, **kept)
+        return "commit", {"journal": case["state"], "slots": case["slots"], "accepted": case["accepted"]}
     return "verify", with_side_buffer(case, 2, width) if form == "side" else case
 
 

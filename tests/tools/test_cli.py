@@ -12,7 +12,7 @@ import pytest
 
 import flashdelta as fd
 from flashdelta.cli import bench, demo, main
-from flashdelta.runtime import plans
+from flashdelta.runtime import execute, plans
 from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.bench import contenders, inputs
 
@@ -111,8 +111,8 @@ def test_a_forced_back_end_that_cannot_run_says_why(cli, monkeypatch):
 
 
 def test_generate_runs_our_kernels_and_compares_them(cli, model_folder, monkeypatch):
-    calls, allocate = Counter(), plans.allocate
-    monkeypatch.setattr(plans, "allocate", lambda *call: calls.update([call[1].options.phase]) or allocate(*call))
+    calls, plan = Counter(), execute.plan
+    monkeypatch.setattr(execute, "plan", lambda *call: calls.update([call[1].phase]) or plan(*call))
     out = cli("generate model --device cpu --max-new-tokens 6 --compare --prompt", "w3 w14 w15")
     assert re.fullmatch(r"(w\d+ ){5}w\d+", out.splitlines()[0])
     assert re.findall(r"^(\w+) +6 +[\d.]+ +[\d.]+$", out, re.MULTILINE) == ["flashdelta", "stock"]
@@ -121,7 +121,9 @@ def test_generate_runs_our_kernels_and_compares_them(cli, model_folder, monkeypa
 
 
 def test_generate_shows_where_the_stock_kernels_differ(cli, model_folder, monkeypatch):
-    monkeypatch.setattr(plans, "_runner", lambda *_: (lambda x: (x.out.copy_(-x.v), x.target.zero_()), True))
+    monkeypatch.setattr(
+        plans, "_build", lambda *_: (lambda *_: lambda x, _: (x.out.copy_(-x.v), x.target.zero_()), True)
+    )
     assert "then differ" in cli("generate model --device cpu --max-new-tokens 6 --compare --prompt", "w3 w14 w15")
 
 

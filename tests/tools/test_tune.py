@@ -1,6 +1,7 @@
 """`flashdelta tune`: its trials in Triton's interpreter with made-up times, and its command with made-up findings."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -69,9 +70,10 @@ def plant(monkeypatch, fault):
 
     interpret = Program._interpret
 
-    def faulty(program, x):
+    def faulty(program, numbers, x, addresses):
         is_narrowest = program.steps[0].arguments[-2].values == NARROWEST.tile
-        return fault(x, lambda x: interpret(program, x)) if is_narrowest else interpret(program, x)
+        run = functools.partial(interpret, program, numbers, addresses=addresses)
+        return fault(x, run) if is_narrowest else run(x)
 
     monkeypatch.setattr(Program, "_interpret", faulty)
 

@@ -1,14 +1,18 @@
 """What the runtime asks of a back end."""
 
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
 import torch
 
 from ..spec.operands import Operands
 from ..spec.pool import Layout
-from ..spec.problem import Phase, Problem, Runner
+from ..spec.problem import Phase, Problem, Sizer
 from .device import Device
+
+BUILDING = threading.RLock()  # racing first calls would each compile, and Triton loads a kernel in unguarded steps
 
 
 class BackendError(RuntimeError):
@@ -43,12 +47,12 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def build(self, x: Operands, problem: Problem, device: Device) -> Runner:
-        """Prepare to run this call, and every later one with the same shapes, strides and dtypes."""
+    def build(self, x: Operands, problem: Problem, device: Device) -> Sizer:
+        """Prepare to run this call, and every later one that differs only in its counts of rows and tokens."""
 
-    def warm_up(self, x: Operands, problem: Problem, device: Device) -> None:
-        """Compile all that a call of this kind can need, at any size."""
-        return
+    def sizes_to_warm(self, problem: Problem) -> Iterable[Problem]:
+        """This call at some counts of rows and tokens, which between them need all that it can compile."""
+        return ()
 
     def workspace_size(self, x: Operands, problem: Problem, device: Device, *, max_tokens: int, max_rows: int) -> int:
         """The most bytes of workspace that a call of this kind can need."""

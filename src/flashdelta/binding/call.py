@@ -1,9 +1,8 @@
 """`bind`: a call whose pool, weights and options are fixed once, so that it takes less host time."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -11,9 +10,7 @@ from ..api import Result, decode, prefill, verify
 from ..runtime.arguments import Fixed, fix, gather
 from ..runtime.controls import Controls, read_controls
 from ..runtime.execute import execute
-from ..runtime.plans import key_of_bound
 from ..runtime.torch_ops import run
-from ..runtime.validation.core import check_no_gradients
 from ..spec.faults import Fault
 from ..spec.fusions import Fusions, GatedNorm, ShortConv
 from ..spec.gates import Gates
@@ -24,19 +21,6 @@ from ..spec.problem import Phase
 from ..spec.snapshots import Checkpoints, Snapshots
 
 _Returned = TypeVar("_Returned", covariant=True)
-_NO_INPUTS = (None,) * 6
-
-
-class _Pinned(NamedTuple):
-    """The bound tensors as they were last seen.
-
-    Assigning to a tensor's `data`, as `Module.to` does, changes its address. These aliases keep the old memory, so
-    nothing else can come to lie at the old address and pass for it.
-    """
-
-    aliases: Fixed
-    key: Hashable
-    addresses: list[int]
 
 
 class BoundCall(Generic[_Returned]):
@@ -44,8 +28,6 @@ class BoundCall(Generic[_Returned]):
 
     def __init__(self, fixed: Fixed, controls: Controls) -> None:
         self._fixed, self._controls = fixed, controls
-        self._tensors = [tensor for tensor in fixed.tensors if tensor is not None]
-        self._pinned: _Pinned | None = None
 
     def __call__(
         self,
@@ -82,27 +64,13 @@ class BoundCall(Generic[_Returned]):
         if is_compiling():
             x = run(*gather(fixed, *given), controls.backend, controls.check)
         else:
-            pinned = self._pinned
-            if pinned is None or pinned.addresses != [tensor.data_ptr() for tensor in self._tensors]:
-                pinned = self._pinned = self._pin()
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self._tensors):
-                check_no_gradients(gather(fixed, _NO_INPUTS)[0])
-            x = execute(*gather(pinned.aliases, *given), controls, pinned.key)
+            x = execute(*gather(fixed, *given), controls)
 
         returned: Any = x.out
         if phase != "verify":
             state = fixed.tensors[0] if fixed.options.pooled else x.target
             returned = Result(x.out, None if fixed.has_journal else state)
         return returned
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pinned": None}  # a copy has addresses of its own
-
-    def _pin(self) -> _Pinned:
-        by_identity = {id(tensor): tensor.detach() for tensor in self._tensors}
-        aliases = self._fixed._replace(tensors=tuple(by_identity.get(id(tensor)) for tensor in self._fixed.tensors))
-        key = key_of_bound(gather(aliases, _NO_INPUTS)[0], self._controls)
-        return _Pinned(aliases, key, [tensor.data_ptr() for tensor in self._tensors])
 
 
 def bind(

@@ -19,7 +19,6 @@ from ..spec.snapshots import Checkpoints, Snapshots
 
 Call = tuple[Operands, Options]
 _T = TypeVar("_T")
-_FUSED = Fusions(conv=True, snapshots=True)
 _NOTHING = None, None, None
 
 
@@ -48,7 +47,7 @@ def fix(
     gates = ACTIVATED if gates is None else _expect("gates", gates, Gates)
     fusions = DEFAULT_FUSIONS if fusions is None else _expect("fusions", fusions, Fusions)
     journal, pool = (state, state.pool) if isinstance(state, Journal) else (None, state)
-    commit_rule = journal.rule if journal and phase == "prefill" else ""
+    commit_rule = journal.rule if journal and phase in ("prefill", "commit") else ""
 
     source, target, history, seed, null_zero, rolling = pool, None, None, None, False, False
     if isinstance(pool, StatePool):
@@ -109,10 +108,7 @@ def gather(
 
 
 def gather_commit(journal: Journal, slots: Tensor, accepted: Tensor | None, tolerated: int) -> Call:
-    """A commit is a verify of no tokens."""
-    inputs, conv = journal.no_tokens(len(slots))
-    fixed = fix("verify", journal, conv=conv, fusions=_FUSED, tolerate=Fault(tolerated))
-    return gather(fixed, (*inputs, None), slots=slots, accepted=accepted)
+    return gather(fix("commit", journal, tolerate=Fault(tolerated)), (None,) * 6, slots=slots, accepted=accepted)
 
 
 def tolerated_bits(tolerate: Fault | None) -> int:

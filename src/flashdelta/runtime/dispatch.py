@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 
@@ -48,7 +49,7 @@ def select_backend(
     tree: bool = False,
     backend: str = "auto",
 ) -> Choice:
-    """Say which back end a call would use, and why. `commit` goes where `verify` does.
+    """Say which back end a call would use, and why.
 
     `dtype` is the activations', `group` the number of value heads per key head, `layout` the order of a state in
     memory, and `tree` whether a verify has `parents`.
@@ -56,8 +57,8 @@ def select_backend(
     Raises:
         BackendError: `backend`, or `FLASHDELTA_BACKEND`, forces one that cannot serve the call.
     """
-    if phase not in ("prefill", "decode", "verify"):
-        raise ValueError(f"phase must be 'prefill', 'decode' or 'verify', got {phase!r}")
+    if phase not in get_args(Phase):
+        raise ValueError(f"phase must be 'prefill', 'decode', 'verify' or 'commit', got {phase!r}")
     check_layout(layout)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")

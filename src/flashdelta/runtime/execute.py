@@ -4,8 +4,6 @@ Such a call is a prefill, or any call that is given the pool itself. The slots t
 and those that it writes are left with nothing pending. No step of this syncs.
 """
 
-from collections.abc import Hashable
-
 import torch
 from torch import Tensor
 
@@ -26,17 +24,17 @@ from .validation.shapes import expect_shape
 _SAVED = PUBLIC_NAMES["snapshots"]
 
 
-def execute(x: Operands, options: Options, controls: Controls, bound_key: Hashable = None) -> Operands:
+def execute(x: Operands, options: Options, controls: Controls) -> Operands:
     """Return the operands with the results allocated."""
-    if isinstance(x.q, Tensor):
-        raise_earlier(x.q.device)
-    if options.commit_rule:
+    if isinstance(located := x.target if x.q is None else x.q, Tensor):
+        raise_earlier(located.device)
+    if options.commit_rule and options.phase == "prefill":
         return _prefill_over_journal(x, options, controls)
     journal, saved = journal_of("state", x.target) if x.records is None else None, journal_of(_SAVED, x.snapshots)
     if journal or saved:
         return _run_beside(journal, saved, x, options, None, controls)
-    x, launch = plan(x, options, controls, bound_key)
-    launch(x)
+    x, launch = plan(x, options, controls)
+    launch()
     return x
 
 
@@ -74,17 +72,17 @@ def _run_beside(
         resumed, blocked, faulty = _resumed(journal, x, problem, accepted)
         slots = torch.arange(problem.rows, device=x.q.device) if x.slots is None else x.slots
         x = replace(x, slots=slots.masked_fill(blocked[:, None] if problem.table_width else blocked, -1))
-        committed, commit = plan(*gather_commit(journal, resumed, accepted, 0), controls)
+        _, commit = plan(*gather_commit(journal, resumed, accepted, 0), controls)
     x, launch = plan(x, options, controls)
     if is_rehearsing():
-        launch(x)
+        launch()
         return x
     if journal:
         fault = Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
         if not fault.value & options.tolerated:
             report(fault, faulty, sync=controls.check)
-        commit(committed)
-    launch(x)
+        commit()
+    launch()
     if journal or saved:
         rows = Rows.of(x, problem)
         if journal and options.phase != "verify":

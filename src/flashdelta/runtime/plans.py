@@ -1,107 +1,114 @@
-"""Validation, dispatch and launch set-up happen once for each distinct set of shapes and strides. A plan keeps them.
+"""Validation, dispatch and launch set-up happen once for each pattern of shapes and strides. A plan keeps them.
 
 Plans are found by what tensors look like, never by which tensors they are, and hold none. So the layers of a model
-share them, and so do bound and plain calls.
+share them, and so do bound and plain calls. The counts of rows and tokens are arguments of a plan, and no part of its
+key.
 """
 
 import contextlib
 import functools
-import operator
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..backends.device import Device
-from ..backends.interface import Backend, Request
+from ..backends.interface import BUILDING, Backend, Request
 from ..spec.faults import mailbox
-from ..spec.operands import BOUND, Operands
+from ..spec.operands import Operands, addresses_of
 from ..spec.pool import memory_layout
-from ..spec.problem import Options, Problem, Runner, replace
+from ..spec.problem import Options, Problem, Runner, Sizer, replace
 from .controls import Controls
 from .dispatch import BACKENDS, choice_for, slowdown
+from .pattern import Fit, Pattern
 from .validation.audit import audit
-from .validation.core import check_no_gradients, check_tensors, validate
-from .validation.overlap import overlap_check
+from .validation.core import check_no_gradients, validate
 
-MAX_PLANS = 4096
-_bound_operands = operator.itemgetter(*(index for index, name in enumerate(Operands._fields) if name in BOUND))
-_other_operands = operator.itemgetter(*(index for index, name in enumerate(Operands._fields) if name not in BOUND))
+MAX_KINDS, MAX_PLANS_OF_A_KIND = 512, 32
 
-Observer = Callable[[Operands, Problem, Controls], None]
-
-
-@dataclass(frozen=True, slots=True)
-class _Plan:
-    problem: Problem
-    check_out: Runner
-    run: Runner
-    on_host: bool  # its values can be read for free
+# Its last argument builds the call's plan, as running it would.
+Observer = Callable[[Operands, Problem, Controls, Callable[[], Sizer]], None]
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
-    """The cache's place for the calls that look alike. It is empty until one of them has been planned."""
+class _Plan:
+    pattern: Pattern
+    runner_for: Sizer
+    device: torch.device
+    on_host: bool  # its values can be read for free
+    latest: tuple[Fit, Runner | None]  # at the counts of its last call
 
-    plan: _Plan | None = None
+
+@dataclass(slots=True, eq=False)
+class _Kind:
+    """The calls that have the same options and the same operands."""
+
+    plans: tuple[_Plan, ...] = ()  # the most recently used first
+
+    def find(self, x: Operands, addresses: list[int]) -> tuple[_Plan, Fit, Runner | None] | None:
+        """The plan of a call, and its runner if it has one for these counts."""
+        for known in self.plans:
+            pattern, (fit, run) = known.pattern, known.latest
+            if not pattern.is_placed_alike(x, addresses):
+                continue
+            if fit.matches(*pattern.present(x)):
+                return known, fit, run
+            if resized := pattern.fit(x):
+                return known, resized, None
+        return None
+
+    def use(self, known: _Plan) -> None:
+        self.plans = (known, *(other for other in self.plans if other is not known))[:MAX_PLANS_OF_A_KIND]
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.devices: set[torch.device] = set()
-        self.rehearse: Callable[[_Entry, Operands, Problem, Controls], None] | None = None
+        self.rehearse: Callable[[_Kind, Operands, list[int], Controls, Options], Operands] | None = None
 
 
 _thread = _Thread()
-_building = threading.RLock()  # racing first calls would each compile, and Triton loads a kernel in unguarded steps
 
 
-def plan(x: Operands, options: Options, controls: Controls, bound_key: Hashable = None) -> tuple[Operands, Runner]:
-    """Return a call's operands, with `out` and `target` allocated, and what runs it. This touches no state.
-
-    A bound call passes what `key_of_bound` gave for it, and its bound operands are then not looked at again.
-    """
-    given, entry = x, _entry_of(x, options, controls, bound_key)
-    if torch.is_grad_enabled():
-        check_no_gradients(x)
-    if (device := x.q.device) not in _thread.devices:
-        _attach_thread(device)
-
-    known = entry.plan
-    problem = validate(x, options) if known is None else known.problem
-    check_out = overlap_check(x) if known is None else known.check_out
-    check_out(x)
-    x = allocate(x, problem)
+def plan(x: Operands, options: Options, controls: Controls) -> tuple[Operands, Callable[[], None]]:
+    """Return a call's operands, with `out` and `target` allocated, and what runs it. This touches no state."""
+    kind, addresses = _kind(options, controls.backend, *map(type, x)), _addresses(x, options)
     if _thread.rehearse is not None:
-        _thread.rehearse(entry, x, problem, controls)
-        return x, _zero_results
-    if known is None:
-        with _building:
-            entry = _entry_of(given, options, controls, bound_key)  # racing first calls may each have made one
-            known = entry.plan = entry.plan or _Plan(problem, check_out, *_runner(x, problem, controls))
+        x = _thread.rehearse(kind, x, addresses, controls, options)
+        return x, functools.partial(_zero_results, x)
+    known, fit, run = kind.find(x, addresses) or _add_plan(kind, x, addresses, options, controls)
+    if known is not kind.plans[0]:
+        kind.use(known)
+    if known.pattern.requires_grad and torch.is_grad_enabled():
+        check_no_gradients(x)
+    if known.device not in _thread.devices:
+        _attach_thread(known.device)
+    fit.check_out(x, addresses)
+    if x.out is None or x.target is None:
+        x = allocate(x, fit.problem)
+        addresses = addresses_of(x)
+    if run is None:
+        known.latest = fit, (run := known.runner_for(x, fit.problem))
     if controls.check or known.on_host:
-        audit(x, problem, strict=controls.check)
-    return x, known.run
-
-
-def key_of_bound(x: Operands, controls: Controls) -> Hashable:
-    """Stands for the looks of the operands that can be bound, and for the back end that is asked for."""
-    return _interned(controls.backend, *_looks(x, _bound_operands(x)))
+        audit(x, fit.problem, strict=controls.check)
+    return x, functools.partial(run, x, addresses)
 
 
 def describe(x: Operands, options: Options, controls: Controls) -> Problem:
-    """`validate`, at no cost for a call like one that has run. This allocates and compiles nothing."""
-    known = _entry_of(x, options, controls, None).plan
-    return validate(x, options) if known is None else known.problem
+    """Check a call, at little cost if one like it has run. This allocates and compiles nothing."""
+    addresses = _addresses(x, options)
+    found = _kind(options, controls.backend, *map(type, x)).find(x, addresses)
+    fit = found[1] if found else Pattern(x, validate(x, options), addresses).fit(x)
+    assert fit is not None
+    fit.check_out(x, addresses)
+    return fit.problem
 
 
 def allocate(x: Operands, problem: Problem) -> Operands:
     """Fill in the results that the caller did not supply."""
-    if x.out is None:
+    if x.out is None and x.v is not None:
         x = replace(x, out=torch.empty_like(x.v, memory_format=torch.contiguous_format))
     if x.target is None:
         x = replace(x, target=x.v.new_empty(problem.state_shape(problem.rows), dtype=torch.float32))
@@ -110,27 +117,33 @@ def allocate(x: Operands, problem: Problem) -> Operands:
 
 def choose(x: Operands, problem: Problem, controls: Controls) -> tuple[Backend, Device]:
     """The back end that serves a call, and its device."""
-    device, layout = Device.of(x.q.device), memory_layout(x.target, problem.options.layout)
+    device, layout = Device.of(x.target.device), memory_layout(x.target, problem.options.layout)
     sizes = problem.key_dim, problem.value_dim, problem.value_heads // problem.key_heads
-    request = Request(problem.options.phase, x.q.dtype, *sizes, layout, x.parents is not None, device)
+    dtype = torch.float32 if x.q is None else x.q.dtype
+    request = Request(problem.options.phase, dtype, *sizes, layout, x.parents is not None, device)
     choice = choice_for(request, controls)
     if controls.backend == "auto" and (warning := slowdown(choice, device)):
-        warnings.warn(warning, stacklevel=7)
+        warnings.warn(warning, stacklevel=8)
     return BACKENDS[choice.backend], device
 
 
 @contextlib.contextmanager
 def rehearsing(observe: Observer) -> Iterator[None]:
-    """Within this, the thread's calls are validated and return zeros. `observe` sees one of each kind."""
-    seen: set[_Entry] = set()
+    """Within this, the thread's calls are validated and return zeros. `observe` sees one of each pattern."""
+    seen: dict[_Kind, list[Pattern]] = {}
 
-    def rehearse(entry: _Entry, x: Operands, problem: Problem, controls: Controls) -> None:
-        if x.q.is_cuda and torch.cuda.is_current_stream_capturing():
+    def rehearse(kind: _Kind, x: Operands, addresses: list[int], controls: Controls, options: Options) -> Operands:
+        patterns = seen.setdefault(kind, [])
+        is_new = not any(pattern.is_placed_alike(x, addresses) and pattern.fit(x) for pattern in patterns)
+        pattern, _, allocated = _admit(x, addresses, options)
+        if allocated.target.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("calls must not capture a CUDA graph: it would hold none of flashdelta's kernels")
-        if entry not in seen:
-            seen.add(entry)
-            with _building:
-                observe(x, problem, controls)
+        if is_new:
+            patterns.append(pattern)
+            with BUILDING:
+                build = functools.partial(_add_plan, kind, x, addresses, options, controls)
+                observe(allocated, pattern.problem, controls, lambda: build()[0].runner_for)
+        return allocated
 
     outer, _thread.rehearse = _thread.rehearse, rehearse
     try:
@@ -144,7 +157,7 @@ def is_rehearsing() -> bool:
 
 
 def forget_plans() -> None:
-    _entry.cache_clear()
+    _kind.cache_clear()
 
 
 @contextlib.contextmanager
@@ -157,31 +170,49 @@ def planning_afresh() -> Iterator[None]:
         forget_plans()
 
 
-def _entry_of(x: Operands, options: Options, controls: Controls, bound_key: Hashable) -> _Entry:
-    return _entry(bound_key or key_of_bound(x, controls), options, *_looks(x, _other_operands(x)))
+@functools.lru_cache(maxsize=MAX_KINDS)
+def _kind(*key: Hashable) -> _Kind:
+    return _Kind()
 
 
-def _looks(x: Operands, tensors: Iterable[Tensor | None]) -> list[Any]:
+def _addresses(x: Operands, options: Options) -> list[int]:
     try:
-        return [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
+        return addresses_of(x)
     except (AttributeError, TypeError):
-        check_tensors(x)
+        validate(x, options)  # it names the argument that is no tensor
         raise
 
 
-@functools.lru_cache(maxsize=MAX_PLANS)
-def _entry(*key: Hashable) -> _Entry:
-    return _Entry()
+def _admit(x: Operands, addresses: list[int], options: Options) -> tuple[Pattern, Fit, Operands]:
+    """Check a call of a new pattern, and allocate its results."""
+    pattern = Pattern(x, validate(x, options), addresses)
+    if torch.is_grad_enabled():
+        check_no_gradients(x)
+    fit = pattern.fit(x)
+    assert fit is not None
+    fit.check_out(x, addresses)
+    x = allocate(x, fit.problem)
+    if x.target.device not in _thread.devices:
+        _attach_thread(x.target.device)
+    return pattern, fit, x
 
 
-@functools.lru_cache(maxsize=MAX_PLANS)
-def _interned(*key: Hashable) -> Hashable:
-    """A stand-in for a long key, which takes no time to hash."""
-    return object()
+def _add_plan(
+    kind: _Kind, x: Operands, addresses: list[int], options: Options, controls: Controls
+) -> tuple[_Plan, Fit, Runner | None]:
+    with BUILDING:
+        if found := kind.find(x, addresses):  # a racing first call has made it
+            return found
+        pattern, fit, x = _admit(x, addresses, options)
+        runner_for, on_host = _build(x, fit.problem, controls)
+        known = _Plan(pattern, runner_for, x.target.device, on_host, (fit, None))
+        kind.use(known)
+        return known, *known.latest
 
 
 def _zero_results(x: Operands) -> None:
-    x.out.zero_()
+    if x.out is not None:
+        x.out.zero_()
     if x.target is not x.source:
         x.target.zero_()
 
@@ -194,15 +225,17 @@ def _attach_thread(device: torch.device) -> None:
     _thread.devices.add(device)
 
 
-def _runner(x: Operands, problem: Problem, controls: Controls) -> tuple[Runner, bool]:
-    """What runs a call, and whether it does so on the host."""
+def _build(x: Operands, problem: Problem, controls: Controls) -> tuple[Sizer, bool]:
+    """What gives a plan's runners, and whether they run on the host."""
     chosen, device = choose(x, problem, controls)
-    run = chosen.build(x, problem, device)
+    runner_for, on_host = chosen.build(x, problem, device), not chosen.has_kernels and device.arch == "cpu"
+    if x.rounding_seed is None:
+        return runner_for, on_host
+    return lambda x, problem: functools.partial(_run_and_reseed, runner_for(x, problem)), on_host
 
-    def run_and_reseed(x: Operands) -> None:
-        """A launch of its own, because no block of a step knows that the others have read the seed."""
-        run(x)
-        assert x.rounding_seed is not None
-        x.rounding_seed.add_(1)
 
-    return run if x.rounding_seed is None else run_and_reseed, not chosen.has_kernels and device.arch == "cpu"
+def _run_and_reseed(run: Runner, x: Operands, addresses: list[int]) -> None:
+    """A launch of its own, because no block of a step knows that the others have read the seed."""
+    run(x, addresses)
+    assert x.rounding_seed is not None
+    x.rounding_seed.add_(1)

@@ -5,13 +5,12 @@ optional argument, and a warm-up that gets one wrong compiles the wrong kernel w
 """
 
 from collections.abc import Callable
+from typing import Any
 
-from ..backends.device import Device
-from ..backends.interface import Backend
 from ..spec.operands import Operands
-from ..spec.problem import Problem
+from ..spec.problem import Problem, Sizer, replace
 from .controls import Controls
-from .plans import choose, rehearsing
+from .plans import Observer, choose, rehearsing
 
 
 def warmup(calls: Callable[[], object]) -> None:
@@ -21,7 +20,13 @@ def warmup(calls: Callable[[], object]) -> None:
     through a layer, a drop-in or a whole model. Here they are checked but not run, so they return zeros and change no
     state.
     """
-    _rehearse(calls, lambda backend, x, problem, device: backend.warm_up(x, problem, device))
+
+    def prepare(x: Operands, problem: Problem, controls: Controls, build: Callable[[], Sizer]) -> None:
+        runner_for = build()
+        for resized in choose(x, problem, controls)[0].sizes_to_warm(problem):
+            runner_for(replace(x, workspace=None), resized)
+
+    _rehearse(calls, prepare)
 
 
 def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: int) -> int:
@@ -39,25 +44,24 @@ def workspace_size(calls: Callable[[], object], *, max_tokens: int, max_rows: in
             raise ValueError(f"{name} must be a positive integer, got {limit!r}")
     sizes = [0]
 
-    def measure(backend: Backend, x: Operands, problem: Problem, device: Device) -> None:
+    def measure(x: Operands, problem: Problem, controls: Controls, _: object) -> None:
+        backend, device = choose(x, problem, controls)
         sizes.append(backend.workspace_size(x, problem, device, max_tokens=max_tokens, max_rows=max_rows))
 
     _rehearse(calls, measure)
     return max(sizes)
 
 
-def _rehearse(calls: Callable[[], object], visit: Callable[[Backend, Operands, Problem, Device], None]) -> None:
-    """Visit each kind of call, with the back end that would serve it."""
+def _rehearse(calls: Callable[[], object], observe: Observer) -> None:
     if not callable(calls):
         raise TypeError(f"calls must be a function that takes no arguments, got {type(calls).__name__}")
-    backends = []
+    seen = []
 
-    def observe(x: Operands, problem: Problem, controls: Controls) -> None:
-        chosen, device = choose(x, problem, controls)
-        backends.append(chosen)
-        visit(chosen, x, problem, device)
+    def note(*call: Any) -> None:
+        seen.append(True)
+        observe(*call)
 
-    with rehearsing(observe):
+    with rehearsing(note):
         calls()
-    if not backends:
+    if not seen:
         raise ValueError("calls made no call of flashdelta on this thread")

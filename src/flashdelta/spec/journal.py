@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..support.extents import Extent, share_bytes
-from .fusions import MAX_CONV_WIDTH, ShortConv
+from .fusions import MAX_CONV_WIDTH
 from .pool import StatePool
 from .problem import MAX_DRAFTS, Rule, check_rule
 
@@ -61,18 +61,6 @@ class Journal:
     def nbytes(self) -> int:
         """The memory that the journal adds to its pool's."""
         return sum(tensor.nbytes for tensor in (self.records, self.marks, self.inputs) if tensor is not None)
-
-    def no_tokens(self, rows: int) -> tuple[list[Tensor], ShortConv | None]:
-        """Inputs of no tokens a row, and a convolution to match, in the shapes that this journal serves."""
-        pool, history = self.pool, self.pool.history
-        key_heads = heads = self.records.size(1)
-        conv = None
-        if history is not None:
-            key_heads = (history.size(1) - heads * pool.value_dim) // (2 * pool.key_dim)
-            conv = ShortConv(history.new_empty(history.size(1), history.size(2) + 1))
-        keys, values = (key_heads, pool.key_dim), (heads, pool.value_dim)
-        shapes = keys, keys, values, (heads,) if self.rule == "gdn" else (heads, pool.key_dim), (heads,)
-        return [self.records.new_empty(rows, 0, *shape) for shape in shapes], conv
 
     def reset(self, slots: Tensor | None = None) -> None:
         """Forget what is pending for these slots, or for all, after writing to the pool's tensors directly.

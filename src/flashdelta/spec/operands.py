@@ -38,7 +38,8 @@ class Operands(NamedTuple):
     """The tensors as the caller gave them.
 
     With a pool, `source` and `target` are both its tensor. Without one, `source` holds the initial states, if
-    any, and `target` is a fresh fp32 tensor. Only validation sees `target` and `out` before they are allocated.
+    any, and `target` is a fresh fp32 tensor. Only validation sees `target` and `out` before they are allocated. A
+    commit has no tokens, so all from `q` to `out` are `None`.
 
     States saved from inside a row go to `snapshots`, and their convolution windows to `snapshot_history`. These are a
     pool's tensors, indexed by the table `snapshot_slots`, or else a side buffer with an axis for rows and one for
@@ -85,6 +86,10 @@ class Operands(NamedTuple):
 
     def saves_to_own_pool(self) -> bool:
         return self.snapshots is not None and self.snapshots.data_ptr() == self.target.data_ptr()
+
+
+def addresses_of(x: Operands) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in x]
 
 
 OPERANDS: dict[str, Operand] = {

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from .drafts import DraftMode
 from .operands import Operands
 from .pool import Layout, matrix_shape
 
-Phase = Literal["prefill", "decode", "verify"]
+Phase = Literal["prefill", "decode", "verify", "commit"]
 Rule = Literal["gdn", "kda", "gdn2"]
 
 RULES: tuple[Rule, ...] = get_args(Rule)
@@ -46,12 +45,17 @@ class Options(NamedTuple):
     norm_silu: bool
     fuse_conv: bool
     fuse_norm: bool
-    commit_rule: Rule | Literal[""]  # of a prefill's journal; back ends see only its pool
+    commit_rule: Rule | Literal[""]  # of the journal that a commit, or a prefill before it starts, settles
     # These come with a call's checkpoints or snapshots.
     snapshot_every: int = 0
     snapshot_null_zero: bool = False
     newest_first: bool = False
     fuse_snapshots: bool = True
+
+    @property
+    def stores_before_tokens(self) -> bool:
+        """A verify and a commit store the state that they resume, if any. Other calls store the one they end with."""
+        return self.phase in ("verify", "commit")
 
 
 _Fields = TypeVar("_Fields", Operands, Options)
@@ -66,15 +70,15 @@ def replace(fields: _Fields, **changes: Any) -> _Fields:
     return tuple.__new__(type(fields), values)
 
 
-@dataclass(frozen=True, slots=True)
-class Problem:
+class Problem(NamedTuple):
     """What validation learned about a call. Back ends see its tokens as one packed run."""
 
-    options: Options
-    rule: Rule
     rows: int
     tokens: int
     row_tokens: int | None  # None where cu_seqlens gives the lengths
+    longest_row: int  # a longer row is null
+    options: Options
+    rule: Rule
     token_axes: int  # leading axes of q that count tokens: 1 or 2
     key_heads: int
     value_heads: int
@@ -86,7 +90,6 @@ class Problem:
     table_width: int  # the columns of a slot table, or 0 where each row has one slot
     snapshots: int  # the most that one row saves
     capacity: int  # of a journal, or 0
-    longest_row: int  # a longer row is null
 
     @property
     def channels(self) -> int:
@@ -103,6 +106,10 @@ class Problem:
         """Whether a token can erase more than its key holds. See "Beta near 2" in docs/numerics.md."""
         return self.options.allow_neg_eigval or not (self.options.raw_beta and self.options.l2norm)
 
+    def resized(self, rows: int, tokens: int, row_tokens: int | None) -> "Problem":
+        longest_row = self.longest_row if self.options.phase == "verify" else tokens
+        return tuple.__new__(Problem, (rows, tokens, row_tokens, longest_row, *self[4:]))
+
     def state_shape(self, *leading: int) -> tuple[int, ...]:
         return *leading, self.value_heads, *matrix_shape(self.options.layout, self.key_dim, self.value_dim)
 
@@ -111,5 +118,7 @@ class Problem:
         return math.gcd(preferred, self.options.snapshot_every) if self.snapshots else preferred
 
 
-# A back end turns a problem into a runner, which serves every later call with the same shapes, strides and dtypes.
-Runner = Callable[[Operands], None]
+# Runs a call, given its operands and their addresses. It may append to that list.
+Runner = Callable[[Operands, list[int]], None]
+# Gives the runner of calls with this one's counts of rows and tokens.
+Sizer = Callable[[Operands, Problem], Runner]

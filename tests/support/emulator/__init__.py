@@ -60,22 +60,24 @@ def standing_in(enabled=True):
         yield
 
 
-def _tensor_map(mapped, addresses):
+def _tensor_map(mapped, tokens, addresses):
     if mapped is None:
         return bytes(_TENSOR_MAP.size)
     pointer, shape = mapped
-    return _TENSOR_MAP.pack(addresses[pointer.index], shape.sizes[0], *shape.strides, shape.itemsize, shape.box_tokens)
+    return _TENSOR_MAP.pack(addresses[pointer.index], tokens, *shape.strides, shape.itemsize, shape.box_tokens)
 
 
 def _load(launch):
     library = _library(launch.source, launch.macros, bool(launch.maps))
 
-    def run(tensors, _stream):
+    def run(tensors, _stream, numbers):
+        grid, values, tokens = numbers
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        maps = b"".join(_tensor_map(mapped, addresses) for mapped in launch.maps)
-        params = b"".join(struct.pack("Q", addresses[p.index] if p else 0) for p in launch.pointers) + launch.constants
+        maps = b"".join(_tensor_map(mapped, tokens, addresses) for mapped in launch.maps)
+        params = b"".join(struct.pack("Q", addresses[p.index] if p else 0) for p in launch.params.pointers)
+        params += struct.pack(launch.params.format, *values)
         params += bytes(-len(params) % 8)
         assert len(params) == library.params_size(), "the host's parameters are not the kernel's"
-        assert library.launch(maps, params, *launch.grid, launch.threads, launch.cluster), "the kernel deadlocked"
+        assert library.launch(maps, params, *grid, launch.threads, launch.cluster), "the kernel deadlocked"
 
     return run

@@ -14,7 +14,6 @@ from ...runtime.controls import read_controls
 from ...runtime.dispatch import select_backend
 from ...runtime.plans import describe
 from ...runtime.validation.core import check_no_gradients
-from ...runtime.validation.overlap import overlap_check
 from ...spec.faults import Fault
 from ...spec.gates import Gates
 from ...spec.pool import Layout, StatePool
@@ -52,8 +51,6 @@ class Route:
             fixed = fix(self._phase, _state(given), gates=self._gates(given), **settings)
             x, options = gather(fixed, _inputs(given), out=given.get("out"), cu_seqlens=given["cu_seqlens"])
             problem = describe(x, options, read_controls())
-            if x.out is not None:
-                overlap_check(x)(x)
             if torch.is_grad_enabled():
                 check_no_gradients(x)
         except (TypeError, ValueError, RuntimeError) as refusal:

@@ -1,15 +1,16 @@
 """A back end that runs a call as a program of kernel launches."""
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 from ...spec.operands import Operands
-from ...spec.problem import Phase, Problem, Runner
+from ...spec.problem import Phase, Problem, Sizer
 from ..device import Device
 from ..interface import Backend
 from .program import Program
-from .runner import build_runner
-from .sizes import load_every_size, most_workspace
+from .runner import Programs
+from .sizes import every_size, most_workspace
 from .views import Views
 
 # What a call may add to the recurrence, in the same launch or in one of its own.
@@ -42,11 +43,11 @@ class GpuBackend(Backend):
             if views.pointer[operand] is not None and not (may_fuse and part in fusable)
         )
 
-    def build(self, x: Operands, problem: Problem, device: Device) -> Runner:
-        return build_runner(self.program, x, problem, device)
+    def build(self, x: Operands, problem: Problem, device: Device) -> Sizer:
+        return Programs(self.program, x, problem, device)
 
-    def warm_up(self, x: Operands, problem: Problem, device: Device) -> None:
-        load_every_size(self.program, x, problem, device)
+    def sizes_to_warm(self, problem: Problem) -> Iterable[Problem]:
+        return every_size(problem)
 
     def workspace_size(self, x: Operands, problem: Problem, device: Device, *, max_tokens: int, max_rows: int) -> int:
         return most_workspace(self.program, x, problem, device, max_tokens=max_tokens, max_rows=max_rows)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ...spec.drafts import DraftMode
+from .counts import cdiv, least
 from .views import Views
 
 USE_TILE = 32
@@ -54,15 +55,15 @@ def slot_uses(views: Views) -> int:
 
 def spare_workers(views: Views) -> int:
     """The programs, or warps, that look for slots which rows share. Each tile of uses has up to `MOST_SHARES`."""
-    tiles = -(-views.problem.rows * slot_uses(views) // USE_TILE)
-    return tiles * min(tiles, MOST_SHARES)
+    tiles = cdiv(views.problem.rows * slot_uses(views), USE_TILE)
+    return tiles * least(tiles, MOST_SHARES)
 
 
 @dataclass(frozen=True, slots=True)
 class Form:
     """How a call uses its rows. Which tensors are present says the rest."""
 
-    verifies: bool
+    verifies: bool  # or commits
     pooled: bool
     one_token: bool
     has_table: bool
@@ -75,7 +76,7 @@ class Form:
     def of(cls, views: Views) -> Self:
         problem, options = views.problem, views.problem.options
         return cls(
-            verifies=options.phase == "verify",
+            verifies=options.stores_before_tokens,
             pooled=options.pooled,
             one_token=problem.row_tokens == 1,
             has_table=problem.table_width > 0,

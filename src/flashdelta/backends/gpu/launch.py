@@ -10,8 +10,9 @@ from ...spec.operands import Operands
 
 _WIDEST_VECTOR = 8  # elements
 
-# Takes the addresses of a call's operands, then those of its mailbox, its scratch buffers and a 0, and a stream.
-Launcher = Callable[[Sequence[Any], int], None]
+# Takes the addresses of a call's operands, then those of its mailbox, its scratch buffers and a 0; a stream; and
+# its step's `numbers` at the call's counts.
+Launcher = Callable[[Sequence[Any], int, Any], None]
 
 
 class Pointer(NamedTuple):
@@ -38,5 +39,9 @@ class Strides(NamedTuple):
 
 
 class Step(Protocol):
+    @property
+    def numbers(self) -> tuple[Any, ...]:
+        """All of a launch that may depend on the counts of rows and tokens."""
+
     def load(self) -> Launcher:
         """Compile for the current device, or find the binary in a cache."""

@@ -35,6 +35,10 @@ class Views:
     snapshot_range: tuple[int, int]  # the first live slot of the snapshots' pool, and its size
     key_major: bool  # a state's value axis is the contiguous one
 
+    def of(self, problem: Problem) -> Self:
+        """At other counts of rows and tokens."""
+        return replace(self, problem=problem, slot_count=self.slot_count if problem.options.pooled else problem.rows)
+
     def pointers(self, names: str) -> list[Pointer | None]:
         return [self.pointer[name] for name in names.split()]
 

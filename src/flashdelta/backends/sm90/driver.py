@@ -5,7 +5,7 @@ import functools
 import operator
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from cuda.bindings import driver as cuda
 
 from ..gpu.launch import Launcher, Pointer
 from . import nvrtc
+from .params import Struct
 
 _MAP_BYTES = 128
 _SWIZZLE_BYTES = 128
@@ -23,7 +24,8 @@ _SWIZZLE_BYTES = 128
 class TensorShape(NamedTuple):
     """A `[token, head, channel]` tensor, moved in swizzled boxes of 128 bytes by `box_tokens`."""
 
-    sizes: tuple[int, int, int]
+    heads: int
+    channels: int
     strides: tuple[int, ...]  # by token and by head, in elements
     itemsize: int
     box_tokens: int
@@ -37,42 +39,45 @@ class Launch:
     macros: nvrtc.Macros
     grid: tuple[int, int, int]
     threads: int
-    pointers: Sequence[Pointer | None]
-    constants: bytes  # the rest of the struct
+    params: Struct
     maps: Sequence[tuple[Pointer, TensorShape] | None] = ()
+    tokens: int = 0  # in each mapped tensor
     shared_bytes: int = 0
     cluster: int = 1
 
+    @property
+    def numbers(self) -> tuple[Any, ...]:
+        return self.grid, tuple(self.params.values), self.tokens
+
     def load(self) -> Launcher:
-        """Everything is encoded here, so that a launch only fills in addresses."""
+        """A launch with the last one's counts only fills in addresses."""
         function = _load_function(self.source, self.macros, self.shared_bytes, torch.cuda.current_device())
-        configuration, head = self._configure(), struct.Struct(f"{len(self.pointers)}Q")
+        configuration, pointers = self._configure(), self.params.pointers
+        head = struct.Struct(f"{_MAP_BYTES}s" * len(self.maps) + f"{len(pointers)}P")
+        tail = struct.Struct(self.params.format)
+        buffer = ctypes.create_string_buffer(head.size + tail.size + 8)
+        start = ctypes.addressof(buffer)
+        # Without maps, the first is the struct.
+        parameters = (ctypes.c_void_p * 2)(start, start + len(self.maps) * _MAP_BYTES)
         # The last address is always 0, and stands in for absent pointers.
-        pick = operator.itemgetter(*(-1 if pointer is None else pointer.index for pointer in self.pointers))
-        buffer = ctypes.create_string_buffer((len(self.maps) + 2) * _MAP_BYTES + head.size + len(self.constants))
-        first_map = -(-ctypes.addressof(buffer) // _MAP_BYTES) * _MAP_BYTES
-        params = first_map + len(self.maps) * _MAP_BYTES
-        ctypes.memmove(params + head.size, self.constants, len(self.constants))
-        parameters = (ctypes.c_void_p * 2)(first_map, params)  # without maps, the first is the struct
-        maps = [
-            (mapped[0].index, _place_map(mapped[1], address))
-            for address, mapped in zip(range(first_map, params, _MAP_BYTES), self.maps, strict=True)
-            if mapped is not None
-        ]
-        offset, last_stream = params - ctypes.addressof(buffer), 0
-        mapped_addresses = [0] * len(maps)
+        pick = operator.itemgetter(*(-1 if pointer is None else pointer.index for pointer in pointers))
+        mapped = [(each[0].index, _map_encoder(each[1])) if each else (0, None) for each in self.maps]
+        last_numbers, last_stream = None, 0
         lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
 
-        def launch(addresses: Sequence[int], stream: int) -> None:
-            nonlocal last_stream
+        def launch(addresses: Sequence[int], stream: int, numbers: Any) -> None:
+            nonlocal last_numbers, last_stream
+            maps = (
+                [encode(addresses[index], numbers[2]) if encode else b"" for index, encode in mapped] if mapped else ()
+            )
             with lock:
-                for position, (index, tensor_map) in enumerate(maps):
-                    if mapped_addresses[position] != addresses[index]:
-                        _checked(cuda.cuTensorMapReplaceAddress(tensor_map, addresses[index]))
-                        mapped_addresses[position] = addresses[index]
-                head.pack_into(buffer, offset, *pick(addresses))
+                if numbers is not last_numbers:
+                    configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = numbers[0]
+                    tail.pack_into(buffer, head.size, *numbers[1])
+                    last_numbers = numbers
                 if stream != last_stream:
                     configuration.hStream = last_stream = stream
+                head.pack_into(buffer, 0, *maps, *pick(addresses))
                 _checked(cuda.cuLaunchKernelEx(configuration, function, ctypes.addressof(parameters), 0))
 
         return launch
@@ -84,7 +89,6 @@ class Launch:
         cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = self.cluster, 1, 1
         configuration = cuda.CUlaunchConfig()
-        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = self.grid
         configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = self.threads, 1, 1
         configuration.sharedMemBytes = self.shared_bytes
         configuration.attrs, configuration.numAttrs = [overlap, cluster], 1 + (self.cluster > 1)
@@ -107,25 +111,40 @@ def _load_function(source: str, macros: nvrtc.Macros, shared_bytes: int, device_
     return function
 
 
-def _place_map(shape: TensorShape, address: int) -> Any:
-    types, placeholder = cuda.CUtensorMapDataType, _MAP_BYTES << 20
-    encoded = _checked(
-        cuda.cuTensorMapEncodeTiled(
-            types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if shape.itemsize == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-            3,
-            placeholder,
-            [cuda.cuuint64_t(size) for size in reversed(shape.sizes)],
-            [cuda.cuuint64_t(stride * shape.itemsize) for stride in reversed(shape.strides)],
-            [cuda.cuuint32_t(size) for size in (_SWIZZLE_BYTES // shape.itemsize, 1, shape.box_tokens)],
-            [cuda.cuuint32_t(1)] * 3,
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+@functools.lru_cache(maxsize=256)
+def _map_encoder(shape: TensorShape) -> Callable[[int, int], bytes]:
+    """Gives the map of a tensor, from its address and its tokens.
+
+    Each new count needs new maps. The binding's wrapper takes longer than the driver does, so this goes around it.
+    """
+    types = cuda.CUtensorMapDataType
+    function = int(_checked(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)[:2]))
+    encode, lock = ctypes.CFUNCTYPE(ctypes.c_int)(function), threading.Lock()
+    room = ctypes.create_string_buffer(2 * _MAP_BYTES)
+    encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
+    start, sizes = ctypes.c_void_p(), (ctypes.c_uint64 * 3)(shape.channels, shape.heads)
+    arguments = (
+        encoded,
+        int(types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if shape.itemsize == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT32),
+        *(len(sizes), start, sizes),
+        (ctypes.c_uint64 * 2)(*(stride * shape.itemsize for stride in reversed(shape.strides))),
+        (ctypes.c_uint32 * 3)(_SWIZZLE_BYTES // shape.itemsize, 1, shape.box_tokens),
+        (ctypes.c_uint32 * 3)(1, 1, 1),
+        int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+        int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
-    ctypes.memmove(address, encoded.getPtr(), _MAP_BYTES)
-    return cuda.CUtensorMap(_ptr=address)
+
+    @functools.lru_cache(maxsize=256)
+    def tensor_map(address: int, tokens: int) -> bytes:
+        with lock:
+            start.value, sizes[2] = address, tokens
+            if status := encode(*arguments):
+                _checked((cuda.CUresult(status),))
+            return encoded.raw
+
+    return tensor_map
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

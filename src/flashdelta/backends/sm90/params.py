@@ -30,23 +30,20 @@ def element_type(views: Views, name: str) -> str:
 
 
 class Struct:
-    """The body of a C struct, and its contents: `pointers` that each call fills in, and then `constants`."""
+    """The body of a C struct, and its contents: `pointers` that each call fills in, and then `values`."""
 
     def __init__(self, views: Views, stride_type: str = "i64") -> None:
         self.views, self.stride_type = views, stride_type
         self.element_types: dict[str, str] = {}  # of its operands
         self.pointers: list[Pointer | None] = []
+        self.inner_bodies: dict[str, str] = {}  # of the structs that it holds, by type
         self._declarations: list[str] = []
-        self._format = "@"  # C's own alignment
-        self._values: list[float] = []
+        self.format = "@"  # C's own alignment
+        self.values: list[float] = []
 
     @property
     def body(self) -> str:
         return " ".join(self._declarations)
-
-    @property
-    def constants(self) -> bytes:
-        return struct.pack(self._format, *self._values)
 
     def add_operands(self, names: str, *, array: str = "") -> None:
         """Pointers to operands, as fields of the same names or as one array. Only a written operand's is not const."""
@@ -69,22 +66,23 @@ class Struct:
         fields = [f"{array}[{len(operands)}]"] if array else [f"{name}_strides" for name in operands]
         self._declarations.append(f"static_assert(sizeof({c_type}) == {axes} * sizeof({self.stride_type}));")
         self._declarations += [f"{c_type} {field};" for field in fields]
-        self._format += f"{axes * len(operands)}{_FORMATS[self.stride_type]}"
+        self.format += f"{axes * len(operands)}{_FORMATS[self.stride_type]}"
         for strides in self.views.strides_of(names):
-            self._values += (strides.values + (0,) * axes)[:axes]
+            self.values += (strides.values + (0,) * axes)[:axes]
 
     def add_numbers(self, c_type: str, /, **values: float) -> None:
         self._declarations += [f"{c_type} {name};" for name in values]
-        self._format += f"{len(values)}{_FORMATS[c_type]}"
-        self._values += values.values()
+        self.format += f"{len(values)}{_FORMATS[c_type]}"
+        self.values += values.values()
 
     def add_struct(self, c_type: str, name: str, inner: "Struct") -> None:
         """A struct of 32-bit numbers, which needs no padding."""
-        assert not inner.pointers and len(inner.constants) == 4 * len(inner._values)
+        assert not inner.pointers and struct.calcsize(inner.format) == 4 * len(inner.values)
+        self.inner_bodies[c_type] = inner.body
         self._declarations.append(f"{c_type} {name};")
-        self._format += inner._format[1:]
-        self._values += inner._values
+        self.format += inner.format[1:]
+        self.values += inner.values
 
     def _add_addresses(self, *pointers: Pointer | None) -> None:
-        assert not self._values, "a launch writes the addresses at the start of the struct"
+        assert not self.values, "a launch writes the addresses at the start of the struct"
         self.pointers += pointers

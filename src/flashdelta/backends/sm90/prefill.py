@@ -4,6 +4,7 @@ import functools
 
 from ...spec.problem import Problem
 from ..device import Device
+from ..gpu.counts import least
 from ..gpu.launch import Pointer
 from ..gpu.program import Program
 from ..gpu.views import Views
@@ -50,11 +51,11 @@ def _launch(views: Views, device: Device, chunk_slots: Pointer | None, jobs: Job
     return Launch(
         "prefill.cu",
         macros,
-        grid=(min(jobs.count, device.multiprocessors), 1, 1),
+        grid=(least(jobs.count, device.multiprocessors), 1, 1),
         threads=_THREADS,
-        pointers=params.pointers,
-        constants=params.constants,
+        params=params,
         maps=[_tensor_map(views, name) for name in _MAPPED],
+        tokens=problem.tokens,
         shared_bytes=_SHARED_BYTES,
     )
 
@@ -77,7 +78,7 @@ def _params(views: Views, chunk_slots: Pointer | None, jobs: Jobs, partial_state
         group=problem.value_heads // problem.key_heads,
         any_state_is_stored=problem.any_state_is_stored,
     )
-    params.add_struct("Scalars", "scalars", variant.scalars(views))
+    variant.add_scalars(params)
     params.add_strides("Strides", 2, "q k")
     params.add_numbers("i32", tolerated=problem.options.tolerated)
     return params
@@ -87,5 +88,5 @@ def _tensor_map(views: Views, name: str) -> tuple[Pointer, TensorShape] | None:
     problem, pointer = views.problem, views.pointer[name]
     if pointer is None or name in _UNMAPPED_BY_RULE[problem.rule] or not problem.tokens:
         return None
-    sizes = problem.tokens, problem.key_heads if name in ("q", "k") else problem.value_heads, problem.key_dim
-    return pointer, TensorShape(sizes, views.strides[name].values, pointer.dtype.itemsize, _chunk_length(problem))
+    sizes = problem.key_heads if name in ("q", "k") else problem.value_heads, problem.key_dim
+    return pointer, TensorShape(*sizes, views.strides[name].values, pointer.dtype.itemsize, _chunk_length(problem))

@@ -1,6 +1,7 @@
 """The host side of `csrc/step.cu`."""
 
 from ..device import Device
+from ..gpu.counts import cdiv, least
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.program import Program
 from ..gpu.views import Views
@@ -14,12 +15,14 @@ _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; 
 
 def add_step(program: Program, views: Views, device: Device) -> None:
     problem, form = views.problem, Form.of(views)
-    has_conv, has_norm, has_journal = (p is not None for p in views.pointers("conv_weight norm_weight records"))
+    has_norm, has_journal = (p is not None for p in views.pointers("norm_weight records"))
+    has_conv = any(views.pointers("conv_weight history"))
     group = problem.value_heads // problem.key_heads
     ctas = _ctas_per_head(views, device, most=LARGEST_CLUSTER // (group if has_conv else 1))
     warps = 8 if ctas == 1 else 4
     switches = {
         "VERIFY": form.verifies,
+        "COMMIT": problem.options.phase == "commit",
         "ONE_TOKEN": form.one_token,
         "TABLE": form.has_table,
         "ROLLING": form.rolling,
@@ -31,16 +34,16 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "THREADS": 32 * warps,
     }
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
-    planes = spans + -(-spare_workers(views) // (problem.value_heads * ctas * warps))
-    for first_plane in range(0, planes, _GRID_AXIS):
+    planes = spans + cdiv(spare_workers(views), problem.value_heads * ctas * warps)
+    for number in range(cdiv(planes, _GRID_AXIS)):
+        first_plane = number * _GRID_AXIS
         params = _params(views, form, first_plane, spans)
         launch = Launch(
             "step.cu",
             variant.macros(params, **switches),
-            grid=(group * ctas, problem.key_heads, min(planes - first_plane, _GRID_AXIS)),
+            grid=(group * ctas, problem.key_heads, least(planes - first_plane, _GRID_AXIS)),
             threads=32 * warps,
-            pointers=params.pointers,
-            constants=params.constants,
+            params=params,
             cluster=group * ctas if has_conv else ctas if has_norm or has_journal else 1,
         )
         program.steps.append(launch)
@@ -87,7 +90,7 @@ def _params(views: Views, form: Form, first_plane: int, spans: int) -> Struct:
     params.add_numbers("u32", key_heads=n.key_heads, heads=n.heads, group=n.heads // n.key_heads)
     params.add_numbers("u32", channels=problem.channels, capacity=n.capacity)
     params.add_numbers("f32", norm_eps=n.norm_eps)
-    params.add_struct("Scalars", "scalars", variant.scalars(views))
+    variant.add_scalars(params)
     params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans)
     return params
 
@@ -96,11 +99,11 @@ def _early_rows(views: Views) -> int:
     """The rows whose states are prefetched before the previous kernel ends."""
     problem, source = views.problem, views.dtype("source")
     row_bytes = 0 if source is None else problem.value_heads * problem.key_dim * problem.value_dim * source.itemsize
-    return row_bytes and min(problem.rows, max(1, _EARLY_BYTES // row_bytes))
+    return row_bytes and least(problem.rows, max(1, _EARLY_BYTES // row_bytes))
 
 
 def _ctas_per_head(views: Views, device: Device, most: int) -> int:
     """Small CTAs stream best, but replaying a journal is arithmetic, and wants few."""
-    is_busy = views.problem.rows * views.problem.value_heads >= 2 * device.multiprocessors
-    wanted = 2 if is_busy and views.pointer["records"] is not None else 4
+    work = views.problem.rows * views.problem.value_heads
+    wanted = 2 if views.pointer["records"] is not None and work >= 2 * device.multiprocessors else 4
     return min(wanted, 1 << most.bit_length() - 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from ..gpu.views import Views
 from .nvrtc import Macros
 from .params import Struct, element_type
 
@@ -14,7 +13,7 @@ def macros(params: Struct, mapped: Iterable[str] = (), /, **own: int | str) -> M
     types = params.element_types | {name: element_type(views, name) for name in mapped}
     values: dict[str, int | str] = {
         "PARAMS_FIELDS": params.body,
-        "SCALARS_FIELDS": scalars(views).body,
+        "SCALARS_FIELDS": params.inner_bodies["Scalars"],
         "STRIDE": params.stride_type,
         **{f"{name.upper()}_TYPE": c_type for name, c_type in types.items()},
         "KEY_DIM": problem.key_dim,
@@ -31,11 +30,12 @@ def macros(params: Struct, mapped: Iterable[str] = (), /, **own: int | str) -> M
     return tuple((name, value if isinstance(value, str) else str(int(value))) for name, value in values.items())
 
 
-def scalars(views: Views) -> Struct:
+def add_scalars(params: Struct) -> None:
     """The options that cost too little to be worth a variant."""
+    views = params.views
     options, fields = views.problem.options, Struct(views)
     fields.add_numbers("i32", l2norm=options.l2norm)
     fields.add_numbers(
         "f32", scale=views.problem.scale, lower_bound=options.lower_bound or 0, beta_factor=1 + options.allow_neg_eigval
     )
-    return fields
+    params.add_struct("Scalars", "scalars", fields)

@@ -1,13 +1,16 @@
 """The PyTorch back end, for CPUs and any other device. Off the CPU it never reads a value back from the device."""
 
+import functools
+
 import torch
 
 from ...spec.faults import mailbox
 from ...spec.operands import Operands
-from ...spec.problem import Problem, Runner
+from ...spec.problem import Problem, Runner, Sizer
 from ..device import Device
 from ..interface import Backend, Request
 from . import chunked, recurrent
+from .commit import Commit
 from .drafts import Drafts
 from .faults import find_faults
 from .host_schedule import HostSchedule
@@ -25,35 +28,41 @@ class TorchBackend(Backend):
     def refusal(self, request: Request) -> str | None:
         return None
 
-    def build(self, x: Operands, problem: Problem, device: Device) -> Runner:
-        on_host = device.arch == "cpu"
-        schedule = _schedule(x, problem, on_host=on_host)
-        device_type = x.q.device.type
-        has_autocast = torch.amp.is_autocast_available(device_type)
-        has_no_work = problem.rows == 0 or len(x.target) == 0
+    def build(self, x: Operands, problem: Problem, device: Device) -> Sizer:
+        return functools.partial(_runner, on_host=device.arch == "cpu")
 
-        def run(x: Operands) -> None:
-            if has_no_work:
+
+def _runner(x: Operands, problem: Problem, *, on_host: bool) -> Runner:
+    schedule = _schedule(x, problem, on_host=on_host)
+    device_type = x.target.device.type
+    has_autocast = torch.amp.is_autocast_available(device_type)
+    has_no_work = problem.rows == 0 or len(x.target) == 0
+
+    def run(x: Operands, _: list[int]) -> None:
+        if has_no_work:
+            if x.out is not None:
                 x.out.zero_()
-                return
-            if not on_host:
-                mailbox(x.q.device).post(find_faults(x, problem))
-            if has_autocast and torch.is_autocast_enabled(device_type):
-                with torch.autocast(device_type, enabled=False):
-                    run_schedule(x)
-            else:
+            return
+        if not on_host:
+            mailbox(x.target.device).post(find_faults(x, problem))
+        if has_autocast and torch.is_autocast_enabled(device_type):
+            with torch.autocast(device_type, enabled=False):
                 run_schedule(x)
+        else:
+            run_schedule(x)
 
-        def run_schedule(x: Operands) -> None:
-            # Views and in-place operations are cheaper in this mode, and no tensor made in it reaches the caller.
-            with torch.inference_mode():
-                schedule.run(x)
+    def run_schedule(x: Operands) -> None:
+        # Views and in-place operations are cheaper in this mode, and no tensor made in it reaches the caller.
+        with torch.inference_mode():
+            schedule.run(x)
 
-        return run
+    return run
 
 
-def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | HostSchedule | Drafts:
+def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | HostSchedule | Drafts | Commit:
     phase, window = problem.options.phase, _CPU_WINDOW if on_host else _DEVICE_WINDOW
+    if phase == "commit":
+        return Commit(problem, window=window, on_host=on_host)
     if phase == "verify" or x.records is not None:
         return Drafts(problem, window=window, on_host=on_host)
     advance = chunked.advance if phase == "prefill" else recurrent.advance

@@ -84,7 +84,7 @@ def load_window(x: Operands, problem: Problem, rows: Rows) -> Tensor:
     size = problem.conv_width - 1
     if x.history is None:
         return x.v.new_zeros(len(rows.loads), size, problem.channels, dtype=torch.float32)
-    slot, entries = rows.read_slot, torch.arange(size, device=x.q.device)
+    slot, entries = rows.read_slot, torch.arange(size, device=x.target.device)
     if problem.drafts is DraftMode.ROLLING:
         assert x.slots is not None
         slot = x.slots[rows.number, 0] * rows.loads

@@ -38,7 +38,7 @@ def saved_slots(x: Operands, problem: Problem, rows: Rows) -> tuple[Tensor, Tens
 
 def _shares_a_slot(x: Operands, problem: Problem, rows: Rows, saved: Tensor, saves: Tensor) -> Tensor:
     """Whether each row writes a slot that is written twice, or reads one that it may not."""
-    size, is_verify = len(x.target), problem.options.phase == "verify"
+    size, is_verify = len(x.target), problem.options.stores_before_tokens
     stores = rows.stores & ~rows.stays & (not is_verify or x.marks is not None)
     reads = rows.loads & (~rows.is_empty | stores)  # an empty row that stores nothing may read anything
     is_apart = not (problem.table_width if is_verify else x.saves_to_own_pool())

@@ -27,7 +27,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, x: Operands, problem: Problem) -> Self:
-        options, number = problem.options, torch.arange(problem.rows, device=x.q.device)
+        options, number = problem.options, torch.arange(problem.rows, device=x.target.device)
         first_live, size = int(options.null_zero), len(x.target)
         start, length, has_tokens = _spans(x, problem, number)
         is_empty = (length == 0) & (x.cu_seqlens is not None)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ..device import Device
+from ..gpu.counts import cdiv
 from ..gpu.launch import Pointer
 from ..gpu.views import Views
 from .addressing import within
@@ -32,7 +33,7 @@ def chain_launch(views: Views, device: Device, links: Pointer, rows: int, carrie
     """`links` holds, for each of these rows and each head, its first lane and the summaries that follow it."""
     problem = views.problem
     block, warps, stages = chain_setting(problem.key_dim, device)
-    blocks = triton.cdiv(problem.key_dim, block)
+    blocks = cdiv(problem.key_dim, block)
     values = 16 if problem.value_heads * problem.value_dim <= 16 * device.multiprocessors else 32
     precision = dot_precision(device, exact=True)
     if device.is_gpu and views.dtype("q") != torch.float32:
@@ -40,7 +41,7 @@ def chain_launch(views: Views, device: Device, links: Pointer, rows: int, carrie
     shape = _Shape(problem.key_dim, problem.value_dim, block, blocks, values, stages, precision)
     return Launch(
         chain_kernel,
-        grid=(rows * problem.value_heads, triton.cdiv(problem.value_dim, values)),
+        grid=(rows * problem.value_heads, cdiv(problem.value_dim, values)),
         pointers=(links, carries),
         arguments=(problem.value_heads, shape),
         warps=warps,

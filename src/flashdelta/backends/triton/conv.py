@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ..device import Device
+from ..gpu.counts import cdiv, least, most
 from ..gpu.form import Form, Sizes
 from ..gpu.views import Views
 from .addressing import at
@@ -160,15 +161,15 @@ def conv_launch(views: Views, device: Device) -> Launch:
     """Writes `convolved`, `[tokens, C]`. Null rows' tokens stay unwritten."""
     problem = views.problem
     heads = 2 * problem.key_heads + problem.value_heads
-    longest = problem.row_tokens or min(problem.tokens, problem.longest_row)
+    longest = problem.row_tokens or least(problem.tokens, problem.longest_row)
     room = _PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors // (problem.rows * heads)
     # A draft's ancestors may reach the history from anywhere in its row, so only chains are shared out.
-    shares = 1 if problem.options.phase == "verify" else min(triton.cdiv(longest, _TOKENS), max(room, 16))
+    shares = 1 if problem.options.phase == "verify" else least(cdiv(longest, _TOKENS), most(room, 16))
     is_one_token = problem.row_tokens == 1
     pointers, strides = views.bundle(_POINTERS)
     return Launch(
         conv_kernel,
-        grid=(problem.rows * heads, max(shares, 1)),
+        grid=(problem.rows * heads, most(shares, 1)),
         pointers=pointers,
         arguments=(
             strides,

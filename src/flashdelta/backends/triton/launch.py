@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..gpu.counts import Count
 from ..gpu.launch import Launcher, Pointer, Strides
 from ..gpu.signals import keeping_signal_actions
 
@@ -65,33 +66,40 @@ class Launch:
         """Compile for any target. This needs no GPU."""
         return _compile(*self.binary_key, target)
 
+    @property
+    def numbers(self) -> tuple[Any, ...]:
+        return *self.grid, (*map(_value, self.arguments), False)
+
     def load(self) -> Launcher:
-        (width, height), is_bundle = self.grid, _is_named(self.pointers)
-        if not width * height:
-            return lambda addresses, stream: None
-        values = (*map(_value, self.arguments), False)
+        is_bundle = _is_named(self.pointers)
+        if not all(self.grid):
+            return lambda addresses, stream, numbers: None
         if INTERPRETED:
             from .interpreter import boolean_comparisons
 
-            def interpret(tensors: Sequence[Any], _: int) -> None:
+            def interpret(tensors: Sequence[Any], _: int, numbers: Any) -> None:
                 pointers = _like(self.pointers, (p and tensors[p.index] for p in self.pointers))
                 with boolean_comparisons():
-                    self.kernel[self.grid](*((pointers,) if is_bundle else pointers), *values)
+                    self.kernel[numbers[:2]](*((pointers,) if is_bundle else pointers), *numbers[2])
 
             return interpret
         # An absent pointer is a compile-time constant, so any address may stand in its place.
         pick = operator.itemgetter(*(0 if p is None else p.index for p in self.pointers))
         with _explaining_needs():
             kernel = _loaded(*self.binary_key, torch.cuda.current_device())
-            public = kernel[width, height, 1]  # this builds the launcher and loads the binary
-        if not triton.__version__.startswith(_KNOWN_LAUNCHERS):
-            if is_bundle:
-                return lambda addresses, stream: public(pick(addresses), *values, stream=stream)
-            return lambda addresses, stream: public(*pick(addresses), *values, stream=stream)
-        run, handles = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)  # no launch hooks
-        if is_bundle:
-            return lambda addresses, stream: run(width, height, 1, stream, *handles, pick(addresses), *values)
-        return lambda addresses, stream: run(width, height, 1, stream, *handles, *pick(addresses), *values)
+            run = kernel.run  # this builds the launcher and loads the binary
+        handles = kernel.function, kernel.packed_metadata, None, None, None  # no launch hooks
+        is_known = triton.__version__.startswith(_KNOWN_LAUNCHERS)
+
+        def launch(addresses: Sequence[int], stream: int, numbers: Any) -> None:
+            width, height, values = numbers
+            pointers = (pick(addresses),) if is_bundle else pick(addresses)
+            if is_known:
+                run(width, height, 1, stream, *handles, *pointers, *values)
+            else:
+                kernel[width, height, 1](*pointers, *values, stream=stream)
+
+        return launch
 
     def _settings(self) -> _Settings:
         return self.warps, self.stages, self.overlap, self.avoid_spills
@@ -149,8 +157,8 @@ def _declare(argument: Any) -> Any:
         return (_Declared("i64", argument.multiple),) * len(argument.values)
     if isinstance(argument, tuple):
         return _like(argument, map(_declare, argument))
-    if type(argument) in (int, float):
-        return _Declared("i32" if isinstance(argument, int) else "fp32", 1)
+    if type(argument) in (int, Count, float):
+        return _Declared("fp32" if isinstance(argument, float) else "i32", 1)
     return _Declared("constexpr", argument.value if isinstance(argument, tl.constexpr) else argument)
 
 

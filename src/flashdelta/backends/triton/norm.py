@@ -6,6 +6,7 @@ from typing import Self
 import triton
 import triton.language as tl
 
+from ..gpu.counts import cdiv
 from ..gpu.form import Sizes
 from ..gpu.views import Views
 from .addressing import at, within
@@ -48,7 +49,7 @@ def normalise(
 def norm_launch(views: Views) -> Launch:
     problem = views.problem
     pointers, strides = views.bundle("unnormed out norm_weight norm_gate")
-    grid = triton.cdiv(problem.tokens, NORM_TOKENS.value) * problem.value_heads, 1
+    grid = cdiv(problem.tokens, NORM_TOKENS.value) * problem.value_heads, 1
     return Launch(norm_kernel, grid, pointers, (strides, Sizes.of(views), Norm.of(views)), warps=4)
 
 

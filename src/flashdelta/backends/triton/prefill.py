@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 import torch
-import triton
 
 from ..device import Device
+from ..gpu.counts import cdiv, least
 from ..gpu.launch import MAILBOX, Pointer
 from ..gpu.program import Program
 from ..gpu.views import Views
@@ -37,7 +37,7 @@ class _Prefill(NamedTuple):
 def add_prefill(program: Program, views: Views, device: Device) -> None:
     problem, tiles = views.problem, prefill_tiles(views, device)
     call, chunk = _Prefill(views, device, Variant.of(views, device), tiles), tiles.chunk
-    scans_per_lane = problem.value_heads * triton.cdiv(problem.value_dim, tiles.scan.size)
+    scans_per_lane = problem.value_heads * cdiv(problem.value_dim, tiles.scan.size)
     offered = tiles.resident_scans * device.multiprocessors // scans_per_lane
     window = _window_chunks(call)
 
@@ -51,11 +51,12 @@ def add_prefill(program: Program, views: Views, device: Device) -> None:
     whole = add_schedule(program, views, device, chunk=chunk, lanes=0, list_chunks=True)
     # One row may still be reading its relay while another writes the next.
     before, after = (program.scratch(torch.float32, math.prod(carry_shape(problem))) for _ in range(2))
-    for first in range(0, whole.chunk_count, window):
-        chunks = range(first, min(first + window, whole.chunk_count))
-        lanes = usable_lanes(problem, offered, len(chunks) * chunk)
+    for number in range(cdiv(whole.chunk_count, window)):
+        first = number * window
+        count = least(window, whole.chunk_count - first)
+        lanes = usable_lanes(problem, offered, count * chunk)
         with program.reusing_scratch():
-            schedule = add_window(program, views, whole, chunks, chunk=chunk, lanes=lanes)
+            schedule = add_window(program, views, whole, first, count, chunk=chunk, lanes=lanes)
             _add_chunks(program, call, schedule, lanes, (before, after))
         before, after = after, before
 
@@ -97,7 +98,7 @@ def _add_chunks(program: Program, call: _Prefill, schedule: Schedule, lanes: int
     )
     program.steps.append(prepare)
     # A transition matrix has K rows where a state has V.
-    value_tiles = triton.cdiv(max(problem.value_dim, problem.key_dim if lanes else 0), tiles.scan.size)
+    value_tiles = cdiv(max(problem.value_dim, problem.key_dim if lanes else 0), tiles.scan.size)
     scan = functools.partial(_scan_launch, call, schedule, (*relays, *prepared, reflecting), value_tiles)
     add_passes(program, views, device, schedule, chunk=tiles.chunk, lanes=lanes, run_jobs=scan)
 

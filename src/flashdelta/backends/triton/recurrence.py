@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..device import Device
+from ..gpu.counts import cdiv
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.views import Views
 from .addressing import at, load_state, store_state, within
@@ -44,7 +45,7 @@ def recurrence_launch(views: Views, device: Device) -> Launch:
     tiles = step_tiles(views, device, whole_head=whole_head)
     # For a convolution's addresses. One token has no loop, and a tree's inner loop would only hoist them again.
     unhoisted = tiles.avoid_spills and whole_group and problem.row_tokens != 1 and views.pointer["parents"] is None
-    share = _Share(tiles.values, triton.cdiv(problem.value_dim, tiles.values), whole_head, whole_group, unhoisted)
+    share = _Share(tiles.values, cdiv(problem.value_dim, tiles.values), whole_head, whole_group, unhoisted)
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
     per_row = problem.key_heads if whole_group else problem.value_heads * (1 if whole_head else share.tiles)
     pointers, strides = views.bundle()
@@ -62,10 +63,13 @@ def _parts(
     K: tl.constexpr = VARIANT.key_dim
     keys, key_head = tl.arange(0, VARIANT.keys), head // (n.heads // n.key_heads)
     is_key, is_value = within(keys, K, VARIANT.keys), within(values, VARIANT.value_dim, values.shape[0])
+    first_value = 2 * n.key_heads * K + head * VARIANT.value_dim
+    # A commit has no tokens, and loads nothing through these.
+    tensors, strides = ((x.records,) * 3, (s.records,) * 3) if x.q is None else ((x.q, x.k, x.v), (s.q, s.k, s.v))
     return (
-        channels_of(x.q, s.q, row, key_head, key_head * K, keys, is_key),
-        channels_of(x.k, s.k, row, key_head, (n.key_heads + key_head) * K, keys, is_key),
-        channels_of(x.v, s.v, row, head, 2 * n.key_heads * K + head * VARIANT.value_dim, values, is_value),
+        channels_of(tensors[0], strides[0], row, key_head, key_head * K, keys, is_key),
+        channels_of(tensors[1], strides[1], row, key_head, (n.key_heads + key_head) * K, keys, is_key),
+        channels_of(tensors[2], strides[2], row, head, first_value, values, is_value),
     )
 
 
@@ -163,7 +167,6 @@ def _run_tile(
         earlier += (() if x.conv_weight is None else earlier_inputs(x, s, row, parts[part], FORM),)
     tile, is_key, is_value = (row, head, values, parts, earlier), parts[1].mask, parts[2].mask
     is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
-    out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
 
     if x.records is not None:
         for index in range(n.capacity):
@@ -175,7 +178,10 @@ def _run_tile(
         tl.debug_barrier()  # the records are overwritten below
         if FORM.verifies:
             _write_back(x, s, tile, state, key, VARIANT)
+    if x.q is None:
+        return
 
+    out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
     for padding in range(row.first, row.start):
         store(at(out, out_strides, padding, head) + values, tl.zeros(values.shape, tl.float32), is_value)
     root = state

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..device import Device
+from ..gpu.counts import cdiv, least
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.launch import Pointer, Strides
 from ..gpu.program import Program
@@ -59,7 +60,7 @@ def add_schedule(
         _POINTERS
     )
     spans, shape = problem.rows + 1, _Shape(chunk, problem.value_dim, padded(problem.value_dim))
-    grid = spans + spare_workers(views), min(heads, triton.cdiv(2 * device.multiprocessors, spans))
+    grid = spans + spare_workers(views), least(heads, cdiv(2 * device.multiprocessors, spans))
     arguments = strides, Sizes.of(views), lanes, Form.of(views), shape
     program.steps.append(Launch(schedule_kernel, grid, pointers, arguments, warps=4))
     return Schedule(jobs, second_pass, chunks, chunk_count, snapshot_slots)

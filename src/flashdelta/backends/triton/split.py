@@ -13,7 +13,6 @@ pass, each from zeros and `_WARM_UP` tokens early. Only per-channel decay is tes
 heads would set the time while its fast ones paid for the test.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -22,6 +21,7 @@ import triton.language as tl
 
 from ...spec.problem import Problem
 from ..device import Device
+from ..gpu.counts import isqrt, least
 from ..gpu.launch import Pointer, Step
 from ..gpu.program import Program
 from ..gpu.views import Views
@@ -44,8 +44,8 @@ _LINK_TOKENS = 32
 
 def usable_lanes(problem: Problem, offered: int, tokens: int) -> int:
     """The lanes to split so many of a call's tokens over, or 0 where no row can be long enough to gain."""
-    lanes = min(offered, math.isqrt(3 * tokens // _LINK_TOKENS))
-    longest = min(tokens, problem.tokens if problem.row_tokens is None else problem.row_tokens)
+    lanes = least(offered, isqrt(3 * tokens // _LINK_TOKENS))
+    longest = least(tokens, problem.tokens if problem.row_tokens is None else problem.row_tokens)
     gains = lanes >= 2 and problem.rows > 0 and longest >= _shortest_split_row(tokens, lanes)
     return lanes if gains and not problem.options.batch_invariant else 0
 
@@ -72,7 +72,7 @@ def add_passes(
         return
     tokens = schedule.chunk_count * chunk if schedule.is_window else problem.tokens
     shortest = _shortest_split_row(tokens, lanes)
-    long_rows = min(problem.rows, problem.tokens // shortest)
+    long_rows = least(problem.rows, problem.tokens // shortest)
     links = program.scratch(torch.int32, long_rows, heads, 2)
     split = Launch(
         split_kernel,

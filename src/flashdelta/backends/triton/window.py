@@ -6,6 +6,7 @@ At most one row crosses the end of a window. Its state goes on to the next one i
 import triton
 import triton.language as tl
 
+from ..gpu.counts import cdiv
 from ..gpu.program import Program
 from ..gpu.views import Views
 from .jobs import EMPTY, RELAY, load_job, new_jobs, store_job
@@ -15,20 +16,22 @@ from .schedule import Schedule
 _BLOCK = tl.constexpr(128)
 
 
-def add_window(program: Program, views: Views, whole: Schedule, chunks: range, *, chunk: int, lanes: int) -> Schedule:
-    """The part of a schedule without lanes that lies in these chunks, which it numbers from 0."""
+def add_window(
+    program: Program, views: Views, whole: Schedule, first: int, count: int, *, chunk: int, lanes: int
+) -> Schedule:
+    """The part of a schedule without lanes that lies in `count` chunks from `first`, which it numbers from 0."""
     assert whole.chunks is not None
     jobs, second_pass = new_jobs(program, views.problem, lanes)
     launch = Launch(
         window_kernel,
-        grid=(triton.cdiv(jobs.count + 1, _BLOCK.value), 1),
+        grid=(cdiv(jobs.count + 1, _BLOCK.value), 1),
         pointers=(whole.jobs.table, jobs.table, second_pass.table),
-        arguments=(whole.jobs.count, jobs.count, second_pass.count, chunks.start, chunks.stop, chunk),
+        arguments=(whole.jobs.count, jobs.count, second_pass.count, first, first + count, chunk),
         warps=4,
     )
     program.steps.append(launch)
-    listed = program.part(whole.chunks, 2 * chunks.start, 2)
-    return Schedule(jobs, second_pass, listed, len(chunks), whole.snapshot_slots, True, chunks.start)
+    listed = program.part(whole.chunks, 2 * first, 2)
+    return Schedule(jobs, second_pass, listed, count, whole.snapshot_slots, True, first)
 
 
 @triton.jit

@@ -49,7 +49,7 @@ def findings(x: Operands, problem: Problem) -> Iterator[Finding]:
 def _is_plainly_sound(x: Operands, problem: Problem) -> bool:
     """A quick test that most calls pass, and none with a finding. It only spares `_Audit`, which has the rules."""
     options = problem.options
-    if options.phase == "verify" or problem.table_width or not (x.marks is x.snapshots is x.write_slots is None):
+    if options.stores_before_tokens or problem.table_width or not (x.marks is x.snapshots is x.write_slots is None):
         return False
     if x.cu_seqlens is not None and (bounds := [0, *x.cu_seqlens.tolist(), problem.tokens]) != sorted(bounds):
         return False
@@ -75,7 +75,7 @@ class _Audit:
         self.writes: list[_Use] = []
         self.saves: list[_Use] = []
         self.grows: list[bool] = []  # by token
-        if x.A_log is None and self.options.lower_bound is None and (is_positive := x.g > 0).any():
+        if problem.tokens and x.A_log is None and self.options.lower_bound is None and (is_positive := x.g > 0).any():
             self.grows = is_positive.reshape(problem.tokens, -1).any(1).tolist()
 
     def run(self) -> Iterator[Finding]:
@@ -137,7 +137,7 @@ class _Audit:
             named.append(home)
             if home.slot < self.options.null_zero:
                 yield Fault.NONE, f"{home} is null, but a rolling history is kept in the row's first slot"
-        for use in named if self.options.phase == "verify" else (*named, self.target(row)):
+        for use in named if self.options.stores_before_tokens else (*named, self.target(row)):
             if use.slot >= size:
                 fault = Fault.SLOT if use.argument == "slots" else Fault.WRITE_SLOT
                 yield fault, f"{use} is {use.slot}, outside the pool of {size} slots"

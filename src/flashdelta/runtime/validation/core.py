@@ -6,18 +6,21 @@ import numbers
 import torch
 from torch import Tensor
 
+from ...spec.drafts import DraftMode
 from ...spec.operands import OPERANDS, PUBLIC_NAMES, Operands
-from ...spec.pool import check_layout, check_matrices
+from ...spec.pool import check_layout, check_matrices, matrix_shape
 from ...spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Options, Problem, Rule
 from .serving import check_serving, conv_width, draft_mode, longest_row, snapshot_count, table_width
 from .shapes import expect_shape
 
 _REQUIRED = ("q", "k", "v", "g", "beta")
-_MAX_TOKENS = 2**31 - 2**20  # token indices are int32 in the kernels, with room for a padded tail
+MAX_TOKENS = 2**31 - 2**20  # token indices are int32 in the kernels, with room for a padded tail
 
 
 def validate(x: Operands, options: Options) -> Problem:
     """Describe a call, or raise an error that names the argument at fault."""
+    if options.phase == "commit":
+        return _validate_commit(x, options)
     check_layout(options.layout)
     check_tensors(x)
     token_shape = _token_shape(x, options)
@@ -43,8 +46,8 @@ def validate(x: Operands, options: Options) -> Problem:
         raise ValueError(f"scale must be a finite number, got {options.scale!r}")
 
     tokens = math.prod(token_shape)
-    if tokens > _MAX_TOKENS:
-        raise ValueError(f"q has {tokens} tokens; one call takes at most {_MAX_TOKENS}")
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"q has {tokens} tokens; one call takes at most {MAX_TOKENS}")
     row_tokens = math.prod(token_shape[1:]) if x.cu_seqlens is None else None
     problem = Problem(
         options=options,
@@ -70,22 +73,63 @@ def validate(x: Operands, options: Options) -> Problem:
     return problem
 
 
+def _validate_commit(x: Operands, options: Options) -> Problem:
+    """A journal has checked its own tensors, and they give the shape."""
+    assert options.commit_rule and x.slots is not None and x.records is not None
+    for name in ("slots", "accepted"):
+        _check_tensor(name, getattr(x, name), OPERANDS[name].dtypes, "journal", x.target.device)
+    if x.accepted is not None:
+        expect_shape("accepted", x.accepted, x.slots.shape, "one per sequence")
+    heads, (key_dim, value_dim) = x.target.size(1), matrix_shape(options.layout, *x.target.shape[2:])
+    has_conv, channels, window = (False, 0, 0) if x.history is None else (True, *x.history.shape[1:])
+    return Problem(
+        options=options,
+        rule=options.commit_rule,
+        rows=len(x.slots),
+        tokens=0,
+        row_tokens=0,
+        longest_row=0,
+        token_axes=2,
+        key_heads=(channels - heads * value_dim) // (2 * key_dim) if has_conv else heads,
+        value_heads=heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        scale=1.0,
+        conv_width=has_conv * (window + 1),
+        drafts=DraftMode.JOURNAL,
+        table_width=0,
+        snapshots=0,
+        capacity=x.records.size(2),
+    )
+
+
+def most_rows(x: Operands, problem: Problem) -> float:
+    """How many rows `validate` would allow a call that has this one's pool and side buffer."""
+    in_order = [(x.target if problem.options.pooled else None, x.slots), (x.snapshots, x.snapshot_slots)]
+    return min((len(states) for states, slots in in_order if states is not None and slots is None), default=math.inf)
+
+
 def check_tensors(x: Operands) -> None:
     """Every operand is a tensor of a served dtype, on q's device."""
+    for field in _REQUIRED:
+        if not isinstance(tensor := getattr(x, field), Tensor):
+            raise TypeError(f"{field} must be a torch.Tensor, got {type(tensor).__name__}")
+    dtypes = {"k": (x.q.dtype,), "v": (x.q.dtype,), "out": (x.q.dtype, torch.float32)}
     for field, tensor in zip(x._fields, x, strict=True):
-        name = PUBLIC_NAMES[field]
-        if tensor is None and field not in _REQUIRED:
-            continue
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-        allowed = OPERANDS[field].dtypes
-        if field in ("k", "v", "out"):
-            allowed = (x.q.dtype, torch.float32) if field == "out" else (x.q.dtype,)
-        if tensor.dtype not in allowed:
-            choices = " or ".join(map(str, dict.fromkeys(allowed)))
-            raise TypeError(f"{name} must have dtype {choices}, got {tensor.dtype}")
-        if tensor.device != x.q.device:
-            raise ValueError(f"{name} is on device {tensor.device}, but q is on {x.q.device}")
+        _check_tensor(PUBLIC_NAMES[field], tensor, dtypes.get(field, OPERANDS[field].dtypes), "q", x.q.device)
+
+
+def _check_tensor(
+    name: str, tensor: object, dtypes: tuple[torch.dtype, ...], leader: str, device: torch.device
+) -> None:
+    if tensor is None:
+        return
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dict.fromkeys(dtypes)))}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}, but {leader} is on {device}")
 
 
 def check_no_gradients(x: Operands) -> None:

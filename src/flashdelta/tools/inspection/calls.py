@@ -69,7 +69,7 @@ def blank_call(call: UsualCall, rule: Rule, layout: Layout) -> Callable[[], obje
 def received(call: Callable[[], object]) -> tuple[Operands, Problem]:
     """A call as a back end would receive it. It does not run."""
     seen = []
-    with rehearsing(lambda x, problem, _: seen.append((x, problem))):
+    with rehearsing(lambda x, problem, *_: seen.append((x, problem))):
         call()
     return seen[0]
 

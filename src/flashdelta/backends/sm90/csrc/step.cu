@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   const Indices indices = fetch_indices(params, place);
   const Span span = span_of(params, place.sequence);
   TokenTile tile = {span.start, 0, kOneToken ? 1 : span.in_range ? min(span.end - span.start, kTileTokens) : 0};
-  const TokenLoads loads = fetch_tokens(params, place, shared, tile);
+  const TokenLoads loads = kCommit ? TokenLoads{} : fetch_tokens(params, place, shared, tile);
   const Sequence seq = locate(params, place, indices, span);
   const StoredState stored = fetch_state(params, place, seq);
   if (seq.faults && place.head == 0 && threadIdx.x == 0) report(params, seq.faults, place.sequence);
@@ -34,7 +34,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
 
   u64 path = seq.path;
   int records = fetch_records(params, place, seq, shared, path);
-  activate_tokens(params, place, seq, shared, tile, loads);
+  if (kConv && place.warp < 3) load_window(params, place, seq, shared);
+  if (!kCommit) activate_tokens(params, place, seq, shared, tile, loads);
   activate_records(place, shared, records);
   bool has_more = sync_has_records(path);
 
@@ -52,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   KeyCells<>& folded_key = shared.records[max(records, 1) - 1].key;
   if (kVerify && kJournal) store_state(state, resumed, folded_key, params, place, seq);
   write_marks(params, place, seq);
+  if (kCommit) return save_inputs(params, place, seq, shared, {}, true);
 
   for (int tile_index = 0;; ++tile_index) {
     const bool is_last = kOneToken || tile.first + tile.count == seq.length;
@@ -67,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     __syncthreads();
     tile = {tile.token + kTileTokens, tile.first + kTileTokens,
             min(seq.length - tile.first - kTileTokens, kTileTokens)};
-    activate_tokens<false>(params, place, seq, shared, tile, fetch_tokens(params, place, shared, tile));
+    activate_tokens(params, place, seq, shared, tile, fetch_tokens(params, place, shared, tile));
     __syncthreads();
     if (kSendsOutputs) barrier_cluster_sync();  // the previous tile's outputs have been read
   }

@@ -67,7 +67,7 @@ struct DecayRate {
 
 // The options that cost too little to be worth a variant.
 struct Scalars {
-  SCALARS_FIELDS  // from `scalars` in variant.py
+  SCALARS_FIELDS  // from `add_scalars` in variant.py
 
       DEVICE float erase_gate(float beta) const {
     return kRawBeta ? beta_factor * sigmoid(beta) : beta;

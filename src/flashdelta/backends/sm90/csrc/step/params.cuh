@@ -19,7 +19,8 @@ using WriteSlot = WRITE_SLOTS_TYPE;
 using Accepted = ACCEPTED_TYPE;
 using SnapshotSlot = SNAPSHOT_SLOTS_TYPE;
 
-constexpr bool kVerify = VERIFY;
+constexpr bool kVerify = VERIFY;  // or a commit, which ends where a verify starts on its tokens
+constexpr bool kCommit = COMMIT;
 constexpr bool kOneToken = ONE_TOKEN;
 constexpr bool kTable = TABLE;
 constexpr bool kRolling = ROLLING;

@@ -61,10 +61,8 @@ DEVICE TokenLoads fetch_tokens(const Params& params, const Place& place, Shared&
   return loads;
 }
 
-template <bool kFirstTile>
-DEVICE void activate_vectors(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
-                             const TokenTile& tile, const Taps& taps) {
-  if constexpr (kConv && kFirstTile) load_window(params, place, seq, shared);
+DEVICE void activate_vectors(const Params& params, const Place& place, Shared& shared, const TokenTile& tile,
+                             const Taps& taps) {
   Convolution convolve(taps, place, shared);
   cp_async_wait_all();
 #pragma unroll kUnroll
@@ -111,9 +109,8 @@ DEVICE void activate_gates(const Params& params, const Place& place, const Seque
   if (kActivatedDecay && grows) report(params, kPositiveDecay, place.sequence);
 }
 
-template <bool kFirstTile = true>
 DEVICE void activate_tokens(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
                             const TokenTile& tile, const TokenLoads& loads) {
-  if (place.warp < 3) activate_vectors<kFirstTile>(params, place, seq, shared, tile, loads.taps);
+  if (place.warp < 3) activate_vectors(params, place, shared, tile, loads.taps);
   else if (place.warp == 3) activate_gates(params, place, seq, shared, tile, loads);
 }
