@@ -31,10 +31,10 @@ def calls(monkeypatch):
 
     def plan(x, options, controls):
         problem = plans.describe(x, options, controls)
-        x, launch = stock(x, options, controls)
+        x, *rest = stock(x, options, controls)
         if not plans.is_rehearsing():
             seen.append(describe(x, problem))
-        return x, launch
+        return x, *rest
 
     monkeypatch.setattr(execute, "plan", plan)
     return seen

@@ -113,7 +113,7 @@ def kernels_launched(kernel, case, **options):
 
 @pytest.mark.gpu
 def test_the_card_sees_one_kernel_and_each_switch_changes_that(verify, monkeypatch):
-    case = drafts_for(verify, "table")
+    case = drafts_for(verify, "table") | {"tolerate": fd.Fault.ACCEPTED}
     fused = kernels_launched(verify, case)
     assert len(fused) == 1
     arms = {part: kernels_launched(verify, case, fusions=fd.Fusions(**{part: False})) for part in PARTS}

@@ -32,7 +32,7 @@ def capture(kernel, case):
 
 def tensors_in(value):
     if isinstance(value, fd.Journal):
-        value = {name: getattr(value, name) for name in fd.Journal.__slots__}
+        value = {"pool": value.pool, "records": value.records, "marks": value.marks, "inputs": value.inputs}
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
@@ -48,8 +48,9 @@ def replay_each(kernel, static, cases):
             destination.copy_(source)
         result.out.fill_(math.nan)
         graph.replay()
-        eager = fork(case)
+        replayed, eager = kernel.reported(), fork(case)
         assert_same_bits(result, kernel.run(eager))
+        assert (replayed is None) == (kernel.reported() is None)
         assert all(map(same_bits, buffers(static).values(), buffers(eager).values()))
         kernel.check(case)
 
@@ -207,7 +208,7 @@ def test_the_torch_back_end_s_checkpoints_and_commits_are_capturable():
 def test_no_verify_syncs(verify, destination):
     case = draft_cases(verify, destination)[1]
     with syncs_forbidden():
-        outputs = [verify.call(case).out for _ in range(2)]
+        outputs = [verify.call(case, tolerate=fd.Fault.ACCEPTED).out for _ in range(2)]
     assert all(out.isfinite().all() for out in outputs)
 
 

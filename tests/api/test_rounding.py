@@ -110,6 +110,14 @@ def test_by_default_every_store_keeps_a_change_below_half_a_unit(backend, kind, 
     assert 1 - state.mean().item() == pytest.approx(loss, rel=0.1)
 
 
+@pytest.mark.heavy
+def test_by_default_a_split_prompt_keeps_a_change_below_half_a_unit(prefill):
+    tokens, loss = 2048, torch.finfo(torch.bfloat16).eps / 16
+    case = prefill.case(lengths=[tokens], dims=(128, 128), heads=(1, 1), state_dtype=torch.bfloat16)
+    only_decaying(case, -loss / tokens)["state"].tensor.fill_(1)
+    assert 1 - prefill.run(case).state[1].double().mean().item() == pytest.approx(loss, rel=0.15)
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize("log_decay", [-1e-3, -0.1], ids=["slow", "fast"])
 def test_by_default_every_back_end_dithers_the_same_entries(decode, log_decay):

@@ -59,17 +59,16 @@ class BoundCall(Generic[_Returned]):
         elif not (parents is snapshots is None) or (phase == "decode" and checkpoints is not None):
             _refuse(phase, parents=parents, snapshots=snapshots, checkpoints=checkpoints)
 
-        rows = cu_seqlens, slots, write_slots, has_state, accepted, parents
-        given = (q, k, v, g, beta, w), gate, out, *rows, workspace, checkpoints, snapshots
-        if is_compiling():
-            x = run(*gather(fixed, *given), controls.backend, controls.check)
-        else:
-            x = execute(*gather(fixed, *given), controls)
+        x, options = gather(
+            fixed, (q, k, v, g, beta, w), gate, out,
+            cu_seqlens, slots, write_slots, has_state, accepted, parents,
+            workspace, checkpoints, snapshots,
+        )  # fmt: skip
+        x = run(x, options, controls.backend, controls.check) if is_compiling() else execute(x, options, controls)
 
         returned: Any = x.out
         if phase != "verify":
-            state = fixed.tensors[0] if fixed.options.pooled else x.target
-            returned = Result(x.out, None if fixed.has_journal else state)
+            returned = tuple.__new__(Result, (x.out, None if fixed.has_journal else x.target))
         return returned
 
 

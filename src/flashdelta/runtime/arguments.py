@@ -96,10 +96,15 @@ def gather(
     snapshots: Snapshots | None = None,
 ) -> Call:
     """`inputs` run from `q` to `w`, and `gate` is the norm's."""
-    source, target, A_log, dt_bias, taps, bias, history, norm_weight, *rest = fixed.tensors
-    rows = cu_seqlens, slots, write_slots, has_state, accepted, parents
-    layer, saved = (taps, bias, history, norm_weight, gate), (None, None, None, None)
-    x = tuple.__new__(Operands, (*inputs, out, source, target, A_log, dt_bias, *rows, *layer, *saved, *rest, workspace))
+    source, target, A_log, dt_bias, taps, bias, history, norm_weight, records, marks, recorded, seed = fixed.tensors
+    q, k, v, g, beta, w = inputs
+    x = tuple.__new__(Operands, (
+        q, k, v, g, beta, w, out, source, target, A_log, dt_bias,
+        cu_seqlens, slots, write_slots, has_state, accepted, parents,
+        taps, bias, history, norm_weight, gate,
+        None, None, None, None,
+        records, marks, recorded, seed, workspace,
+    ))  # fmt: skip
     if checkpoints is not None:
         return _with_checkpoints(x, fixed.options, _expect("checkpoints", checkpoints, Checkpoints))
     if fixed.options.phase == "verify":

@@ -30,11 +30,12 @@ def execute(x: Operands, options: Options, controls: Controls) -> Operands:
         raise_earlier(located.device)
     if options.commit_rule and options.phase == "prefill":
         return _prefill_over_journal(x, options, controls)
-    journal, saved = journal_of("state", x.target) if x.records is None else None, journal_of(_SAVED, x.snapshots)
+    journal = journal_of("state", x.target) if x.records is None else None
+    saved = None if x.snapshots is None else journal_of(_SAVED, x.snapshots)
     if journal or saved:
         return _run_beside(journal, saved, x, options, None, controls)
-    x, launch = plan(x, options, controls)
-    launch()
+    x, run, addresses = plan(x, options, controls)
+    run(x, addresses)
     return x
 
 
@@ -72,17 +73,17 @@ def _run_beside(
         resumed, blocked, faulty = _resumed(journal, x, problem, accepted)
         slots = torch.arange(problem.rows, device=x.q.device) if x.slots is None else x.slots
         x = replace(x, slots=slots.masked_fill(blocked[:, None] if problem.table_width else blocked, -1))
-        _, commit = plan(*gather_commit(journal, resumed, accepted, 0), controls)
-    x, launch = plan(x, options, controls)
+        committed, commit, committed_addresses = plan(*gather_commit(journal, resumed, accepted, 0), controls)
+    x, run, addresses = plan(x, options, controls)
     if is_rehearsing():
-        launch()
+        run(x, addresses)
         return x
     if journal:
         fault = Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
         if not fault.value & options.tolerated:
             report(fault, faulty, sync=controls.check)
-        commit()
-    launch()
+        commit(committed, committed_addresses)
+    run(x, addresses)
     if journal or saved:
         rows = Rows.of(x, problem)
         if journal and options.phase != "verify":

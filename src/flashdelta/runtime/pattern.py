@@ -1,18 +1,16 @@
 """Recognises the calls that look like one valid call, apart from how many rows and tokens they have."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..spec.operands import OPERANDS, PUBLIC_NAMES, Operands
+from ..spec.operands import OPERANDS, Operands
 from ..spec.problem import Problem
-from ..support.extents import Extent, share_bytes
+from ..support.extents import Extent
+from .placement import compile_placement, distinct
 from .validation.core import MAX_TOKENS, most_rows
-
-_OUT, _OFFSETS = map(Operands._fields.index, ("out", "cu_seqlens"))
 
 
 class _Freedom(NamedTuple):
@@ -28,95 +26,72 @@ class Fit(NamedTuple):
     """A pattern at one size."""
 
     problem: Problem
-    matches: Callable[..., bool]  # given the tensors that are present
-    out_span: int
-    reaches: list[tuple[int, int]]  # each other operand's index, and its span negated
-
-    def check_out(self, x: Operands, addresses: list[int]) -> None:
-        """Kernels read inputs after other programs have written output, so `out` may share no byte with them."""
-        start, span = addresses[_OUT], self.out_span
-        for index, nearest in self.reaches:
-            if nearest < addresses[index] - start < span:
-                other: Any = x[index]
-                if share_bytes(Extent.of(x.out), Extent.of(other), addresses[index] - start):
-                    raise ValueError(f"out must not share memory with {PUBLIC_NAMES[x._fields[index]]}")
+    matches: Callable[..., bool]  # given the distinct tensors
+    spans: Sequence[int]  # of each, in bytes
 
 
 class Pattern:
     """It holds no tensor. An axis of 0 or 1 may have any stride, so where the example has one, every call must."""
 
-    def __init__(self, x: Operands, problem: Problem, addresses: list[int]) -> None:
-        # A guard takes each tensor once. A pool is two operands, and callers may repeat others.
-        firsts: dict[int, int] = {}
-        originals = {i: firsts.setdefault(id(tensor), i) for i, tensor in enumerate(x) if tensor is not None}
-        self._repeats = [(index, first) for index, first in originals.items() if index != first]
-        tensors: dict[int, Any] = {index: x[index] for index in firsts.values()}
-        kinds = {index: _kind(x._fields[index], problem) for index in originals}
-        self.problem, self.present = problem, _picker(list(tensors))
-        self.requires_grad = any(tensor.requires_grad for tensor in tensors.values())
-
-        self._vectors = _picker(list({originals[index] for index in kinds if kinds[index] != "rows"}))
-        self._misalignments = [address & 15 for address in self._vectors(addresses)]
-        self._by_token = _picker([index for index in kinds if kinds[index] == "tokens"])
-        self._by_row = _picker([i for i in kinds if kinds[i] in ("rows", "row states") and i != _OFFSETS])
+    def __init__(self, x: Operands, problem: Problem) -> None:
+        kinds = {index: _kind(x._fields[index], problem) for index, tensor in enumerate(x) if tensor is not None}
+        self.problem, self.place = problem, compile_placement(x)
+        self._distinct = distinct(x)
+        self._by_token = [index for index, kind in kinds.items() if kind == "tokens"]
+        self._by_row = [index for index, kind in kinds.items() if kind == "rows" and x._fields[index] != "cu_seqlens"]
         self._most_rows = most_rows(x, problem)
         self._has_any = bool(problem.rows), bool(problem.tokens), bool(problem.row_tokens)
         has_length = problem.token_axes == 2 and x.q is not None and x.q.size(1) > 1
-        self._is_folded = has_length and (len(x.q) < 2 or all(map(_folds, self._by_token(x))))
+        self._is_folded = has_length and (len(x.q) < 2 or self._folds(x))
 
-        freedoms = {index: self._freedom(kinds[index], tensor) for index, tensor in tensors.items()}
-        for index, first in self._repeats:
-            if kinds[index] != kinds[first]:
-                freedoms[first] = self._freedom("fixed", tensors[first])
-        sizes, strides = [each.sizes for each in freedoms.values()], [each.strides for each in freedoms.values()]
-        self._resembles = _guard(self.present(x), sizes, strides)
-        checked = [] if x.out is None or not x.out.numel() or x.out.is_meta else originals
-        extents = {i: Extent.of(tensors[originals[i]]) for i in checked}
-        self._spans = [(i, each.span, *freedoms[originals[i]][2:]) for i, each in extents.items() if all(each.shape)]
-
-    def is_placed_alike(self, x: Operands, addresses: list[int]) -> bool:
-        """Whether the same operands repeat, and all are aligned as the example's."""
-        for index, first in self._repeats:
-            if x[index] is not x[first]:
-                return False
-        return [address & 15 for address in self._vectors(addresses)] == self._misalignments
+        tensors: list[Any] = [x[index] for index in self._distinct]
+        self.requires_grad = any(tensor.requires_grad for tensor in tensors)
+        roles = [{kind for index, kind in kinds.items() if x[index] is tensor} for tensor in tensors]
+        freedoms = list(map(self._freedom, roles, tensors))
+        self._resembles = _guard(tensors, [each.sizes for each in freedoms], [each.strides for each in freedoms])
+        self._spans = [(Extent.of(tensor).span, *each[2:]) for tensor, each in zip(tensors, freedoms, strict=True)]
+        self._no_spans = [0] * len(tensors)
 
     def fit(self, x: Operands) -> Fit | None:
-        """`None` for a call that validation has to see. The operands that are present must be the example's."""
-        tensors = self.present(x)
-        if not self._resembles(*tensors) or (problem := self._counted(x)) is None:
+        """`None` for a call that validation has to see."""
+        if not self.place(x, self._resembles, self._no_spans) or (problem := self._counted(x)) is None:
             return None
         rows, tokens = problem.rows - self.problem.rows, problem.tokens - self.problem.tokens
-        spans = {i: -span - rows * by_row - tokens * by_token for i, span, by_row, by_token in self._spans}
-        return Fit(problem, _guard(tensors), -spans.pop(_OUT, 0), list(spans.items()))
+        spans = [span + rows * by_row + tokens * by_token for span, by_row, by_token in self._spans]
+        return Fit(problem, _guard([x[index] for index in self._distinct]), spans)
 
-    def _counted(self, x: Operands) -> Problem | None:
-        example, by_token = self.problem, self._by_token(x)
-        leading = {tensor.shape[: example.token_axes] for tensor in by_token}
-        lengths = [tensor.size(0) for tensor in self._by_row(x)]
-        if len(leading) > 1:
-            return None
-        shape = leading.pop() if leading else (lengths[0], 0)  # a commit has no tokens
-        batch, length = shape if len(shape) == 2 else (shape[0], 1)
+    def _counted(self, x: Any) -> Problem | None:
+        example, axes = self.problem, self.problem.token_axes
+        lengths = [x[index].size(0) for index in self._by_row]
+        shape = (lengths[0], 0) if x.q is None else x.q.shape[:axes]
+        batch, length = shape if axes == 2 else (shape[0], 1)
         rows, row_tokens = (batch, length) if x.cu_seqlens is None else (x.cu_seqlens.size(0) - 1, None)
         problem = example.resized(rows, tokens := batch * length, row_tokens)
+        for index in self._by_token:
+            sizes = x[index].shape
+            if sizes[0] != batch or (axes == 2 and sizes[1] != length):
+                return None
         is_valid = (
             lengths.count(rows) == len(lengths)
             and rows <= self._most_rows
             and (example.options.phase != "verify" or (row_tokens or 0) <= problem.longest_row)
             and tokens <= MAX_TOKENS
             and (bool(rows), bool(tokens), bool(row_tokens)) == self._has_any
-            and (batch < 2 or not self._is_folded or all(map(_folds, by_token)))
+            and (batch < 2 or not self._is_folded or self._folds(x))
         )
         return problem if is_valid else None
 
-    def _freedom(self, kind: str, tensor: Tensor) -> _Freedom:
+    def _folds(self, x: Any) -> bool:
+        """Whether one stride walks through both axes of a batch."""
+        return all(x[index].stride(0) == x.q.size(1) * x[index].stride(1) for index in self._by_token)
+
+    def _freedom(self, kinds: set[str], tensor: Tensor) -> _Freedom:
         sizes: list[Any] = list(tensor.shape)
         strides: list[Any] = list(tensor.stride())
         first_step = strides[0] * tensor.itemsize if strides else 0
-        if kind in ("rows", "row states") and self.problem.rows > 1:
+        if kinds == {"rows"} and self.problem.rows > 1:
             return _Freedom([None, *sizes[1:]], strides, row_bytes=first_step)
-        if kind != "tokens":
+        if kinds != {"tokens"}:
             return _Freedom(sizes, strides)
         if self._is_folded:
             free = [None if sizes[0] > 1 else sizes[0], None, *sizes[2:]]
@@ -129,21 +104,11 @@ class Pattern:
 
 
 def _kind(name: str, problem: Problem) -> str:
-    return "row states" if name in ("source", "target") and not problem.options.pooled else OPERANDS[name].kind
+    """Without a pool there is a state for each row."""
+    return "rows" if name in ("source", "target") and not problem.options.pooled else OPERANDS[name].kind
 
 
-def _folds(tensor: Tensor) -> bool:
-    """Whether one stride walks through both axes of a batch."""
-    return tensor.stride(0) == tensor.size(1) * tensor.stride(1)
-
-
-def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return lambda items: [items[index] for index in indices]
-
-
-def _guard(tensors: Sequence[Tensor], sizes: Any = None, strides: Any = None) -> Callable[..., bool]:
+def _guard(tensors: Sequence[Any], sizes: Any = None, strides: Any = None) -> Callable[..., bool]:
     """A test of tensors' types, dtypes, devices, sizes, strides and need of gradients. It is `torch.compile`'s own.
 
     Given `sizes` and `strides` replace the tensors' own, and `None` among them matches any. Reading all this from

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +17,7 @@ import torch
 from ..backends.device import Device
 from ..backends.interface import BUILDING, Backend, Request
 from ..spec.faults import mailbox
-from ..spec.operands import Operands, addresses_of
+from ..spec.operands import Operands
 from ..spec.pool import memory_layout
 from ..spec.problem import Options, Problem, Runner, Sizer, replace
 from .controls import Controls
@@ -26,7 +26,8 @@ from .pattern import Fit, Pattern
 from .validation.audit import audit
 from .validation.core import check_no_gradients, validate
 
-MAX_KINDS, MAX_PLANS_OF_A_KIND = 512, 32
+MAX_KINDS, MAX_PLANS_OF_A_KIND = 256, 64
+_OUT, _TARGET = map(Operands._fields.index, ("out", "target"))
 
 # Its last argument builds the call's plan, as running it would.
 Observer = Callable[[Operands, Problem, Controls, Callable[[], Sizer]], None]
@@ -41,22 +42,23 @@ class _Plan:
     latest: tuple[Fit, Runner | None]  # at the counts of its last call
 
 
+# A call's plan, its fit, its runner if the plan has one for these counts, and its addresses.
+_Found = tuple[_Plan, Fit, Runner | None, list[int]]
+
+
 @dataclass(slots=True, eq=False)
 class _Kind:
-    """The calls that have the same options and the same operands."""
+    """The calls that have the same options."""
 
     plans: tuple[_Plan, ...] = ()  # the most recently used first
 
-    def find(self, x: Operands, addresses: list[int]) -> tuple[_Plan, Fit, Runner | None] | None:
-        """The plan of a call, and its runner if it has one for these counts."""
+    def find(self, x: Operands) -> _Found | None:
         for known in self.plans:
             pattern, (fit, run) = known.pattern, known.latest
-            if not pattern.is_placed_alike(x, addresses):
-                continue
-            if fit.matches(*pattern.present(x)):
-                return known, fit, run
+            if addresses := pattern.place(x, fit.matches, fit.spans):
+                return known, fit, run, addresses
             if resized := pattern.fit(x):
-                return known, resized, None
+                return known, resized, None, _addresses(pattern, resized, x)
         return None
 
     def use(self, known: _Plan) -> None:
@@ -66,44 +68,37 @@ class _Kind:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.devices: set[torch.device] = set()
-        self.rehearse: Callable[[_Kind, Operands, list[int], Controls, Options], Operands] | None = None
+        self.rehearse: Callable[[_Kind, Operands, Options, Controls], Operands] | None = None
 
 
 _thread = _Thread()
 
 
-def plan(x: Operands, options: Options, controls: Controls) -> tuple[Operands, Callable[[], None]]:
-    """Return a call's operands, with `out` and `target` allocated, and what runs it. This touches no state."""
-    kind, addresses = _kind(options, controls.backend, *map(type, x)), _addresses(x, options)
+def plan(x: Operands, options: Options, controls: Controls) -> tuple[Operands, Runner, list[int]]:
+    """A call's operands, with `out` and `target` allocated, its runner and its addresses. This touches no state."""
+    kind = _kind(options, controls.backend)
     if _thread.rehearse is not None:
-        x = _thread.rehearse(kind, x, addresses, controls, options)
-        return x, functools.partial(_zero_results, x)
-    known, fit, run = kind.find(x, addresses) or _add_plan(kind, x, addresses, options, controls)
+        return _thread.rehearse(kind, x, options, controls), _zero_results, []
+    known, fit, run, addresses = kind.find(x) or _add_plan(kind, x, options, controls)
     if known is not kind.plans[0]:
         kind.use(known)
     if known.pattern.requires_grad and torch.is_grad_enabled():
         check_no_gradients(x)
     if known.device not in _thread.devices:
         _attach_thread(known.device)
-    fit.check_out(x, addresses)
     if x.out is None or x.target is None:
         x = allocate(x, fit.problem)
-        addresses = addresses_of(x)
+        addresses[_OUT], addresses[_TARGET] = 0 if x.out is None else x.out.data_ptr(), x.target.data_ptr()
     if run is None:
         known.latest = fit, (run := known.runner_for(x, fit.problem))
     if controls.check or known.on_host:
         audit(x, fit.problem, strict=controls.check)
-    return x, functools.partial(run, x, addresses)
+    return x, run, addresses
 
 
 def describe(x: Operands, options: Options, controls: Controls) -> Problem:
     """Check a call, at little cost if one like it has run. This allocates and compiles nothing."""
-    addresses = _addresses(x, options)
-    found = _kind(options, controls.backend, *map(type, x)).find(x, addresses)
-    fit = found[1] if found else Pattern(x, validate(x, options), addresses).fit(x)
-    assert fit is not None
-    fit.check_out(x, addresses)
-    return fit.problem
+    return (_kind(options, controls.backend).find(x) or _new_pattern(x, options))[1].problem
 
 
 def allocate(x: Operands, problem: Problem) -> Operands:
@@ -132,17 +127,16 @@ def rehearsing(observe: Observer) -> Iterator[None]:
     """Within this, the thread's calls are validated and return zeros. `observe` sees one of each pattern."""
     seen: dict[_Kind, list[Pattern]] = {}
 
-    def rehearse(kind: _Kind, x: Operands, addresses: list[int], controls: Controls, options: Options) -> Operands:
-        patterns = seen.setdefault(kind, [])
-        is_new = not any(pattern.is_placed_alike(x, addresses) and pattern.fit(x) for pattern in patterns)
-        pattern, _, allocated = _admit(x, addresses, options)
+    def rehearse(kind: _Kind, x: Operands, options: Options, controls: Controls) -> Operands:
+        pattern, _, allocated = _admit(x, options)
         if allocated.target.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("calls must not capture a CUDA graph: it would hold none of flashdelta's kernels")
-        if is_new:
-            patterns.append(pattern)
+        if not any(earlier.fit(x) for earlier in seen.setdefault(kind, [])):
+            seen[kind].append(pattern)
             with BUILDING:
-                build = functools.partial(_add_plan, kind, x, addresses, options, controls)
-                observe(allocated, pattern.problem, controls, lambda: build()[0].runner_for)
+                observe(
+                    allocated, pattern.problem, controls, lambda: _add_plan(kind, x, options, controls)[0].runner_for
+                )
         return allocated
 
     outer, _thread.rehearse = _thread.rehearse, rehearse
@@ -171,46 +165,45 @@ def planning_afresh() -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=MAX_KINDS)
-def _kind(*key: Hashable) -> _Kind:
+def _kind(options: Options, backend: str) -> _Kind:
     return _Kind()
 
 
-def _addresses(x: Operands, options: Options) -> list[int]:
-    try:
-        return addresses_of(x)
-    except (AttributeError, TypeError):
-        validate(x, options)  # it names the argument that is no tensor
-        raise
+def _addresses(pattern: Pattern, fit: Fit, x: Operands) -> list[int]:
+    addresses = pattern.place(x, fit.matches, fit.spans)
+    assert addresses is not None
+    return addresses
 
 
-def _admit(x: Operands, addresses: list[int], options: Options) -> tuple[Pattern, Fit, Operands]:
-    """Check a call of a new pattern, and allocate its results."""
-    pattern = Pattern(x, validate(x, options), addresses)
-    if torch.is_grad_enabled():
-        check_no_gradients(x)
+def _new_pattern(x: Operands, options: Options) -> tuple[Pattern, Fit, list[int]]:
+    pattern = Pattern(x, validate(x, options))
     fit = pattern.fit(x)
     assert fit is not None
-    fit.check_out(x, addresses)
+    return pattern, fit, _addresses(pattern, fit, x)
+
+
+def _admit(x: Operands, options: Options) -> tuple[Pattern, Fit, Operands]:
+    """Check a call of a new pattern, and allocate its results."""
+    pattern, fit, _ = _new_pattern(x, options)
+    if torch.is_grad_enabled():
+        check_no_gradients(x)
     x = allocate(x, fit.problem)
     if x.target.device not in _thread.devices:
         _attach_thread(x.target.device)
     return pattern, fit, x
 
 
-def _add_plan(
-    kind: _Kind, x: Operands, addresses: list[int], options: Options, controls: Controls
-) -> tuple[_Plan, Fit, Runner | None]:
+def _add_plan(kind: _Kind, x: Operands, options: Options, controls: Controls) -> _Found:
     with BUILDING:
-        if found := kind.find(x, addresses):  # a racing first call has made it
+        if found := kind.find(x):  # a racing first call has made it
             return found
-        pattern, fit, x = _admit(x, addresses, options)
-        runner_for, on_host = _build(x, fit.problem, controls)
-        known = _Plan(pattern, runner_for, x.target.device, on_host, (fit, None))
-        kind.use(known)
-        return known, *known.latest
+        pattern, fit, allocated = _admit(x, options)
+        runner_for, on_host = _build(allocated, fit.problem, controls)
+        kind.use(known := _Plan(pattern, runner_for, allocated.target.device, on_host, (fit, None)))
+        return known, fit, None, _addresses(pattern, fit, x)
 
 
-def _zero_results(x: Operands) -> None:
+def _zero_results(x: Operands, _: list[int]) -> None:
     if x.out is not None:
         x.out.zero_()
     if x.target is not x.source:

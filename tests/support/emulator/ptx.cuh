@@ -171,6 +171,11 @@ inline u32 mul_bf16x2(u32 a, u32 b) {
   return pack<bf16>({x.x * y.x, x.y * y.y});
 }
 
+template <class T> u32 set_eq_x2(u32 a, u32 b) {
+  const float2 x = unpack<T>(a), y = unpack<T>(b);
+  return (x.x == y.x ? 0xffffu : 0) | (x.y == y.y ? 0xffff0000 : 0);
+}
+
 inline u32 max_nan_f16x2(u32 a, u32 b) {
   const float2 x = unpack<f16>(a), y = unpack<f16>(b);
   return pack<f16>({max_nan(x.x, y.x), max_nan(x.y, y.y)});

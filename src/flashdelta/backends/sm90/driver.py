@@ -62,6 +62,8 @@ class Launch:
         # The last address is always 0, and stands in for absent pointers.
         pick = operator.itemgetter(*(-1 if pointer is None else pointer.index for pointer in pointers))
         mapped = [(each[0].index, _map_encoder(each[1])) if each else (0, None) for each in self.maps]
+        launch_kernel = _entry_point("cuLaunchKernelEx")
+        arguments = ctypes.c_void_p(configuration.getPtr()), ctypes.c_void_p(int(function)), parameters, None
         last_numbers, last_stream = None, 0
         lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
 
@@ -78,7 +80,8 @@ class Launch:
                 if stream != last_stream:
                     configuration.hStream = last_stream = stream
                 head.pack_into(buffer, 0, *maps, *pick(addresses))
-                _checked(cuda.cuLaunchKernelEx(configuration, function, ctypes.addressof(parameters), 0))
+                if status := launch_kernel(*arguments):
+                    _checked((cuda.CUresult(status),))
 
         return launch
 
@@ -113,13 +116,9 @@ def _load_function(source: str, macros: nvrtc.Macros, shared_bytes: int, device_
 
 @functools.lru_cache(maxsize=256)
 def _map_encoder(shape: TensorShape) -> Callable[[int, int], bytes]:
-    """Gives the map of a tensor, from its address and its tokens.
-
-    Each new count needs new maps. The binding's wrapper takes longer than the driver does, so this goes around it.
-    """
+    """Gives the map of a tensor, from its address and its tokens."""
     types = cuda.CUtensorMapDataType
-    function = int(_checked(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)[:2]))
-    encode, lock = ctypes.CFUNCTYPE(ctypes.c_int)(function), threading.Lock()
+    encode, lock = _entry_point("cuTensorMapEncodeTiled"), threading.Lock()
     room = ctypes.create_string_buffer(2 * _MAP_BYTES)
     encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
     start, sizes = ctypes.c_void_p(), (ctypes.c_uint64 * 3)(shape.channels, shape.heads)
@@ -145,6 +144,11 @@ def _map_encoder(shape: TensorShape) -> Callable[[int, int], bytes]:
             return encoded.raw
 
     return tensor_map
+
+
+def _entry_point(name: str) -> Callable[..., int]:
+    """For the calls that every launch makes. The binding converts their arguments anew each time."""
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(_checked(cuda.cuGetProcAddress(name.encode(), 12000, 0)[:2])))
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

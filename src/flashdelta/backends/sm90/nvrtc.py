@@ -32,6 +32,7 @@ Macros = tuple[tuple[str, str], ...]
 
 class Compiled(NamedTuple):
     binary: bytes
+    ptx: str
     log: str  # has the assembler's count of registers and spills
 
 
@@ -50,7 +51,9 @@ def compile_source(source: str, macros: Macros) -> Compiled:
             raise RuntimeError(f"NVRTC could not compile {path.name}:\n{text}")
         binary = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, binary))
-        return Compiled(binary, text)
+        ptx = bytes(_checked(nvrtc.nvrtcGetPTXSize(program)))
+        _checked(nvrtc.nvrtcGetPTX(program, ptx))
+        return Compiled(binary, ptx.rstrip(b"\0").decode(), text)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

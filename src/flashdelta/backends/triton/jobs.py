@@ -22,8 +22,10 @@ RESUMED = tl.constexpr(3)  # carry -> target slot
 LOCAL = tl.constexpr(4)  # zeros -> carry
 TRANSITION = tl.constexpr(5)  # identity -> carry, transposed; no values are written
 
-# kind, first token, tokens, head, source, target, first token with output, first chunk
-JOB_FIELDS = tl.constexpr(8)
+# kind, first token, tokens, head, source, target, first token with output, first chunk, the slot that its row resumed
+# from, and room to keep it aligned
+JOB_FIELDS = tl.constexpr(12)
+_USED_FIELDS = tl.constexpr(9)
 NO_OUTPUT = tl.constexpr(2**31 - 1)
 RELAY = tl.constexpr(-2)  # in place of a slot: the row goes on in another window. Other negative slots are null
 
@@ -51,14 +53,14 @@ def carry_shape(problem: Problem) -> tuple[int, int, int]:
 @triton.jit
 def load_job(table: tl.tensor, index: tl.tensor) -> tl.tuple:
     fields: tl.tuple = ()
-    for field in tl.static_range(JOB_FIELDS):
+    for field in tl.static_range(_USED_FIELDS):
         fields += (tl.load(table + index * JOB_FIELDS + field),)
     return fields
 
 
 @triton.jit
 def store_job(table: tl.tensor, index: tl.tensor, fields: tl.tuple, mask: tl.tensor) -> None:
-    for field in tl.static_range(JOB_FIELDS):
+    for field in tl.static_range(_USED_FIELDS):
         tl.store(table + index * JOB_FIELDS + field, fields[field], mask)
 
 

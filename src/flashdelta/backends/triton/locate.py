@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ...spec.problem import MAX_DRAFTS
 from .addressing import at, is_empty_row, row_tokens
-from .reports import ACCEPTED, OFFSETS, PARENTS, PENDING_DRAFTS, SLOT, TOO_LONG, WRITE_SLOT
+from .reports import ACCEPTED, OFFSETS, PARENTS, PENDING_DRAFTS, SLOT, TOO_LONG, WRITE_SLOT, first_of
 
 _MAX_DRAFTS = tl.constexpr(MAX_DRAFTS)
 
@@ -57,7 +57,7 @@ def slots_of(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, FORM: tl.c
     if FORM.has_table:
         in_table = (accepted >= 1) & (accepted <= n.table_width)
         source = tl.where(in_table, tl.load(at(x.slots, s.slots, index, accepted - 1), is_row & in_table, -1), home)
-        faults |= tl.where(in_table, 0, ACCEPTED)
+        faults = first_of(faults, ~in_table, ACCEPTED)
     target = home if x.write_slots is None else tl.load(x.write_slots + index * s.write_slots[0], is_row, -1)
     is_named, is_outside = is_row & (source >= n.first_live_slot), source >= n.slot_count
     stays = is_empty_row(x, s, n, index) & (source == target) & FORM.pooled
@@ -65,9 +65,9 @@ def slots_of(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, FORM: tl.c
         is_named &= home >= n.first_live_slot
         is_outside |= home >= n.slot_count
         stays &= home == target
-    faults |= tl.where(is_outside, SLOT, 0)
+    faults = first_of(faults, is_outside, SLOT)
     if not FORM.verifies:
-        faults |= tl.where(target >= n.slot_count, SLOT if x.write_slots is None else WRITE_SLOT, 0)
+        faults = first_of(faults, target >= n.slot_count, SLOT if x.write_slots is None else WRITE_SLOT)
     has_state = is_row if x.has_state is None else tl.load(x.has_state + index * s.has_state[0], is_row, 0) != 0
     return Slots(home, source, target, accepted, is_named, faults, has_state, stays)
 
@@ -95,14 +95,14 @@ def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.ten
     resumes = has_slots & has_state
 
     first, start, end, has_tokens = row_tokens(x, s, n, index)
-    faults |= tl.where(has_tokens, 0, OFFSETS)
+    faults = first_of(faults, ~has_tokens, OFFSETS)
     if FORM.verifies:
-        faults |= tl.where(has_tokens & (end - start > n.longest_row), TOO_LONG, 0)
+        faults = first_of(faults, end - start > n.longest_row, TOO_LONG)
     if x.parents is not None:
         drafts = tl.arange(0, _MAX_DRAFTS)
         is_draft = (faults == 0) & (drafts > 0) & (drafts < end - start)
         parents = tl.load(at(x.parents, s.parents, index, drafts), is_draft, -1)
-        faults |= tl.max(tl.where((parents < -1) | (parents >= drafts), PARENTS, 0))
+        faults = first_of(faults, tl.max(((parents < -1) | (parents >= drafts)).to(tl.int32)) > 0, PARENTS)
 
     path, first_record = tl.full([], 0, tl.int64), tl.full([], -1, tl.int32)
     stores = has_slots & (target >= n.first_live_slot) & ~(stays & has_state) & (not FORM.verifies)
@@ -111,9 +111,9 @@ def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.ten
         pending = tl.load(marks, resumes, 0)
         if x.accepted is None:
             is_named &= (pending >= 0) | (end > start) | ~has_tokens  # a commit leaves drafts pending
-            faults |= tl.where(pending < 0, PENDING_DRAFTS, 0)
+            faults = first_of(faults, pending < 0, PENDING_DRAFTS)
         else:
-            faults |= tl.where((pending < 0) & ((accepted < 0) | (accepted > -pending)), ACCEPTED, 0)
+            faults = first_of(faults, (pending < 0) & ((accepted < 0) | (accepted > -pending)), ACCEPTED)
         path = tl.load(marks + accepted, (faults == 0) & (pending < 0) & (accepted > 0), 0)
         path = tl.where(pending > 0, (tl.full([], 1, tl.int64) << pending) - 1, path)
         if FORM.verifies:

@@ -147,6 +147,53 @@ def _write_back(
 
 
 @triton.jit
+def _run_tokens(
+    x: tl.tuple,
+    s: tl.tuple,
+    n: tl.tuple,
+    tile: tl.tuple,
+    state: tl.tensor,
+    resumed: tl.tensor,
+    key: tl.tensor,
+    is_last: tl.tensor,
+    VARIANT: tl.constexpr,
+    FORM: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> None:
+    row, head, values, parts = tile[:4]
+    is_key, is_value = parts[1].mask, parts[2].mask
+    is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
+    out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
+    for padding in range(row.first, row.start):
+        store(at(out, out_strides, padding, head) + values, tl.zeros(values.shape, tl.float32), is_value)
+    root = state
+    for step in range(1 if FORM.one_token else row.length):
+        if x.parents is not None:  # noqa: SIM102 (the first test is made at compile time)
+            if parent_of(x, s, row, step) != step - 1:
+                # A new branch replays its ancestors, because a snapshot may be rounded or missing.
+                state, ancestors = root, lineage(x, s, row, step)
+                for ancestor in range(step):
+                    if (ancestors >> ancestor) & 1 != 0:
+                        state = _advance(state, ancestor, x, s, n, tile, VARIANT)[0]
+        here = _unhoisted(x, s, n, tile, step, VARIANT) if SHARE.unhoisted else tile
+        state, output, key, update, decay = _advance(state, step, x, s, n, here, VARIANT)
+        store(at(out, out_strides, row.start + step, head) + values, output, is_value & row.live)
+        if x.snapshots is not None:
+            place, column = snapshot_place(x, s, n, row, step, FORM)
+            place = tl.where(row.live & (place >= 0), row.index if FORM.staged else place, -1)
+            saved = rounded(state, x.snapshots, resumed, key, x.rounding_seed, step, head, values, VARIANT)
+            store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, saved, VARIANT)
+        if x.records is not None:
+            is_recorded = row.live & (row.first_record >= 0)
+            key_at, update_at, decay_at = _record(x, s, tile, row.first_record + step, VARIANT)
+            tl.store(update_at, update, is_value & is_recorded)
+            tl.store(key_at, key, is_key & is_recorded & is_last)  # earlier tiles leave these for later ones to fold
+            tl.store(decay_at, decay, is_decay & is_recorded & is_last)
+    if not FORM.verifies:
+        _write_back(x, s, tile, state, key, VARIANT)
+
+
+@triton.jit
 def _run_tile(
     x: tl.tuple,
     s: tl.tuple,
@@ -178,37 +225,8 @@ def _run_tile(
         tl.debug_barrier()  # the records are overwritten below
         if FORM.verifies:
             _write_back(x, s, tile, state, key, VARIANT)
-    if x.q is None:
-        return
-
-    out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
-    for padding in range(row.first, row.start):
-        store(at(out, out_strides, padding, head) + values, tl.zeros(values.shape, tl.float32), is_value)
-    root = state
-    for step in range(1 if FORM.one_token else row.length):
-        if x.parents is not None:  # noqa: SIM102 (the first test is made at compile time)
-            if parent_of(x, s, row, step) != step - 1:
-                # A new branch replays its ancestors, because a snapshot may be rounded or missing.
-                state, ancestors = root, lineage(x, s, row, step)
-                for ancestor in range(step):
-                    if (ancestors >> ancestor) & 1 != 0:
-                        state = _advance(state, ancestor, x, s, n, tile, VARIANT)[0]
-        here = _unhoisted(x, s, n, tile, step, VARIANT) if SHARE.unhoisted else tile
-        state, output, key, update, decay = _advance(state, step, x, s, n, here, VARIANT)
-        store(at(out, out_strides, row.start + step, head) + values, output, is_value & row.live)
-        if x.snapshots is not None:
-            place, column = snapshot_place(x, s, n, row, step, FORM)
-            place = tl.where(row.live & (place >= 0), row.index if FORM.staged else place, -1)
-            saved = rounded(state, x.snapshots, resumed, key, x.rounding_seed, step, head, values, VARIANT)
-            store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, saved, VARIANT)
-        if x.records is not None:
-            is_recorded = row.live & (row.first_record >= 0)
-            key_at, update_at, decay_at = _record(x, s, tile, row.first_record + step, VARIANT)
-            tl.store(update_at, update, is_value & is_recorded)
-            tl.store(key_at, key, is_key & is_recorded & is_last)  # earlier tiles leave these for later ones to fold
-            tl.store(decay_at, decay, is_decay & is_recorded & is_last)
-    if not FORM.verifies:
-        _write_back(x, s, tile, state, key, VARIANT)
+    if x.q is not None:
+        _run_tokens(x, s, n, tile, state, resumed, key, is_last, VARIANT, FORM, SHARE)
 
 
 @triton.jit

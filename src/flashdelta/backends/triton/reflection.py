@@ -47,7 +47,7 @@ def run_tokens(
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
     """Run some of a job's tokens from the caller's own tensors, which nothing has rounded."""
-    kind, start, length, head, _, _, first_output, _ = job
+    kind, start, length, head, _, _, first_output = job[:7]
     _, key_head, values = place
     q, k, v, out = tensors
     q_strides, k_strides, v_strides, w_strides, out_strides = strides

@@ -20,6 +20,12 @@ _ROW_BITS = tl.constexpr(faults.ROW_BITS)
 
 
 @triton.jit
+def first_of(earlier: tl.tensor, is_found: tl.tensor, fault: tl.tensor) -> tl.tensor:
+    """A row keeps the first fault that is found. `csrc/faults.cuh` says why they are not joined as bits."""
+    return tl.where(earlier != 0, earlier, tl.where(is_found, fault, 0))
+
+
+@triton.jit
 def report(mailbox: tl.tensor, tolerated: tl.tensor, found: tl.tensor, row: tl.tensor) -> None:
     """Of one or many sets of faults, any that is not empty may be the one that stays."""
     found -= found & tolerated

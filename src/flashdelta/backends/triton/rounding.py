@@ -18,9 +18,7 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _linear_noise(salt: tl.tensor, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    offset = _mix(salt)
-    slope = _mix(offset)
+def _linear_noise(offset: tl.tensor, slope: tl.tensor, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
     return slope * keys[None, :] + (slope * rows + offset)  # a tile of indices would be held between tokens
 
 
@@ -52,17 +50,19 @@ def rounded(
     """
     DTYPE: tl.constexpr = states.dtype.element_ty
     if not DTYPE.is_fp32():
-        keys, rows = tl.arange(0, VARIANT.keys).to(tl.uint32), (values[:, None] * VARIANT.key_dim).to(tl.uint32)
+        keys, rows = tl.arange(0, VARIANT.keys).to(tl.uint32), values[:, None].to(tl.uint32)
         if seed is not None:
             word = tl.load(seed)
-            salt = _mix(word + _mix(word >> 32)) + (head * (OWN_STATE + 1) + store + 1).to(tl.uint32)
-            state = tl.where(state == state, _dither(state, _linear_noise(salt, rows, keys), DTYPE), state)
+            offset = _mix(_mix(word + _mix(word >> 32)) + (head * (OWN_STATE + 1) + store + 1).to(tl.uint32))
+            noise = _linear_noise(offset, _mix(offset), rows * VARIANT.key_dim, keys)
+            state = tl.where(state == state, _dither(state, noise, DTYPE), state)
         elif resumed.dtype == DTYPE:
             salt = tl.sum((key.to(tl.float32).to(tl.uint32, bitcast=True) >> 16) * (2 * keys + 1))
-            sums = tl.sum(resumed.to(tl.uint16, bitcast=True).to(tl.uint32), axis=1).reshape(values.shape[0] // 8, 8)
+            halves = resumed.to(tl.uint16, bitcast=True).to(tl.uint32) << (keys % 2 * 16)[None, :]
+            sums = tl.sum(halves, axis=1).reshape(values.shape[0] // 8, 8)
             salt += (tl.zeros_like(sums) + tl.sum(sums, axis=1, keep_dims=True)).reshape(values.shape[0], 1)
-            noise = _linear_noise(salt, rows, keys)
-            dithered = _dither(state, (noise ^ (noise >> 16)) * 0x85EBCA6B, DTYPE)
+            golden, pairs = tl.full([], 0x9E3779B9, tl.uint32), rows * ((VARIANT.key_dim + 1) // 2)
+            dithered = _dither(state, _linear_noise(_mix(salt), golden, pairs, keys // 2), DTYPE)
             is_unmoved = narrow(state, DTYPE).to(tl.uint16, bitcast=True) == resumed.to(tl.uint16, bitcast=True)
             state = tl.where(is_unmoved & (state == state), dithered, state)
     return state

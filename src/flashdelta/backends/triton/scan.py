@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .addressing import at, load_state, store_state, within
 from .arithmetic import dot, operand, remainder, store
-from .jobs import EMPTY, FIRST, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
+from .jobs import EMPTY, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
 from .launch import follow_previous_kernel
 from .prepare import record_addresses
 from .reflection import next_reflecting, run_tokens
@@ -36,7 +36,7 @@ def _advance(
     A stored state takes its update in high and low bf16 parts. On repeated keys, the rounding errors of one part add
     up along the key until later tokens overwrite them, and a single token would drift from a decode step.
     """
-    kind, start, length, head, _, _, first_output, first_chunk = job
+    kind, start, length, head, _, _, first_output, first_chunk, _ = job
     heads, key_head, values = place
     q, k, v, out = tensors
     q_strides, k_strides, v_strides, w_strides, out_strides = strides
@@ -91,12 +91,12 @@ def _rounded(
     given: tl.tuple,
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
-    """For a store after so many tokens. The later parts of a split row have no source, and round to nearest."""
-    kind, start, _, head, slot = job[:5]
+    """For a store after so many tokens."""
+    start, head, origin = job[1], job[3], job[8]
     _, key_head, values = place
     source, source_strides, k, k_strides = given
     keys = tl.arange(0, VARIANT.keys)
-    resumed = load_state(source, source_strides, tl.where(kind <= FIRST, slot, -1), head, values, VARIANT)
+    resumed = load_state(source, source_strides, origin, head, values, VARIANT)
     key = tl.load(at(k, k_strides, start + done - 1, key_head) + keys, (done > 0) & (keys < VARIANT.key_dim), 0.0)
     return rounded(state, states, resumed, key, None, 0, head, values, VARIANT)
 
@@ -113,7 +113,7 @@ def _save(
     VARIANT: tl.constexpr,
 ) -> None:
     """Store the checkpoint after a chunk, if it has one."""
-    _, start, length, head, _, _, first_output, _ = job
+    _, start, length, head, _, _, first_output = job[:7]
     snapshots, strides, slots = saved
     may_save = ((chunk + 1) * C <= length) & (start + chunk * C >= first_output)
     slot = tl.load(slots + start // C + chunk + 1, may_save, -1)
@@ -199,7 +199,7 @@ def scan_kernel(
     follow_previous_kernel(OVERLAP)
     C: tl.constexpr = TILES.chunk
     job = load_job(jobs, tl.program_id(0) // value_tiles)
-    kind, _, length, head, source_slot, target_slot, _, first_chunk = job
+    kind, _, length, head, source_slot, target_slot, _, first_chunk, _ = job
     first_value = tl.program_id(0) % value_tiles * TILES.size
     state_rows = tl.where(kind == TRANSITION, VARIANT.key_dim, VARIANT.value_dim)
     if (kind == EMPTY) | (first_value >= state_rows):
@@ -224,15 +224,17 @@ def scan_kernel(
     chunks = tl.cdiv(length, C)
     flags = reflecting + head * chunk_count + first_chunk if VARIANT.may_reflect else None
     end = next_reflecting(flags, tl.zeros_like(chunks), chunks) if VARIANT.may_reflect else chunks
-    state = _run_chunks(state, 0, end, *run, VARIANT, TILES, ANY_STATE_IS_STORED)
-    if VARIANT.may_reflect:  # most jobs have ended, outside a loop whose invariants would take their registers
-        gates = g, g_strides, beta, beta_strides, A_log, dt_bias, lower_bound, scale
-        while end < chunks:
-            state = run_tokens(state, end * C, (end + 1) * C, job, place, tensors, strides, w, gates, VARIANT)
-            if snapshots is not None:
-                _save(state, end, job, place, given, saved, C, VARIANT)
-            first, end = end + 1, next_reflecting(flags, end + 1, chunks)
+    if VARIANT.may_reflect and end < chunks:  # a branch of its own, or its invariants would take the others' registers
+        gates, first = (g, g_strides, beta, beta_strides, A_log, dt_bias, lower_bound, scale), tl.zeros_like(chunks)
+        while first < chunks:
             state = _run_chunks(state, first, end, *run, VARIANT, TILES, True)
+            if end < chunks:
+                state = run_tokens(state, end * C, (end + 1) * C, job, place, tensors, strides, w, gates, VARIANT)
+                if snapshots is not None:
+                    _save(state, end, job, place, given, saved, C, VARIANT)
+            first, end = end + 1, next_reflecting(flags, end + 1, chunks)
+    else:
+        state = _run_chunks(state, 0, chunks, *run, VARIANT, TILES, ANY_STATE_IS_STORED)
 
     if (kind == WHOLE) | (kind == RESUMED):
         final = _rounded(state, target, length, job, place, given, VARIANT)

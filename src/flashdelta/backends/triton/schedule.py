@@ -148,7 +148,7 @@ def schedule_kernel(
         first_chunk = row.start // C + index
         for block in range(0, n.heads, ROW_BLOCK):
             heads = block + tl.arange(0, ROW_BLOCK)
-            job = kind, row.start, row.length, heads, row.source, row.target, 0, first_chunk
+            job = kind, row.start, row.length, heads, row.source, row.target, 0, first_chunk, row.source
             store_job(x.jobs, rank * n.heads + heads, job, heads < n.heads)
     else:
         _clear_jobs(x.jobs, n.rows * n.heads, 2 * lanes * n.heads + 1)

@@ -63,5 +63,5 @@ def find_shared_slots(x: tl.tuple, s: tl.tuple, n: tl.tuple, worker: tl.tensor, 
                 is_rival |= (other_place == _SOURCE) & (place != _TARGET)
             is_real = ~is_empty_row(x, s, n, tl.where(matches, row, n.rows))
             is_real |= ~is_empty_row(x, s, n, tl.where(matches, other_row, n.rows))
-            found |= tl.where(matches & is_real & (is_rival | (other_row != row)), SHARED_SLOT, 0)
+            found = tl.where(matches & is_real & (is_rival | (other_row != row)), SHARED_SLOT, found)
     report(x.mailbox, n.tolerated, found, row)

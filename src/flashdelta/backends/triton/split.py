@@ -158,7 +158,7 @@ def split_kernel(
 ) -> None:
     follow_previous_kernel(OVERLAP)
     index = tl.program_id(0)
-    _, start, length, head, source, target, _, first_chunk = load_job(jobs, index)
+    _, start, length, head, source, target, _, first_chunk, origin = load_job(jobs, index)
     position = first_chunk * chunk if IN_WINDOW else start  # among the tokens that share the lanes
     first_lane = ((position.to(tl.int64) * lanes + tokens // 2) // tokens).to(tl.int32)
     count = (((position + length).to(tl.int64) * lanes + tokens // 2) // tokens).to(tl.int32) - first_lane
@@ -183,7 +183,7 @@ def split_kernel(
     parts = count + extra
     head_length = _boundary(tl.where(exact, 2, 1), parts, length, chunk)
     tl.debug_barrier()  # every thread has read the job that this replaces
-    store_job(jobs, index, (FIRST, start, head_length, head, source, 2 * first_lane, 0, first_chunk), True)
+    store_job(jobs, index, (FIRST, start, head_length, head, source, 2 * first_lane, 0, first_chunk, origin), True)
     for block in range(0, count, _CUT_BLOCK):
         i = block + tl.arange(0, _CUT_BLOCK)
         lane, is_middle, is_last = first_lane + i, (i > 0) & (i < count), i == count - 1
@@ -193,11 +193,13 @@ def split_kernel(
         begin -= tl.where(exact, 0, _WARM_UP)
         for is_transition in tl.static_range(2):
             kind, carry = TRANSITION if is_transition else LOCAL, 2 * lane + is_transition
-            job = kind, start + begin, end - begin, head, -1, carry, first_output, first_chunk + begin // chunk
+            job = kind, start + begin, end - begin, head, -1, carry, first_output, first_chunk + begin // chunk, origin
             entry = (rows + is_transition * lanes + lane) * heads + head
             store_job(jobs, entry, job, is_middle & exact if is_transition else is_middle)
 
         # A head that forgets only copies its last carry here. The first pass may still be reading the target slot.
         size = tl.where(exact, _boundary(i + 3, parts, length, chunk) - end, 0)
-        job = RESUMED, start + end, size, head, 2 * lane, tl.where(is_last, target, -1), 0, first_chunk + end // chunk
+        # The last part may overwrite the origin while the others still run.
+        slot, resumed = tl.where(is_last, target, -1), tl.where(is_last, origin, -1)
+        job = RESUMED, start + end, size, head, 2 * lane, slot, 0, first_chunk + end // chunk, resumed
         store_job(second_pass, lane * heads + head, job, (i < count) & (exact | is_last))

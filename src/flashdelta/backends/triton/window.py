@@ -49,7 +49,7 @@ def window_kernel(
 ) -> None:
     follow_previous_kernel(OVERLAP)
     index = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
-    kind, start, length, head, source, target, _, first_chunk = load_job(whole, tl.minimum(index, whole_count))
+    kind, start, length, head, source, target, _, first_chunk, origin = load_job(whole, tl.minimum(index, whole_count))
     chunks = tl.maximum(tl.cdiv(length, chunk), 1)  # an empty row still passes its state on
     begin = tl.minimum(tl.maximum(window_start - first_chunk, 0), chunks)
     end = tl.minimum(tl.maximum(window_end - first_chunk, 0), chunks)
@@ -62,6 +62,7 @@ def window_kernel(
         tl.where(end < chunks, RELAY, target),
         0,
         first_chunk + begin - window_start,
+        origin,
     )
     store_job(jobs, index, job, index <= count)
-    store_job(second_pass, index, (EMPTY, 0, 0, 0, 0, 0, 0, 0), index <= second_count)
+    store_job(second_pass, index, (EMPTY, 0, 0, 0, 0, 0, 0, 0, 0), index <= second_count)

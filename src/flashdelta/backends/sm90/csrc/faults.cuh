@@ -16,6 +16,10 @@ enum Fault {
   kPositiveDecay = 512,
 };
 
+// A sequence keeps the first fault that is found. Joining them as bits would be as short, but before CUDA 13.4 the
+// assembler inverts `(a ? x : 0) | (b ? y : 0)` when it is compared with zero and that joins another condition.
+DEVICE int first_of(int earlier, bool is_found, int fault) { return earlier ? earlier : is_found ? fault : 0; }
+
 // The mailbox is a word of host memory. If several threads report, one of their reports remains.
 template <class Params> DEVICE void report(const Params& params, int faults, int sequence) {
   faults &= ~params.tolerated;

@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   bool has_more = sync_has_records(path);
 
   State state = widen(stored);
-  const Resumed resumed = kReloads ? Resumed{} : remember(stored);
+  const Held resumed(stored);
   for (;;) {
     if (kClustered && !has_more) barrier_cluster_sync();
     fold(state, place, shared, records);
@@ -50,16 +50,17 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     activate_records(place, shared, records);
     has_more = sync_has_records(path);
   }
-  KeyCells<>& folded_key = shared.records[max(records, 1) - 1].key;
-  if (kVerify && kJournal) store_state(state, resumed, folded_key, params, place, seq);
+  Record& folded = shared.records[max(records, 1) - 1];
+  if (kVerify && kJournal) store_state(state, {folded.key, folded.decay}, params, place, seq);
   write_marks(params, place, seq);
   if (kCommit) return save_inputs(params, place, seq, shared, {}, true);
 
   for (int tile_index = 0;; ++tile_index) {
     const bool is_last = kOneToken || tile.first + tile.count == seq.length;
     run_tokens(state, resumed, params, place, seq, shared, tile);
-    KeyCells<>& key = tile.count ? shared.tokens[tile.count - 1].key() : folded_key;
-    if (!kVerify && is_last) store_state(state, resumed, key, params, place, seq);
+    Token& token = shared.tokens[max(tile.count, 1) - 1];
+    const Latest latest = {tile.count ? token.key() : folded.key, tile.count ? token.decay : folded.decay};
+    if (!kVerify && is_last) store_state(state, latest, params, place, seq);
     save_inputs(params, place, seq, shared, tile, is_last);
     write_records(params, place, seq, shared, tile);
     finish_norm(params, place, seq, shared, tile, tile_index);

@@ -25,6 +25,7 @@ enum JobKind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
 struct alignas(16) Job {
   int kind, token, remaining, head;
   int source, target, first_output, chunk;
+  int origin;  // the slot that its sequence resumed from
 
   __device__ bool has_output() const { return token >= first_output; }
   __device__ bool has_values() const { return kind != kTransition; }

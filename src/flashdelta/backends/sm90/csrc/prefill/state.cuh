@@ -62,8 +62,7 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
   }
 }
 
-// Stores to a pool the state before token `end`. The later jobs of a split sequence have no source to compare with, so
-// they round to nearest.
+// Stores to a pool the state before token `end`.
 template <class T>
 DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const Job& job, int end, int first_value) {
   if constexpr (!kMayStall<T>) {
@@ -71,21 +70,22 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
   } else {
     // All loads come first, because the source may be the target.
     u32 tails[kKeyDim / 8] = {}, sums[2] = {};
-    if (const T* source = source_of(params, job)) {
+    if (params.source && job.origin >= 0) {
+      const T* source = params.source + params.source_strides(job.origin, job.head);
       for_each_pair<kKeyMajor>(state, source, first_value, [&](float2&, const T* at, int b, int half) {
         const u32 word = !kKeyMajor && kAlignedStates ? *reinterpret_cast<const u32*>(at)
                                                       : at[0].bits | u32(at[kKeyMajor ? kValueDim : 1].bits) << 16;
-        tails[b] |= (word & 0x00ff00ff) << 8 * half, sums[half] += sum_of_halves(word);
+        tails[b] |= (word & 0x00ff00ff) << 8 * half, sums[half] += word;
       });
     }
     const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
     const u32 salt = end > 0 ? salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}) : 0;
-    const Dither<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
-    const Dither<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
+    const StallGuard<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
+    const StallGuard<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
     for_each_pair<kKeyMajor>(state, matrix, first_value, [&](float2& pair, T* at, int b, int half) {
       const u32 entry = (first_value + 8 * half + lane_row()) * kKeyDim + 8 * b + lane_column();
-      const float2 rounded = (half ? bottom : top).where_unmoved(pair, tails[b] >> 8 * half, entry);
-      store_pair<kKeyMajor, kAlignedStates>(at, rounded);
+      const u32 rounded = (half ? bottom : top).pack(pair, with_tails(pack<T>(pair), tails[b], half), entry / 2);
+      store_pair<kKeyMajor, kAlignedStates>(at, unpack<T>(rounded));
     });
   }
 }

@@ -33,6 +33,13 @@ DEVICE u32 mul_bf16x2(u32 a, u32 b) {
   return a;
 }
 
+// All ones in each half that is equal.
+template <class T> DEVICE u32 set_eq_x2(u32 a, u32 b) {
+  if constexpr (kSame<T, bf16>) asm("set.eq.u32.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("set.eq.u32.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Both maximums pass NaN on.
 DEVICE u32 max_nan_f16x2(u32 a, u32 b) {
   asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -101,9 +101,9 @@ DEVICE Slots slots_of(const Params& params, const Indices& x, int home, int sour
   const int target = kHas<WriteSlot> ? clamp_index(x.write_slot) : home;
   const int least = kRolling ? min(source, home) : source, most = kRolling ? max(source, home) : source;
   const bool stays = tokens.is_empty & bool(params.pooled) & (least == target) & (most == target);
-  int faults = (most >= params.slot_count) * kSlot;
-  faults |= (!kVerify & (target >= params.slot_count)) * (kHas<WriteSlot> ? kWriteSlot : kSlot);
-  faults |= (kTable & (u32(x.count()) - 1 >= params.table_width)) * kAccepted;
+  int faults = first_of(0, kTable && u32(x.count()) - 1 >= params.table_width, kAccepted);
+  faults = first_of(faults, most >= params.slot_count, kSlot);
+  faults = first_of(faults, !kVerify && target >= params.slot_count, kHas<WriteSlot> ? kWriteSlot : kSlot);
   return {source, target, least >= params.first_live_slot, stays, faults};
 }
 
@@ -140,7 +140,8 @@ DEVICE Sequence locate(const Params& params, const Place& place, const Indices& 
   is_named &= place.sequence < params.sequences;
   if (is_named && stays && (kJournal || !x.has_state)) is_named = !gives_way(params, place.sequence, slot);
   const bool has_slots = is_named & !faults, resumes = has_slots & x.has_state;
-  faults |= !span.in_range ? kOffsets : (kVerify & (length > params.longest_sequence)) * kTooLong;
+  faults = first_of(faults, !span.in_range, kOffsets);
+  faults = first_of(faults, kVerify && length > params.longest_sequence, kTooLong);
 
   const bool live = is_named & !faults;
   bool is_muted = false;
@@ -152,7 +153,8 @@ DEVICE Sequence locate(const Params& params, const Place& place, const Indices& 
     const int pending = resumes ? marks[0] : 0;
     const u64 lineage = resumes && accepted > 0 && accepted <= int(params.capacity) ? marks[accepted] : 0;
     is_muted = (pending < 0) & (!kHas<Accepted> | (accepted < 0) | (accepted > -pending));
-    faults |= is_muted * (kHas<Accepted> ? kAccepted : (length > 0) * kPendingDrafts);  // a commit leaves them pending
+    // A commit without counts leaves drafts pending.
+    faults = first_of(faults, is_muted && (kHas<Accepted> || length > 0), kHas<Accepted> ? kAccepted : kPendingDrafts);
     path = is_muted ? 0 : pending < 0 ? lineage : (u64(1) << pending) - 1;
     stores = !resumes | (kVerify ? path != 0 : (pending < 0) | (pending + length >= int(params.capacity)));
     first_record = is_muted ? Sequence::kMuted : kVerify ? 0 : stores ? -1 : pending;

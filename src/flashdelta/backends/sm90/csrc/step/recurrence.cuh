@@ -72,8 +72,8 @@ DEVICE void fold(State& state, const Place& place, Shared& shared, int records) 
   }
 }
 
-DEVICE void run_tokens(State& state, const Resumed& resumed, const Params& params, const Place& place,
-                       const Sequence& seq, Shared& shared, const TokenTile& tile) {
+DEVICE void run_tokens(State& state, const Held& resumed, const Params& params, const Place& place, const Sequence& seq,
+                       Shared& shared, const TokenTile& tile) {
   const int value = place.first_value() + lane() % 8 / kLanesPerRow;
   const bool is_row_leader = lane() % kLanesPerRow == 0;
 #pragma unroll kUnroll

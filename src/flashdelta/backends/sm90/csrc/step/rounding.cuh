@@ -1,39 +1,46 @@
-// Dithers a state's entries before a store rounds them to 16 bits.
+// The three ways in which a store narrows a state's entries. Each turns a quad of a thread's row into what is stored.
 #pragma once
 
 #include "../dither.cuh"
-#include "vector.cuh"
+#include "shared.cuh"
 
 constexpr u32 kOwnState = 64;  // numbers the store of a sequence's own state, after those of its snapshots
 
-// The low bytes of four resumed entries, in the order 0, 2, 1, 3.
-DEVICE u32 tails_of(const PackedQuad<Source>& x) { return __byte_perm(x.words[0], x.words[1], 0x6240); }
+template <class T> struct ToNearest {
+  DEVICE PackedQuad<T> operator()(const Quad& x, int, int, u32) const { return PackedQuad<T>::of(x); }
+};
 
-// A seed dithers every entry. Otherwise the latest key dithers those that would round back to what was resumed.
-template <class T> class Rounding {
+// A seed dithers every entry, by a random linear function of its index.
+template <class T> class Seeded {
  public:
-  DEVICE Rounding(const Params& params, const Place& place, u32 store, const Quad& key, u32 sum)
-      : dither_(kSeeded        ? seeded(*params.rounding_seed, place.head, store)
-                : kMayStall<T> ? salt_of(key.at) + sum
-                               : 0) {}
+  DEVICE Seeded(u64 seed, u32 head, u32 store)
+      : offset_(mix(mix(seed + mix(seed >> 32)) + head * (kOwnState + 1) + store + 1)), slope_(mix(offset_)) {}
 
-  DEVICE Quad operator()(const Quad& x, u32 tails, u32 first_entry) const {
-    if constexpr (kSeeded) {
-      return Quad::of([&](int i) { return x.at[i] == x.at[i] ? dither_(x.at[i], first_entry + i) : x.at[i]; });
-    } else if constexpr (kMayStall<T>) {
-      const float2 low = dither_.where_unmoved({x.at[0], x.at[1]}, tails, first_entry);
-      const float2 high = dither_.where_unmoved({x.at[2], x.at[3]}, tails >> 8, first_entry + 2);
-      return {low.x, low.y, high.x, high.y};
-    } else {
-      return x;
-    }
+  DEVICE PackedQuad<T> operator()(const Quad& x, int, int, u32 first_entry) const {
+    return PackedQuad<T>::of(Quad::of([&](int i) {
+      return x.at[i] == x.at[i] ? dithered<T>(x.at[i], slope_ * (first_entry + i) + offset_) : x.at[i];
+    }));
   }
 
  private:
-  static constexpr bool kSeeded = kStochastic && !kSame<T, f32>;
-  static DEVICE u32 seeded(u64 seed, u32 head, u32 store) {
-    return mix(seed + mix(seed >> 32)) + head * (kOwnState + 1) + store + 1;
+  const u32 offset_, slope_;
+};
+
+// `resumed.pair(row, quad, half, nearest)` gives two entries as they were loaded.
+template <class T, class Resumed> class Unstalled {
+ public:
+  DEVICE Unstalled(const Resumed& resumed, const Quad& key)
+      : resumed_(resumed), guard_(salt_of(key.at) + resumed.sum()) {}
+
+  DEVICE PackedQuad<T> operator()(const Quad& x, int row, int quad, u32 first_entry) const {
+    const auto pair = [&](int half) {
+      const float2 entries = {x.at[2 * half], x.at[2 * half + 1]};
+      return guard_.pack(entries, resumed_.pair(row, quad, half, pack<T>(entries)), first_entry / 2 + half);
+    };
+    return {pair(0), pair(1)};
   }
 
-  const Dither<T> dither_;
+ private:
+  const Resumed& resumed_;
+  const StallGuard<T> guard_;
 };

@@ -44,6 +44,12 @@ struct Record {
   KeyCells<kChannelDecay> decay;
 };
 
+// The latest token or record that a state includes.
+struct Latest {
+  KeyCells<>& key;
+  KeyCells<kChannelDecay>& decay;
+};
+
 // The tiles are kept small, because shared memory takes its room from the L1, which loads in flight need.
 constexpr int kTileRecords = !kJournal ? 1 : kChannelDecay ? 7 : 9;
 constexpr int kTokenBytes = 42 * 1024 - kTileRecords * sizeof(Record) - 3 * kWindow * sizeof(Cells<kConv>);

@@ -50,7 +50,7 @@ DEVICE void find_shared_slots(const Params& params, const Place& place) {
   for (int tile = worker % workers_per_tile; tile < tiles; tile += workers_per_tile) {
     const Use other = use_at(params, tile);
 #pragma unroll 1
-    for (int i = 0; i < 32; ++i) {
+    for (int i = min(params.sequences * params.uses - 32 * tile, 32) - 1; i >= 0; --i) {
       const bool matches = writes & (shfl(other.slot, i) == own.slot);
       const int sequence = shfl(other.sequence, i), role = shfl(other.role, i);
       const bool both_are_empty = own.is_empty & shfl(int(other.is_empty), i);
@@ -58,5 +58,5 @@ DEVICE void find_shared_slots(const Params& params, const Place& place) {
       clashes |= matches && (sequence == own.sequence ? role != own.role && role != kSource : !both_are_empty);
     }
   }
-  report(params, own.is_outside * kSavedSlot | clashes * kSharedSlot, own.sequence);
+  report(params, own.is_outside ? kSavedSlot : clashes ? kSharedSlot : 0, own.sequence);
 }

@@ -1,6 +1,7 @@
 // A thread's part of a state, and how it is loaded and stored.
 #pragma once
 
+#include "decay.cuh"
 #include "locate.cuh"
 #include "rounding.cuh"
 #include "shared.cuh"
@@ -12,13 +13,17 @@ template <class T> struct alignas(kRunQuads * 4 * sizeof(T) < 16 ? 8 : 16) Run {
 // A state as it was loaded. Widening waits for the loads, so it is left until the state is needed.
 struct StoredState { Run<Source> rows[kRows][4 / kRunQuads]; };
 
+// Where this thread's entries start in a matrix, and each of its runs from there.
+DEVICE u32 first_entry(const Place& place) { return place.first_value() * kKeyDim + lane() % 8 * 4 * kRunQuads; }
+DEVICE u32 run_offset(int row, int run) { return row * kKeyDim + run * 32 * kRunQuads; }
+
 // Calls visit(row, run, address) on each of this thread's runs of a matrix.
 template <class T, class F> DEVICE void for_each_run(T* matrix, const Place& place, F visit) {
-  matrix += place.first_value() * kKeyDim + lane() % 8 * 4 * kRunQuads;
+  matrix += first_entry(place);
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-    for (int run = 0; run < 4 / kRunQuads; ++run) visit(r, run, matrix + r * kKeyDim + run * 32 * kRunQuads);
+    for (int run = 0; run < 4 / kRunQuads; ++run) visit(r, run, matrix + run_offset(r, run));
   }
 }
 
@@ -66,67 +71,95 @@ DEVICE State widen(const StoredState& stored) {
   return state;
 }
 
-// Rounding needs the state that was resumed. With a journal and four rows there are no registers to keep it in, so it
-// is loaded again. A journal saves no snapshots, so nothing has overwritten it.
-constexpr bool kReloads = kJournal && kRows == 4 && kMayStall<Target> && !kStochastic;
+// The state that was resumed, for rounding. Loading it again costs less than holding it.
+struct Reloaded {
+  StoredState stored;
 
-// The low bytes of the entries that were resumed. See `Dither::where_unmoved`.
-struct Resumed { u32 tails[kRows][4]; };
+  DEVICE u32 pair(int row, int quad, int half, u32 = 0) const {
+    return stored.rows[row][quad / kRunQuads].quads[quad % kRunQuads].words[half];
+  }
 
-DEVICE u32& resumed_sum() { return static_shared_memory<Shared>().resumed_sums[threadIdx.x * kRows / 64]; }
-
-DEVICE Resumed remember(const StoredState& stored) {
-  Resumed resumed = {};
-  if (kStochastic || !kMayStall<Target>) return resumed;
-  u32 sum = 0;
+  // Of the bits of 8 value rows.
+  DEVICE u32 sum() const {
+    u32 sum = 0;
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
+    for (int index = 0; index < 8 * kRows; ++index) sum += pair(index / 8, index / 2 % 4, index % 2);
+    if constexpr (kRows < 4) return __reduce_add_sync(kFullMask, sum);
 #pragma unroll
-    for (int quad = 0; quad < 4; ++quad) {
-      const PackedQuad<Source>& x = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads];
-      resumed.tails[r][quad] = tails_of(x), sum += sum_of_halves(x.words[0]) + sum_of_halves(x.words[1]);
+    for (int distance = 8; distance > 0; distance /= 2) sum += __shfl_xor_sync(kFullMask, sum, distance);
+    return sum;
+  }
+};
+
+// A snapshot may overwrite the state that was resumed, so then its low bytes are held.
+struct Held {
+  u32 tails[kRows][4] = {};
+
+  DEVICE explicit Held(const StoredState& stored) {
+    if constexpr (kSnapshots && kMayStall<Snapshot> && !kStochastic) {
+      const Reloaded whole = {stored};
+#pragma unroll
+      for (int index = 0; index < 4 * kRows; ++index) {
+        const int row = index / 4, quad = index % 4;
+        tails[row][quad] = __byte_perm(whole.pair(row, quad, 0), whole.pair(row, quad, 1), 0x6240);
+      }
+      const u32 total = whole.sum();
+      if (lane() % (64 / kRows) == 0) sum() = total;  // there is no register for it
+      __syncwarp();
     }
   }
-#pragma unroll
-  for (int distance = 32 / kRows; distance > 0; distance /= 2) sum += __shfl_xor_sync(kFullMask, sum, distance);
-  if (lane() % (64 / kRows) == 0) resumed_sum() = sum;  // there is no register for it
-  __syncwarp();
-  return resumed;
-}
 
-template <class T>
-DEVICE void store_matrix(const State& state, const Resumed& resumed, T* matrix, const Place& place, Rounding<T> round) {
+  DEVICE u32 pair(int row, int quad, int half, u32 nearest) const {
+    return with_tails(nearest, tails[row][quad], half);
+  }
+  static DEVICE u32& sum() { return static_shared_memory<Shared>().resumed_sums[threadIdx.x * kRows / 64]; }
+};
+
+template <class T, class Round> DEVICE void store_matrix(const State& state, T* matrix, const Place& place,
+                                                         Round round) {
   for_each_run(matrix, place, [&](int r, int run, T* at) {
-    Quad quads[kRunQuads];
+    Run<T> packed;
 #pragma unroll
     for (int quad = 0, held = run * kRunQuads; quad < kRunQuads; ++quad, ++held)
-      quads[quad] = round(state.rows[r][held], resumed.tails[r][held], u32(at - matrix) + 4 * quad);
+      packed.quads[quad] = round(state.rows[r][held], r, held, first_entry(place) + run_offset(r, run) + 4 * quad);
     if constexpr (kAlignedStates) {
-      Run<T> packed;
-#pragma unroll
-      for (int quad = 0; quad < kRunQuads; ++quad) packed.quads[quad] = PackedQuad<T>::of(quads[quad]);
       *reinterpret_cast<Run<T>*>(at) = packed;
     } else {
 #pragma unroll
-      for (int i = 0; i < 4 * kRunQuads; ++i) at[i] = from_float<T>(quads[i / 4].at[i % 4]);
+      for (int i = 0; i < 4 * kRunQuads; ++i) at[i] = from_float<T>(packed.quads[i / 4].widen().at[i % 4]);
     }
   });
 }
 
-// `key` is that of the latest token that the state includes.
-DEVICE void store_state(const State& state, const Resumed& resumed, KeyCells<>& key, const Params& params,
-                        const Place& place, const Sequence& seq) {
-  if (seq.target < 0) return;
-  Target* matrix = params.target + params.target_strides(seq.target, place.head);
-  const Resumed before = kReloads ? remember(fetch_state(params, place, seq)) : resumed;
-  store_matrix(state, before, matrix, place, {params, place, kOwnState, key.own(), resumed_sum()});
+// `latest` is the last token that the state includes. If that decays a head by more than a unit in the last place, no
+// entry can stall.
+template <class T, class Resume>
+DEVICE void store_rounded(const State& state, T* matrix, const Params& params, const Place& place, u32 store,
+                          const Latest& latest, Resume resume) {
+  if constexpr (kStochastic && !kSame<T, f32>) {
+    return store_matrix(state, matrix, place, Seeded<T>(*params.rounding_seed, place.head, store));
+  } else if constexpr (kMayStall<T>) {
+    if (kChannelDecay || !forgets_fast(latest.decay.cells[0].at[0])) {
+      const auto& resumed = resume();
+      return store_matrix(state, matrix, place, Unstalled<T, decltype(resume())>(resumed, latest.key.own()));
+    }
+  }
+  store_matrix(state, matrix, place, ToNearest<T>());
 }
 
-DEVICE void store_snapshot(const State& state, const Resumed& resumed, Token& token, const Params& params,
+DEVICE void store_state(const State& state, const Latest& latest, const Params& params, const Place& place,
+                        const Sequence& seq) {
+  if (seq.target < 0) return;
+  Target* matrix = params.target + params.target_strides(seq.target, place.head);
+  const auto reload = [&] { return Reloaded{fetch_state(params, place, seq)}; };
+  store_rounded(state, matrix, params, place, kOwnState, latest, reload);
+}
+
+DEVICE void store_snapshot(const State& state, const Held& resumed, Token& token, const Params& params,
                            const Place& place, int t) {
   const SnapshotIndex& saved = token.snapshot;
   if (!kSnapshots || saved.slot < 0) return;
   const u64 head = params.snapshots_strides(params.staged ? place.sequence : saved.slot, place.head);
   Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshots_strides.column;
-  store_matrix(state, resumed, matrix, place, {params, place, u32(t), token.key().own(), resumed_sum()});
+  store_rounded(state, matrix, params, place, t, {token.key(), token.decay}, [&] { return resumed; });
 }
