@@ -53,12 +53,15 @@ class _Kind:
     plans: tuple[_Plan, ...] = ()  # the most recently used first
 
     def find(self, x: Operands) -> _Found | None:
-        for known in self.plans:
+        for known in (plans := self.plans):
             pattern, (fit, run) = known.pattern, known.latest
-            if addresses := pattern.place(x, fit.matches, fit.spans):
-                return known, fit, run, addresses
-            if resized := pattern.fit(x):
-                return known, resized, None, _addresses(pattern, resized, x)
+            if not (addresses := pattern.place(x, fit.matches, fit.spans)):
+                if not (resized := pattern.fit(x)):
+                    continue
+                fit, run, addresses = resized, None, _addresses(pattern, resized, x)
+            if known is not plans[0]:
+                self.use(known)
+            return known, fit, run, addresses
         return None
 
     def use(self, known: _Plan) -> None:
@@ -79,9 +82,7 @@ def plan(x: Operands, options: Options, controls: Controls) -> tuple[Operands, R
     kind = _kind(options, controls.backend)
     if _thread.rehearse is not None:
         return _thread.rehearse(kind, x, options, controls), _zero_results, []
-    known, fit, run, addresses = kind.find(x) or _add_plan(kind, x, options, controls)
-    if known is not kind.plans[0]:
-        kind.use(known)
+    known, fit, run, addresses = kind.find(x) or _add_plan(x, options, controls)
     if known.pattern.requires_grad and torch.is_grad_enabled():
         check_no_gradients(x)
     if known.device not in _thread.devices:
@@ -134,9 +135,7 @@ def rehearsing(observe: Observer) -> Iterator[None]:
         if not any(earlier.fit(x) for earlier in seen.setdefault(kind, [])):
             seen[kind].append(pattern)
             with BUILDING:
-                observe(
-                    allocated, pattern.problem, controls, lambda: _add_plan(kind, x, options, controls)[0].runner_for
-                )
+                observe(allocated, pattern.problem, controls, lambda: _add_plan(x, options, controls)[0].runner_for)
         return allocated
 
     outer, _thread.rehearse = _thread.rehearse, rehearse
@@ -193,9 +192,10 @@ def _admit(x: Operands, options: Options) -> tuple[Pattern, Fit, Operands]:
     return pattern, fit, x
 
 
-def _add_plan(kind: _Kind, x: Operands, options: Options, controls: Controls) -> _Found:
+def _add_plan(x: Operands, options: Options, controls: Controls) -> _Found:
     with BUILDING:
-        if found := kind.find(x):  # a racing first call has made it
+        kind = _kind(options, controls.backend)  # racing first calls may each have made one
+        if found := kind.find(x):
             return found
         pattern, fit, allocated = _admit(x, options)
         runner_for, on_host = _build(allocated, fit.problem, controls)
