@@ -48,6 +48,7 @@ def prefill(
     conv: ShortConv | None = None,
     norm: GatedNorm | None = None,
     checkpoints: Checkpoints | None = None,
+    fusions: Fusions | None = None,
     allow_tf32: bool = False,
     batch_invariant: bool = False,
     workspace: Tensor | None = None,
@@ -86,6 +87,7 @@ def prefill(
         conv: A convolution of `q`, `k` and `v`. It needs a pool with a history, or no state at all.
         norm: A gated norm of the output.
         checkpoints: States to save from inside the sequences.
+        fusions: Switches for running the convolution or the norm as a kernel of its own, where they are fused.
         allow_tf32: Let fp32 activations use tf32 products, which err by about 1e-3.
         batch_invariant: Make a sequence's bits independent of the rest of the batch, on the GPU back ends. Long
             sequences are then never split across the card.
@@ -103,6 +105,7 @@ def prefill(
         l2norm=l2norm,
         conv=conv,
         norm=norm,
+        fusions=fusions,
         allow_tf32=allow_tf32,
         batch_invariant=batch_invariant,
         tolerate=tolerate,

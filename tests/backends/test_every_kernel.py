@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.quick, pytest.mark.emulated]
 
 PREFILL = {
     "triton": {"schedule", "prepare", "scan", "conv", "norm"},
-    "sm90": {"schedule", "prefill.cu", "conv", "norm"},
+    "sm90": {"prefill.cu"},
 }
 STEP = {"triton": {"recurrence"}, "sm90": {"step.cu"}}
 UNFUSED = {name: kernels | {"conv", "norm", "scatter"} for name, kernels in STEP.items()}

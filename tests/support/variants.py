@@ -87,7 +87,9 @@ CUDA_PREFILLS = list(
         gate_dtype=(BF16, FP32),
         state_dtype=(FP32, BF16, FP16),
         layout=("vk", "kv"),
-        checkpoint_every=(0, 16, 64),  # also the chunk lengths, as a chunk ends at every checkpoint
+        checkpoint_every=(0, 16, 64),
+        conv=(0, 2, 3, 4),
+        norm=(None, "silu", "sigmoid"),
     )
 )
 CUDA_STEPS = list(

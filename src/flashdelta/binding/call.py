@@ -104,9 +104,7 @@ def bind(
     if call not in (prefill, decode, verify):
         raise TypeError(f"call must be flashdelta.prefill, decode or verify, got {call!r}")
     phase: Phase = "prefill" if call is prefill else "decode" if call is decode else "verify"
-    if phase == "prefill":
-        _refuse(phase, fusions=fusions)
-    else:
+    if phase != "prefill":
         _refuse(phase, allow_tf32=allow_tf32 or None, batch_invariant=batch_invariant or None)
     if isinstance(norm, GatedNorm) and norm.gate is not None:
         raise ValueError("norm.gate changes with the tokens: bind GatedNorm(weight), and pass gate= to each call")

@@ -7,10 +7,18 @@ static Params params;
 static bool finished[kMostThreads];
 #ifdef HAS_MAPS
 static Maps maps;
-static void run_thread() { KERNEL(maps, params), finished[fiber] = true, ++progress; }
-#else
-static void run_thread() { KERNEL(params), finished[fiber] = true, ++progress; }
 #endif
+static void* kernel;
+
+// HAS_MAPS names the one kernel that takes them.
+static void run_thread() {
+#ifdef HAS_MAPS
+  if (kernel == reinterpret_cast<void*>(HAS_MAPS)) HAS_MAPS(params, maps);
+  else
+#endif
+    reinterpret_cast<void (*)(Params)>(kernel)(params);
+  finished[fiber] = true, ++progress;
+}
 
 // Returns false on a deadlock.
 static bool run_cluster(unsigned first_block) {
@@ -45,15 +53,13 @@ static bool run_cluster(unsigned first_block) {
 
 extern "C" int params_size() { return sizeof params; }
 
-extern "C" bool launch(const char* map_bytes, const char* param_bytes, int x, int y, int z, int threads, int cluster) {
+extern "C" bool launch(void* function, const char* map_bytes, const char* param_bytes, int ctas, int threads, int cluster) {
 #ifdef HAS_MAPS
   std::memcpy(&maps, map_bytes, sizeof maps);
 #endif
   std::memcpy(&params, param_bytes, sizeof params);
-  gridDim = {unsigned(x), unsigned(y), unsigned(z)}, blockDim.x = threads, emulator::cluster_size = cluster;
-  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-      for (unsigned block = 0; block < gridDim.x; block += cluster)
-        if (!run_cluster(block)) return false;
+  kernel = function, gridDim = {unsigned(ctas), 1, 1}, blockDim.x = threads, emulator::cluster_size = cluster;
+  for (unsigned block = 0; block < gridDim.x; block += cluster)
+    if (!run_cluster(block)) return false;
   return true;
 }

@@ -12,6 +12,7 @@
 #include <cstring>
 #include <numeric>
 #include <type_traits>
+#include <utility>
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -92,6 +93,7 @@ inline int lane() { return threadIdx.x % 32; }
 inline float __uint_as_float(u32 x) { return std::bit_cast<float>(x); }
 inline u32 __float_as_uint(float x) { return std::bit_cast<u32>(x); }
 inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
+inline int atomicMax(int* largest, int x) { return std::exchange(*largest, max(*largest, x)); }
 inline void __syncwarp() { emulator::exchange(0); }
 template <class T> T __shfl_sync(u32, T x, int source) { return emulator::exchange(x)[source & 31]; }
 template <class T> T __shfl_xor_sync(u32, T x, int mask) { return emulator::exchange(x)[lane() ^ mask]; }
@@ -104,6 +106,18 @@ inline bool __all_sync(u32, bool x) {
 inline int __reduce_max_sync(u32, int x) {
   const int* all = emulator::exchange(x);
   return *std::max_element(all, all + 32);
+}
+
+inline int __reduce_min_sync(u32, int x) {
+  const int* all = emulator::exchange(x);
+  return *std::min_element(all, all + 32);
+}
+
+inline u32 __ballot_sync(u32, bool x) {
+  const bool* all = emulator::exchange(x);
+  u32 lanes = 0;
+  for (int i = 0; i < 32; ++i) lanes |= u32(all[i]) << i;
+  return lanes;
 }
 
 inline u32 __reduce_add_sync(u32, u32 x) {

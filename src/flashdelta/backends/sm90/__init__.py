@@ -21,8 +21,6 @@ class Sm90Backend(GpuBackend):
             return f"it needs an H100 or H200 (sm_90), and the device is {device.arch}"
         if device.interpreted:
             return "it cannot run in Triton's interpreter"
-        if request.phase == "prefill" and not device.triton:
-            return "its prefill needs Triton, which is not installed"
         return _shape_refusal(request) or _nvrtc_fault(device)
 
     def slowdown(self, refusal: str, device: Device) -> str | None:
@@ -30,22 +28,22 @@ class Sm90Backend(GpuBackend):
         return f"flashdelta is using Triton in place of its faster CUDA kernels: {refusal}" if is_curable else None
 
     def fuses(self, phase: Phase) -> frozenset[Part]:
-        return frozenset({"snapshots"}) if phase == "prefill" else PARTS
+        return PARTS
 
     def program(self, views: Views, device: Device) -> Program:
-        """A fused step is one CUDA kernel, and imports no Triton. Other calls have Triton kernels around their core."""
+        """A call with its fusions on imports no Triton."""
+        from .prefill import add_prefill
         from .step import add_step
 
-        is_prefill, unfused = views.problem.options.phase == "prefill", self.unfused_parts(views)
-        if not (is_prefill or unfused):
-            add_step(program := Program(), views, device)
+        add_core = add_prefill if views.problem.options.phase == "prefill" else add_step
+        if not (unfused := self.unfused_parts(views)):
+            add_core(program := Program(), views, device)
             return program
         if not device.triton:
             raise BackendError("fusions that are switched off run as Triton kernels, and Triton is not installed")
         from ..triton.unfused import surround
-        from .prefill import add_prefill
 
-        return surround(add_prefill if is_prefill else add_step, unfused, views, device)
+        return surround(add_core, unfused, views, device)
 
 
 def _shape_refusal(request: Request) -> str | None:

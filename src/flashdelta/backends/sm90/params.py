@@ -55,9 +55,9 @@ class Struct:
             field = f"{array}[{len(operands)}]" if array else name
             self._declarations.append(f"{const}{self.element_types[name]}* {field};")
 
-    def add_pointer(self, c_type: str, name: str, pointer: Pointer | None) -> None:
-        """A pointer to something that is not an operand."""
-        self._add_addresses(pointer)
+    def add_pointer(self, c_type: str, name: str, *pointers: Pointer | None) -> None:
+        """A pointer to something that is not an operand, or an array of them."""
+        self._add_addresses(*pointers)
         self._declarations.append(f"{c_type}* {name};")
 
     def add_strides(self, c_type: str, axes: int, names: str, *, array: str = "") -> None:

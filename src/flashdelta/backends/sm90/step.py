@@ -6,7 +6,7 @@ from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.program import Program
 from ..gpu.views import Views
 from . import LARGEST_CLUSTER, variant
-from .driver import Launch
+from .driver import Kernel, Launch
 from .params import Struct
 
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
@@ -26,9 +26,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "TABLE": form.has_table,
         "ROLLING": form.rolling,
         "JOURNAL": has_journal,
-        "NORM": has_norm,
         "STOCHASTIC": views.pointer["rounding_seed"] is not None,
-        "CONV_WIDTH": problem.conv_width * has_conv,
         "CTAS_PER_HEAD": ctas,
         "THREADS": 32 * warps,
     }
@@ -37,9 +35,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     grid = spans * problem.value_heads * ctas + cdiv(spare_workers(views), cluster * warps) * cluster
     params = _params(views, form, spans)
     macros = variant.macros(params, **switches)
-    program.steps.append(
-        Launch("step.cu", macros, grid=(grid, 1, 1), threads=32 * warps, params=params, cluster=cluster)
-    )
+    program.steps.append(Launch("step.cu", macros, [Kernel("fused_step", grid, 32 * warps, cluster=cluster)], params))
 
 
 def _params(views: Views, form: Form, spans: int) -> Struct:

@@ -25,6 +25,8 @@ def macros(params: Struct, mapped: Iterable[str] = (), /, **own: int | str) -> M
         "RAW_BETA": options.raw_beta,
         "ALIGNED_STATES": all(p is None or p.alignment == 16 for p in views.pointers("source target snapshots")),
         "SNAPSHOTS": problem.snapshots > 0,
+        "NORM": views.pointer["norm_weight"] is not None,
+        "CONV_WIDTH": problem.conv_width * any(views.pointers("conv_weight history")),
         **own,
     }
     return tuple((name, value if isinstance(value, str) else str(int(value))) for name, value in values.items())

@@ -20,17 +20,6 @@ struct Sequence {
   DEVICE bool is_muted() const { return first_record == kMuted; }
 };
 
-// A value that does not fit an int becomes one that is out of every range.
-template <class T> DEVICE int clamp_index(T index) {
-  return index == int(index) ? int(index) : index < 0 ? -1 : 0x7fffffff;
-}
-
-// Offsets that are out of range become zeros.
-struct Offsets {
-  int start, end;
-  bool in_range, is_empty;
-};
-
 DEVICE Offsets offsets_of(const Params& params, int sequence) {
   if (kOneToken) return {sequence, sequence + 1, true, false};
   if (!kHas<Offset>) return {sequence * params.sequence_length, (sequence + 1) * params.sequence_length, true, false};

@@ -2,22 +2,9 @@
 #pragma once
 
 #include "../faults.cuh"
+#include "../indices.cuh"
 
-using Tap = CONV_WEIGHT_TYPE;
-using ConvBias = CONV_BIAS_TYPE;
-using History = HISTORY_TYPE;
-using SavedHistory = SNAPSHOT_HISTORY_TYPE;
-using NormWeight = NORM_WEIGHT_TYPE;
-using NormGate = NORM_GATE_TYPE;
-
-// An index tensor that a call lacks has the type `Absent`.
-enum Absent {};
-template <class T> constexpr bool kHas = !kSame<T, Absent>;
-using Offset = CU_SEQLENS_TYPE;
-using Slot = SLOTS_TYPE;
-using WriteSlot = WRITE_SLOTS_TYPE;
 using Accepted = ACCEPTED_TYPE;
-using SnapshotSlot = SNAPSHOT_SLOTS_TYPE;
 
 constexpr bool kVerify = VERIFY;  // or a commit, which ends where a verify starts on its tokens
 constexpr bool kCommit = COMMIT;
@@ -25,10 +12,7 @@ constexpr bool kOneToken = ONE_TOKEN;
 constexpr bool kTable = TABLE;
 constexpr bool kRolling = ROLLING;
 constexpr bool kJournal = JOURNAL;
-constexpr bool kNorm = NORM;
 constexpr bool kStochastic = STOCHASTIC;
-constexpr bool kConv = CONV_WIDTH > 0;
-constexpr int kWindow = kConv ? CONV_WIDTH - 1 : 1;  // never zero, so that it can size arrays
 
 // A state has a row for each value channel, and a head's CTAs divide its rows. Eight lanes span a row, so each thread
 // holds 16 keys of kRows rows.
