@@ -23,7 +23,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import flashdelta as fd
 from flashdelta.adapters.transformers import patch, unpatch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import small_models
 
 HEADS, SIZE = 16, 128
