@@ -34,7 +34,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   griddepcontrol_launch_dependents();
   if (threadIdx.x == 511) {
     mbarrier_arrive_expect_tx(shared.loaded[0], sizeof(KeyTiles) + sizeof(ValueTiles));
-    load<KeyTile>(shared, tiles, maps.k, 3), load<QueryTile>(shared, tiles, maps.q, 3), load<GateTile>(shared, tiles, maps.g, 3);
+    load<KeyTile>(shared, tiles, maps.k, 3), load<QueryTile>(shared, tiles, maps.q, 3),
+        load<GateTile>(shared, tiles, maps.g, 3);
     load<ValueTile>(shared, values, maps.v, 8);  // runs past the tensor's end
   }
   if (warp >= 4) return;

@@ -53,7 +53,8 @@ static bool run_cluster(unsigned first_block) {
 
 extern "C" int params_size() { return sizeof params; }
 
-extern "C" bool launch(void* function, const char* map_bytes, const char* param_bytes, int ctas, int threads, int cluster) {
+extern "C" bool launch(void* function, const char* map_bytes, const char* param_bytes, int ctas, int threads,
+                       int cluster) {
 #ifdef HAS_MAPS
   std::memcpy(&maps, map_bytes, sizeof maps);
 #endif

@@ -17,7 +17,8 @@ DEVICE FragC add_product(const FragC& a, float2 b, FragC sum) {
   const auto high = [](float2 x) { return float2{cvt_tf32(x.x), cvt_tf32(x.y)}; };
   const FragC a_high = {high(a.top), high(a.bottom)};
   const float2 b_high = high(b);
-  return mma_m16n8k8_tf32(a_high, b_high, sum) + mma_m16n8k8_tf32(a - a_high, b_high, mma_m16n8k8_tf32(a_high, b - b_high));
+  return mma_m16n8k8_tf32(a_high, b_high, sum) +
+         mma_m16n8k8_tf32(a - a_high, b_high, mma_m16n8k8_tf32(a_high, b - b_high));
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(const __grid_constant__ Params params) {

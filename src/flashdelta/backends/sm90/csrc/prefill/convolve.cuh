@@ -21,7 +21,8 @@ class Inputs {
     static_assert(kKeyDim == kValueDim, "heads of q, k and v are counted as equally wide");
     const int part = min(head / params.key_heads, 2);
     const Strides strides = params.raw_strides[part];
-    first_ = params.raw[part] + strides(seq.start, head - part * params.key_heads) + 4 * lane(), stride_ = strides.outer;
+    first_ = params.raw[part] + strides(seq.start, head - part * params.key_heads) + 4 * lane(),
+    stride_ = strides.outer;
     if (!is_first_piece || !params.history || seq.source < 0) return;
 #pragma unroll
     for (int back = 1; back <= kWindow; ++back) {
@@ -76,7 +77,9 @@ DEVICE void convolve_piece(const Params& params, const Sequence& seq, const Inpu
   for (int t = 0; t < kPieceTokens; ++t, out += channels) {
     if (t == count) break;
     window[kLongestWindow] = raw[kLongestWindow + t].widen();
-    const auto output = [&](int c) { return taps[c](window[0].at[c], window[1].at[c], window[2].at[c], window[3].at[c]); };
+    const auto output = [&](int c) {
+      return taps[c](window[0].at[c], window[1].at[c], window[2].at[c], window[3].at[c]);
+    };
     *reinterpret_cast<PackedQuad<Input>*>(out) = PackedQuad<Input>::of(Quad::of(output));
 #pragma unroll
     for (int i = 0; i < kLongestWindow; ++i) window[i] = window[i + 1];
@@ -87,15 +90,18 @@ DEVICE void save_windows(const Params& params, const Sequence& seq, int head, in
   const Inputs inputs(params, seq, head, first == 0);
   const int end = min(first + kPieceTokens, seq.length), value_head = head - 2 * params.key_heads;
   for (Checkpoint at = {first}; (at = next_checkpoint(params, seq.index, at.position)).position <= end;)
-    if (at.slot >= 0) inputs.store_window(params.snapshot_history, params.snapshot_history_strides, at.slot, at.position);
+    if (at.slot >= 0)
+      inputs.store_window(params.snapshot_history, params.snapshot_history_strides, at.slot, at.position);
   if (first > 0) return;
 #pragma unroll
   for (int i = 0; value_head >= 0 && i < kLongestWindow; ++i)
     store_channels(value_window(params, seq.index, value_head, i), inputs.earlier(kLongestWindow - i));
-  if (params.history && seq.target >= 0) inputs.store_window(params.history, params.history_strides, seq.target, seq.length);
+  if (params.history && seq.target >= 0)
+    inputs.store_window(params.history, params.history_strides, seq.target, seq.length);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kConvolveWarps, 3) prefill_convolve(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(32 * kConvolveWarps, 3)
+    prefill_convolve(const __grid_constant__ Params params) {
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   if constexpr (kConv) {
@@ -105,8 +111,10 @@ extern "C" __global__ void __launch_bounds__(32 * kConvolveWarps, 3) prefill_con
     const Sequence seq = params.located[piece.last];
     const int head = unit % shared_heads;
     convolve_piece(params, seq, Inputs(params, seq, head, piece.first == 0), piece.first);
-    if (piece.first > 0 && next_checkpoint(params, seq.index, piece.first).position > piece.first + kPieceTokens) return;
+    if (piece.first > 0 && next_checkpoint(params, seq.index, piece.first).position > piece.first + kPieceTokens)
+      return;
 #pragma unroll 1
-    for (int each = head; each < shared_heads + params.heads; each += shared_heads) save_windows(params, seq, each, piece.first);
+    for (int each = head; each < shared_heads + params.heads; each += shared_heads)
+      save_windows(params, seq, each, piece.first);
   }
 }

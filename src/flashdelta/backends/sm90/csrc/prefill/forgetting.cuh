@@ -1,6 +1,7 @@
 // How many tokens it takes a head to forget. A run that starts from zeros that long before a cut needs no state.
 //
-// The schedule plans by an estimate. Each job then finds its own start from a bound, so a poor estimate costs only time.
+// The schedule plans by an estimate. Each job then finds its own start from a bound, so a poor estimate costs only
+// time.
 #pragma once
 
 #include "../vector.cuh"

@@ -124,7 +124,8 @@ class Loader {
   static DEVICE void load(Tiles& tiles, const TensorMap& map, int token, int head, MBarrier& landed) {
 #pragma unroll
     for (int channel = 0; Tile::kBytes > 0 && channel < Tile::kChannels; channel += Tile::kBoxChannels)
-      cp_async_bulk_tensor_load(Tile::at(tiles, u32(-Tile::kHalo), channel), map, token - Tile::kHalo, head, channel, landed);
+      cp_async_bulk_tensor_load(Tile::at(tiles, u32(-Tile::kHalo), channel), map, token - Tile::kHalo, head, channel,
+                                landed);
   }
 
   DEVICE void prefetch_state(const ChunkInfo& info) const {

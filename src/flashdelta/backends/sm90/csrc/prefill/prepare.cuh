@@ -31,8 +31,8 @@ DEVICE void blank_tail(KeyTiles& tiles, int tokens) {
 
 // Norms and write strengths are never multiplied into the tiles. They become weights that the scan applies in fp32.
 template <class Decay>
-DEVICE void prepare_chunk(const Params& params, Decay& decay, PreparerScratch& scratch, KeyTiles& tiles, ChunkInfo& info,
-                          const Chunk& chunk, int head) {
+DEVICE void prepare_chunk(const Params& params, Decay& decay, PreparerScratch& scratch, KeyTiles& tiles,
+                          ChunkInfo& info, const Chunk& chunk, int head) {
   const int token = chunk.token + min(lane_token(), chunk.count - 1);
   const Beta beta = kChannelGates ? Beta{} : params.beta[params.beta_strides(token, head)];
   if (chunk.count < kChunk) blank_tail(tiles, chunk.count);

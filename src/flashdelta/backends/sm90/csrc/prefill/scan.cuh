@@ -97,7 +97,8 @@ DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo
 
 class Scan {
  public:
-  DEVICE Scan(const Params& params, Shared& shared, int warp) : params_(params), shared_(shared), first_value_(16 * warp) {}
+  DEVICE Scan(const Params& params, Shared& shared, int warp)
+      : params_(params), shared_(shared), first_value_(16 * warp) {}
 
   DEVICE void run() {
     for (int stopped_preparers = 0; stopped_preparers < kPrepareWarps;) {

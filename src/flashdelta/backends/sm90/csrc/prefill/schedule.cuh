@@ -59,7 +59,8 @@ DEVICE Sequence locate_all(const Params& params, ScheduleShared& shared, int war
     if (base == 0) own = seq;
 
     list_pieces(params.paddings, shared.paddings, first, pieces_in(seq.start - first), seq.start);
-    if (kConv) list_pieces(params.convolutions, shared.convolutions, 0, max(pieces_in(seq.length), int(has_work(seq))), index);
+    if (kConv)
+      list_pieces(params.convolutions, shared.convolutions, 0, max(pieces_in(seq.length), int(has_work(seq))), index);
     const int chunks = __reduce_add_sync(kFullMask, u32(has_work(seq) ? chunks_in(seq.length) + kJobCost : 0));
     if (lane() == 0 && chunks > 0) atomicAdd(&shared.chunks, chunks);
   }
@@ -119,7 +120,8 @@ DEVICE void schedule(const Params& params, ScheduleShared& shared, int warp) {
   *params.queue = {0, listed[0], split, whole, shared.paddings, shared.convolutions, shared.split.links, listed[1], 0};
 }
 
-extern "C" __global__ void __launch_bounds__(kScheduleThreads, 1) prefill_schedule(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(kScheduleThreads, 1)
+    prefill_schedule(const __grid_constant__ Params params) {
   ScheduleShared& shared = static_shared_memory<ScheduleShared>();
   const int warp = shfl(threadIdx.x / 32, 0);
   for (int word = threadIdx.x; word < sizeof(shared) / sizeof(int); word += kScheduleThreads)

@@ -133,12 +133,15 @@ class Splitter {
   DEVICE Job job_of(int unit, int kind, int first_chunk, int end_chunk) const {
     const Sequence& seq = sequence_of(unit);
     const auto position = [&](int chunk) { return min(chunk * kChunk, seq.length); };
-    return {kind, seq.index, seq.start, unit % params_.heads, position(first_chunk), position(end_chunk), -1, -1, -1, -1, -1};
+    return {kind, seq.index, seq.start, unit % params_.heads, position(first_chunk), position(end_chunk), -1, -1,
+            -1,   -1,        -1};
   }
 
   DEVICE void list_exact(int unit, int summaries, const Shape& shape) {
     const Sequence& seq = sequence_of(unit);
-    const auto cut = [&](int i) { return int(i64(shape.first + i) * chunks_in(seq.length) / (shape.first + summaries + 1)); };
+    const auto cut = [&](int i) {
+      return int(i64(shape.first + i) * chunks_in(seq.length) / (shape.first + summaries + 1));
+    };
     const int partial = reserve(shared_.partial_states, 1 + 2 * summaries), link = reserve(shared_.links, 1);
     reserve(shared_.second_turns, summaries + 1);
     Job *first_pass = reserve_jobs(0, 1 + 2 * summaries), *second_pass = reserve_jobs(1, summaries + 1);

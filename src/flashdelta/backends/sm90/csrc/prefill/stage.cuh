@@ -149,7 +149,8 @@ constexpr int kKeyStageBytes = sizeof(KeyTiles) + sizeof(ChunkInfo);
 constexpr int kValueStageBytes = sizeof(ValueTiles) + sizeof(Squares);
 constexpr __device__ int least(int a, int b) { return a < b ? a : b; }
 // Values wait only for their load and the scan, which takes about as long as scanning so many chunks.
-constexpr int kValueStages = least(kChunk == 32 ? (kNorm ? 3 : 4) : 5, kRingBytes / (kKeyStageBytes + kValueStageBytes));
+constexpr int kValueStages =
+    least(kChunk == 32 ? (kNorm ? 3 : 4) : 5, kRingBytes / (kKeyStageBytes + kValueStageBytes));
 constexpr int kStages = (kRingBytes - kValueStages * kValueStageBytes) / kKeyStageBytes;
 // A parity wait is only sound for a warp that saw the barrier's previous phase. Preparers take turns, so `loaded`
 // has a multiple of their number, which gives each barrier a single waiter.

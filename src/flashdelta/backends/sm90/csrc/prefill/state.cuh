@@ -73,7 +73,8 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
       });
     }
     const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
-    const u32 salt = end > job.start ? salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}) : 0;
+    const u32 salt =
+        end > job.start ? salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}) : 0;
     const StallGuard<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
     const StallGuard<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
     for_each_pair<kKeyMajor>(state, matrix, first_value, [&](float2& pair, T* at, int b, int half) {

@@ -35,7 +35,8 @@ DEVICE void start_convolution(const Params& params, const ChunkInfo& info, Convo
       conv.taps[value] = Taps::of(params, 2 * params.key_heads * kKeyDim + job.head * kValueDim + value);
     } else if (info.chunk.count > 0 && info.chunk.token == job.start) {
 #pragma unroll
-      for (int i = 0; i < kLongestWindow; ++i) conv.window[i][value] = value_window(params, job.sequence, job.head, i)[value];
+      for (int i = 0; i < kLongestWindow; ++i)
+        conv.window[i][value] = value_window(params, job.sequence, job.head, i)[value];
     }
     __syncwarp();
   }
@@ -46,7 +47,8 @@ DEVICE void restore_window(const ChunkInfo& info, const Convolution& conv, Value
   const int position = info.chunk.token - info.job.start, value = first_value + lane() % 16;
   if (!kConv || position >= kLongestWindow) return;
   for (int entry = position + lane() / 16; entry < kLongestWindow; entry += 2)
-    *reinterpret_cast<Input*>(ValueTile::at(tiles, entry - kLongestWindow - position, value)) = conv.window[entry][value];
+    *reinterpret_cast<Input*>(ValueTile::at(tiles, entry - kLongestWindow - position, value)) =
+        conv.window[entry][value];
   fence_proxy_async();
   __syncwarp();
 }
@@ -55,7 +57,8 @@ DEVICE void restore_window(const ChunkInfo& info, const Convolution& conv, Value
 DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_value) {
   Tokens x = load_tokens<ValueTile>(tiles, first_value);
   if constexpr (kConv) {
-    const Tokens near = load_tokens<ValueTile>(tiles, first_value, 1), far = load_tokens<ValueTile>(tiles, first_value, 3);
+    const Tokens near = load_tokens<ValueTile>(tiles, first_value, 1),
+                 far = load_tokens<ValueTile>(tiles, first_value, 3);
     const Taps top = conv.taps[first_value + lane_row()], bottom = conv.taps[first_value + lane_row() + 8];
     const auto convolve = [](const Taps& taps, float2 far, float2 near, float2 own) {
       return float2{taps(far.x, far.y, near.x, near.y), taps(far.y, near.x, near.y, own.y)};
@@ -65,7 +68,8 @@ DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_
       x.block[b] = {convolve(top, far.block[b].top, near.block[b].top, x.block[b].top),
                     convolve(bottom, far.block[b].bottom, near.block[b].bottom, x.block[b].bottom)};
   }
-  if constexpr (kChannelGates) x = scaled_by(x, load_tokens<WriteTile>(tiles, first_value), [](float w) { return write_gate(w); });
+  if constexpr (kChannelGates)
+    x = scaled_by(x, load_tokens<WriteTile>(tiles, first_value), [](float w) { return write_gate(w); });
   return x;
 }
 
@@ -92,11 +96,13 @@ DEVICE void share_squares(const Tokens& x, Squares& squares, int first_value) {
     const bool upper = lane() & distance;
 #pragma unroll
     for (int i = 0; i < half; ++i)
-      sums[i] = (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kFullMask, upper ? sums[i] : sums[i + half], distance);
+      sums[i] =
+          (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kFullMask, upper ? sums[i] : sums[i + half], distance);
     if (half == 0) sums[0] += __shfl_xor_sync(kFullMask, sums[0], distance);
   }
   const int held = lane_row() * kBlocks / 4;
-  if (kBlocks == 4 || lane_row() % 2 == 0) squares.by_warp[first_value / 16][held / 2 * 8 + lane_column() + held % 2] = sums[0];
+  if (kBlocks == 4 || lane_row() % 2 == 0)
+    squares.by_warp[first_value / 16][held / 2 * 8 + lane_column() + held % 2] = sums[0];
 }
 
 DEVICE Tokens load_norm_gates(ValueTiles& tiles, int first_value) {
@@ -116,7 +122,8 @@ DEVICE void hand_over(Tokens x, const Tokens& gates, const Params& params, const
 #pragma unroll
     for (int b = 0; b < kBlocks; b += 2) {
       const FragC &early = x.block[b], &late = x.block[b + 1];
-      stmatrix<true>(ValueTile::row(tiles, first_value, 8 * b), pack<Handed>({early.top, late.top}, {early.bottom, late.bottom}));
+      stmatrix<true>(ValueTile::row(tiles, first_value, 8 * b),
+                     pack<Handed>({early.top, late.top}, {early.bottom, late.bottom}));
     }
     fence_proxy_async();
   } else {

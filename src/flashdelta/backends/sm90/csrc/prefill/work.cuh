@@ -14,11 +14,11 @@ enum JobKind {
 
 // One head of a run of one sequence's tokens.
 struct alignas(16) Job {
-  int kind, sequence, start, head;  // `start` is the sequence's first token
-  int first, end;                   // counted from `start`
-  int source, target;               // slots
+  int kind, sequence, start, head;     // `start` is the sequence's first token
+  int first, end;                      // counted from `start`
+  int source, target;                  // slots
   int partial_source, partial_target;  // which take their place, unless negative
-  int origin;  // the slot that the sequence resumed from, if no other job can be overwriting it
+  int origin;                          // the slot that the sequence resumed from, if no other job can be overwriting it
 };
 
 // Some tokens of padding up to `last`, or of sequence `last` for the convolution.
