@@ -117,7 +117,6 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   return chosen;
 }
 
-inline u32 __umulhi(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline int __clzll(u64 x) { return std::countl_zero(x); }
 inline int __ffsll(u64 x) { return x ? std::countr_zero(x) + 1 : 0; }
 
@@ -206,7 +205,6 @@ inline void mbarrier_wait(MBarrier& barrier, int parity) {
 
 // cluster.cuh
 
-inline u32 cluster_ctarank() { return emulator::fiber / blockDim.x; }
 inline void fence_mbarrier_init() {}
 
 inline void barrier_cluster_sync() {

@@ -75,13 +75,6 @@ class Struct:
         self.format += f"{len(values)}{_FORMATS[c_type]}"
         self.values += values.values()
 
-    def add_divisors(self, **divisors: int) -> None:
-        self._declarations += [f"Divisor {name};" for name in divisors]
-        self.format += f"{2 * len(divisors)}I"
-        for divisor in divisors.values():
-            shift = divisor.bit_length() - 1
-            self.values += -(-(2 ** (31 + shift)) // divisor), shift
-
     def add_struct(self, c_type: str, name: str, inner: "Struct") -> None:
         """A struct of 32-bit numbers, which needs no padding."""
         assert not inner.pointers and struct.calcsize(inner.format) == 4 * len(inner.values)

@@ -9,6 +9,7 @@ from . import LARGEST_CLUSTER, variant
 from .driver import Launch
 from .params import Struct
 
+_GRID_AXIS = 65535
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
 
 
@@ -33,16 +34,22 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "THREADS": 32 * warps,
     }
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
-    cluster = group * ctas if has_conv else ctas if has_norm or has_journal else 1
-    grid = spans * problem.value_heads * ctas + cdiv(spare_workers(views), cluster * warps) * cluster
-    params = _params(views, form, spans)
-    macros = variant.macros(params, **switches)
-    program.steps.append(
-        Launch("step.cu", macros, grid=(grid, 1, 1), threads=32 * warps, params=params, cluster=cluster)
-    )
+    planes = spans + cdiv(spare_workers(views), problem.value_heads * ctas * warps)
+    for number in range(cdiv(planes, _GRID_AXIS)):
+        first_plane = number * _GRID_AXIS
+        params = _params(views, form, first_plane, spans)
+        launch = Launch(
+            "step.cu",
+            variant.macros(params, **switches),
+            grid=(group * ctas, problem.key_heads, least(planes - first_plane, _GRID_AXIS)),
+            threads=32 * warps,
+            params=params,
+            cluster=group * ctas if has_conv else ctas if has_norm or has_journal else 1,
+        )
+        program.steps.append(launch)
 
 
-def _params(views: Views, form: Form, spans: int) -> Struct:
+def _params(views: Views, form: Form, first_plane: int, spans: int) -> Struct:
     """The kernel's `Params`. It calls a row a sequence, because a state has rows too."""
     problem, n = views.problem, Sizes.of(views)
     is_short = all(stride < 2**32 for strides in views.strides.values() for stride in strides.values)
@@ -54,7 +61,6 @@ def _params(views: Views, form: Form, spans: int) -> Struct:
     params.add_operands("conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history")
     params.add_operands("records marks journal_inputs rounding_seed")
     params.add_pointer("u64", "mailbox", views.pointer["mailbox"])
-    params.add_divisors(by_heads=n.heads, by_group=n.heads // n.key_heads)
 
     params.add_strides("Strides", 2, "q k v", array="vector_strides")
     params.add_strides("Strides", 2, "g beta w out norm_gate source target")
@@ -64,6 +70,7 @@ def _params(views: Views, form: Form, spans: int) -> Struct:
 
     params.add_numbers(
         "i32",
+        first_sequence=first_plane,
         early_sequences=_early_rows(views),
         sequences=n.rows,
         tokens=n.tokens,

@@ -14,12 +14,11 @@ from .arithmetic import store
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, locate, parent_of, snapshot_place
 from .rule import sigmoid
-from .tiling.rule import needs_spill_guard
 from .tiling.setting import padded
 from .variant import Variant
 
 _TOKENS = 16
-_PROGRAMS_PER_MULTIPROCESSOR = 128
+_PROGRAMS_PER_MULTIPROCESSOR = 64
 _POINTERS = (
     "q k v convolved cu_seqlens slots write_slots has_state accepted parents conv_weight conv_bias history "
     "snapshot_history snapshot_slots snapshot_positions marks journal_inputs"
@@ -81,7 +80,7 @@ def input_at(part: Channels, earlier: tl.tuple, step: tl.tensor, mask: tl.tensor
 
 @triton.jit
 def convolved(x: tl.tuple, s: tl.tuple, row: Row, part: Channels, earlier: tl.tuple, step: tl.tensor) -> tl.tensor:
-    """The activated convolution at one step."""
+    """The activated convolution at one step, or at a column of them."""
     WIDTH: tl.constexpr = len(earlier) + 1
     total, is_token = 0.0, step < row.length
     if x.conv_bias is not None:
@@ -91,31 +90,6 @@ def convolved(x: tl.tuple, s: tl.tuple, row: Row, part: Channels, earlier: tl.tu
         total += weight * input_at(part, earlier, step, is_token)
         step = parent_of(x, s, row, step)
     return total * sigmoid(total)
-
-
-@triton.jit
-def _convolve_run(
-    x: tl.tuple, s: tl.tuple, row: Row, part: Channels, earlier: tl.tuple, first: tl.tensor, TOKENS: tl.constexpr
-) -> None:
-    """Some tokens in a row. Each input is loaded once, and all before the first store."""
-    WINDOW: tl.constexpr = len(earlier)
-    inputs: tl.tuple = ()
-    for step in tl.static_range(-WINDOW, TOKENS):
-        is_token = (first + step >= 0) & (first + step < row.length)
-        inputs += (tl.load(part.pointers + (first + step) * part.token_stride, part.mask & is_token, 0.0),)
-    taps: tl.tuple = ()
-    for tap in tl.static_range(WINDOW + 1):
-        taps += (tl.load(x.conv_weight + part.indices * (WINDOW + 1) + tap, part.mask, 0.0).to(tl.float32),)
-    bias = 0.0 if x.conv_bias is None else tl.load(x.conv_bias + part.indices, part.mask, 0.0).to(tl.float32)
-    for step in tl.static_range(TOKENS):
-        total = bias
-        for tap in tl.static_range(WINDOW + 1):
-            value = inputs[step + tap].to(tl.float32)
-            if step + tap < WINDOW:
-                value = tl.where(first == 0, earlier[WINDOW - 1 - step - tap], value)
-            total += taps[tap] * value
-        pointers = x.convolved + (row.start + first + step) * s.convolved[0] + part.indices
-        store(pointers, total * sigmoid(total), part.mask & (first + step < row.length))
 
 
 @triton.jit
@@ -191,8 +165,7 @@ def conv_launch(views: Views, device: Device) -> Launch:
     room = _PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors // (problem.rows * heads)
     # A draft's ancestors may reach the history from anywhere in its row, so only chains are shared out.
     shares = 1 if problem.options.phase == "verify" else least(cdiv(longest, _TOKENS), most(room, 16))
-    tokens = 1 if problem.row_tokens == 1 or views.pointer["parents"] else _TOKENS
-    widest = padded(max(problem.key_dim, problem.value_dim))
+    is_one_token = problem.row_tokens == 1
     pointers, strides = views.bundle(_POINTERS)
     return Launch(
         conv_kernel,
@@ -203,11 +176,10 @@ def conv_launch(views: Views, device: Device) -> Launch:
             Sizes.of(views),
             Variant.of(views, device),
             Form.of(views),
-            tl.constexpr(widest),
-            tl.constexpr(tokens),
+            tl.constexpr(padded(max(problem.key_dim, problem.value_dim))),
+            tl.constexpr(1 if is_one_token else _TOKENS),
         ),
-        warps=cdiv(widest, 128),
-        avoid_spills=needs_spill_guard(device),
+        warps=1 if is_one_token else 2,
     )
 
 
@@ -229,7 +201,7 @@ def conv_kernel(
     row = locate(x, s, n, index, 0, FORM)
     if not row.live:
         return
-    offsets, value_head = tl.arange(0, WIDEST), head - 2 * n.key_heads
+    offsets, value_head = tl.arange(0, WIDEST)[None, :], head - 2 * n.key_heads
     if head < n.key_heads:
         start, stride = at(x.q, s.q, row.start, head), s.q[0]
     elif value_head < 0:
@@ -242,11 +214,9 @@ def conv_kernel(
     # Only the first share's tokens use these, so that share alone may overwrite them.
     earlier = earlier_inputs(x, s, row, part, FORM)
     for block in range(tl.program_id(1) * TOKENS, row.length, tl.num_programs(1) * TOKENS):
-        if x.parents is None:
-            _convolve_run(x, s, row, part, earlier, block, TOKENS)
-        else:
-            pointers = x.convolved + (row.start + block) * s.convolved[0] + part.indices
-            store(pointers, convolved(x, s, row, part, earlier, block), part.mask)
+        steps = block + tl.arange(0, TOKENS)[:, None]
+        pointers = x.convolved + (row.start + steps) * s.convolved[0] + part.indices
+        store(pointers, convolved(x, s, row, part, earlier, steps), part.mask & (steps < row.length))
     if x.snapshot_history is not None and not FORM.verifies:
         for column in range(tl.program_id(1), n.snapshots, tl.num_programs(1)):
             _save_checkpoint(x, s, n, row, part, earlier, column, FORM)

@@ -10,7 +10,6 @@
 // Whether a chunk's negative eigenvalues come near -1, or fairly near in most of what it writes. The arguments are
 // per-token values.
 DEVICE bool reflects(float erasure, float log2_decay) {
-  if (__all_sync(kFullMask, erasure <= 1.f)) return false;
   const float survives = fmaxf(erasure - 1.f, 0.f) * ex2_approx(log2_decay);
   const float fourth = (survives * survives) * (survives * survives), sixteenth = (fourth * fourth) * (fourth * fourth);
   return (warp_sum(sixteenth) > 0.5f * (32 / kChunk)) | (warp_sum(fourth - 0.07f * erasure * erasure) > 0.f);

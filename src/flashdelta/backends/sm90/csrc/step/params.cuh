@@ -41,9 +41,7 @@ static_assert(kRows == 1 || kRows == 2 || kRows == 4, "a thread has registers fo
 static_assert(kWarps >= 4, "q, k, v and the gates each have a warp");
 static_assert(32 * kWarps == THREADS, "the launch must have this many warps");
 
-// A bare decode streams states, and with 16-bit ones it needs every CTA that fits to keep enough loads in flight.
-constexpr bool kOnlyStreams = kOneToken && !kVerify && !kConv && !kNorm && !kJournal && !kChannelDecay;
-constexpr int kResidentCtas = kOnlyStreams && kAlignedStates && !kStochastic ? 7 : 16 / kWarps;
+constexpr int kResidentCtas = 16 / kWarps;
 constexpr int kUnroll = kRows < 4 && !kConv ? 4 : 1;  // of loops over tokens, where registers allow
 constexpr bool kClustered = kConv || (kCtasPerHead > 1 && (kJournal || kNorm));
 constexpr bool kSendsOutputs = kNorm && kCtasPerHead > 1;
@@ -64,27 +62,21 @@ struct HistoryStrides {
   }
 };
 
-// Divides a number below 2^30 by one that the host knows, with one product.
-struct Divisor {
-  u32 multiplier, shift;
-  friend DEVICE u32 operator/(u32 x, const Divisor& by) { return __umulhi(2 * x, by.multiplier) >> by.shift; }
-};
-
 struct Params {
   PARAMS_FIELDS  // from `_params` in step.py
 };
 
-// Where a thread is. CTAs are numbered by sequence, by head, and within the head. Spare ones follow the last
-// sequence's.
+// Where a thread is. The grid's axes are the CTAs of one key head, the key heads, and the sequences.
 struct Place {
   int sequence;
-  u32 head, cta, warp;  // `cta` counts within the head
+  u32 key_head, head, cta, warp;  // `cta` counts within the head
 
   DEVICE explicit Place(const Params& params)
-      : sequence(blockIdx.x / kCtasPerHead / params.by_heads),
-        head(blockIdx.x / kCtasPerHead - sequence * params.heads),
+      : sequence(params.first_sequence + blockIdx.z),
+        key_head(blockIdx.y),
+        head(blockIdx.y * params.group + blockIdx.x / kCtasPerHead),
         cta(blockIdx.x % kCtasPerHead),
         warp(shfl(threadIdx.x / 32, 0)) {}
-  DEVICE u32 key_head(const Params& params) const { return head / params.by_group; }
+
   DEVICE u32 first_value() const { return (cta * kWarps * 4 + threadIdx.x / 8) * kRows; }
 };

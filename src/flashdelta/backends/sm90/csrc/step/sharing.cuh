@@ -37,7 +37,7 @@ DEVICE Use use_at(const Params& params, int tile) {
 
 // Each warp compares the writes among one tile of 32 uses with some of the other tiles.
 DEVICE void find_shared_slots(const Params& params, const Place& place) {
-  const int cta = blockIdx.x - params.first_spare_sequence * params.heads * kCtasPerHead;
+  const int cta = ((place.sequence - params.first_spare_sequence) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   const int worker = cta * kWarps + place.warp;
   const int tiles = (params.sequences * params.uses + 31) / 32, workers_per_tile = min(tiles, kMostWorkersPerTile);
   if (worker >= tiles * workers_per_tile) return;
