@@ -68,7 +68,7 @@ def test_a_layer_binds_again_for_a_new_cache_or_weight_and_frees_the_old_cache()
         return [history.view(2, 3, CHANNELS), states.view(2, HEADS, DIM, DIM)]
 
     def step(cache):
-        core = core_of(module, cache, model.norm, lower_bound=None, channels_first=False, alignment=None)
+        core = core_of(module, cache, model.norm, lower_bound=None, channels_first=False)
         core.run(fd.decode, x, slots=torch.tensor([1]))
         return core
 

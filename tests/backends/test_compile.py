@@ -36,7 +36,7 @@ SPILL_FREE = ("gfx942", "gfx950", "sm_80")  # at head size 128 with bf16
 REPRESENTATIVE = {
     "gfx942": [(step, {"rule": "kda", "form": "deferred", "conv": 4, "width": 8})],
     "gfx950": [
-        (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 64}),
+        (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 7}),
         (step, {"rule": "gdn", "form": "rolling", "width": 9, "norm": "silu"}),
     ],
     "gfx1100": [

@@ -59,7 +59,7 @@ def wide(**options):
 def routed(**options):
     """A prefill with every index tensor that one can have."""
     phase, case = prefill(rows=2, tokens=70, checkpoint_every=16, write_slots=[0, 1], **options)
-    positions = torch.tensor([[32], [64]], dtype=torch.int32)
+    positions = torch.tensor([[2], [45]], dtype=torch.int32)
     return phase, with_wide_indices(case | {"checkpoints": replace(case["checkpoints"], positions=positions)})
 
 

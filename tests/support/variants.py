@@ -122,7 +122,7 @@ def every_triton_call():
     shared |= {"state_dtype": (FP32, BF16), "conv": (0, 4), "norm": (None, "silu")}
     unusual = {"dims": ((8, 8), (96, 192), (256, 32), (32, 256), (256, 256)), "dtype": (BF16, FP16, FP32)}
     prefills = [
-        *pairwise(**shared, checkpoint_every=(0, 16, 64), batch_invariant=(False, True)),
+        *pairwise(**shared, checkpoint_every=(0, 7, 16, 64), batch_invariant=(False, True)),
         *product(rule=RULES, dims=sizes, dtype=(BF16, FP32), checkpoint_every=(0, 64)),
         *pairwise(**shared, **unusual, allow_tf32=(False, True)),
     ]

@@ -136,7 +136,8 @@ def _with_checkpoints(x: Operands, options: Options, checkpoints: Checkpoints) -
         snapshot_slots=_expect("checkpoints.slots", checkpoints.slots, Tensor),
         snapshot_positions=checkpoints.positions,
     )
-    return x, replace(options, snapshot_every=checkpoints.every, snapshot_null_zero=null_zero)
+    every = checkpoints.every if checkpoints.positions is None else 0
+    return x, replace(options, snapshot_every=every, snapshot_null_zero=null_zero)
 
 
 def _with_snapshots(x: Operands, fixed: Fixed, snapshots: Snapshots | None) -> Call:

@@ -1,6 +1,5 @@
 """A call as the back ends see it: its options, and the shape that they and its tensors describe."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
@@ -47,7 +46,7 @@ class Options(NamedTuple):
     fuse_norm: bool
     commit_rule: Rule | Literal[""]  # of the journal that a commit, or a prefill before it starts, settles
     # These come with a call's checkpoints or snapshots.
-    snapshot_every: int = 0
+    snapshot_every: int = 0  # or 0 where positions are given
     snapshot_null_zero: bool = False
     newest_first: bool = False
     fuse_snapshots: bool = True
@@ -112,10 +111,6 @@ class Problem(NamedTuple):
 
     def state_shape(self, *leading: int) -> tuple[int, ...]:
         return *leading, self.value_heads, *matrix_shape(self.options.layout, self.key_dim, self.value_dim)
-
-    def longest_chunk(self, preferred: int) -> int:
-        """A chunk length that ends at every checkpoint."""
-        return math.gcd(preferred, self.options.snapshot_every) if self.snapshots else preferred
 
 
 # Runs a call, given its operands and their addresses. It may append to that list.

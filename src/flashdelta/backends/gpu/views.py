@@ -15,7 +15,7 @@ from .launch import MAILBOX, Pointer, Strides
 
 _VECTOR_BYTES = 16
 _ABSENT = Strides((0, 0))
-_SCRATCH_TENSORS = ("convolved", "unnormed", "staged", "jobs", "second_pass", "chunks", "chunk_slots")
+_SCRATCH_TENSORS = ("convolved", "unnormed", "staged", "jobs", "second_pass", "chunks", "token_slots")
 
 # The pointers or the strides of a call, as one kernel parameter.
 Bundle = namedtuple("Bundle", (*Operands._fields, *_SCRATCH_TENSORS, "mailbox"))  # type: ignore[misc]

@@ -85,8 +85,8 @@ class Launch:
                     tail.pack_into(buffer, head.size, *numbers[1])
                     last_numbers, last_stream = numbers, stream
                 head.pack_into(buffer, 0, *maps, *pick(addresses))
-                for arguments in calls:
-                    if status := launch_kernel(*arguments):
+                for arguments, ctas in zip(calls, numbers[0], strict=True):
+                    if ctas and (status := launch_kernel(*arguments)):
                         _checked((cuda.CUresult(status),))
 
         return launch

@@ -66,7 +66,7 @@ def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | Hos
     if phase == "verify" or x.records is not None:
         return Drafts(problem, window=window, on_host=on_host)
     advance = chunked.advance if phase == "prefill" else recurrent.advance
-    step = problem.longest_chunk(chunked.CHUNK) if phase == "prefill" else 1
+    step = chunked.CHUNK if phase == "prefill" else 1
     if on_host:
         return HostSchedule(x, problem, advance=advance, step=step, window=window)
     return Schedule(problem, advance=advance, step=step, window=window)

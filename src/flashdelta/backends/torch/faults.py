@@ -6,6 +6,7 @@ from torch import Tensor
 from ...spec.faults import Fault
 from ...spec.operands import Operands
 from ...spec.problem import Problem
+from .checkpoints import positions_of
 from .rows import Rows
 
 
@@ -28,11 +29,8 @@ def saved_slots(x: Operands, problem: Problem, rows: Rows) -> tuple[Tensor, Tens
     if x.snapshot_slots is None:
         return rows.number[:, None], torch.zeros_like(rows.loads)[:, None]
     slots = x.snapshot_slots.long().reshape(problem.rows, -1)
-    every = problem.options.snapshot_every or 1
-    positions = x.snapshot_positions
-    if positions is None:
-        positions = every * torch.arange(1, slots.size(1) + 1, device=slots.device)
-    is_due = (positions > 0) & (positions % every == 0) & (positions <= rows.length[:, None])
+    positions = positions_of(x, problem, rows, slots.size(1))
+    is_due = (positions > 0) & (positions <= rows.length[:, None])
     return slots, is_due & (slots >= int(problem.options.snapshot_null_zero))
 
 

@@ -169,18 +169,23 @@ def _save_checkpoint(
     part: Channels,
     earlier: tl.tuple,
     column: tl.tensor,
+    least: tl.tensor,
+    most: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
+    """Save a column's window, if its position is from `least` to `most`."""
     position = (column + 1) * tl.cast(n.snapshot_every, tl.int64)
     if x.snapshot_positions is not None:
         position = tl.load(at(x.snapshot_positions, s.snapshot_positions, row.index, column)).to(tl.int64)
-        for later in range(column + 1, n.snapshots):  # the last column to name a position gets it
-            is_taken = tl.load(at(x.snapshot_positions, s.snapshot_positions, row.index, later)) == position
-            position = tl.where(is_taken, 0, position)
-    slot = snapshot_place(x, s, n, row, column, FORM)[0]
-    if (slot >= 0) & (position > 0) & (position <= row.length) & (position % n.snapshot_every == 0):
-        window = at(x.snapshot_history, s.snapshot_history, slot, part.indices)
-        _store_window(x, s, row, part, earlier, position - 1, window, s.snapshot_history[2])
+    if (position >= least) & (position <= most):
+        slot = snapshot_place(x, s, n, row, column, FORM)[0]
+        if x.snapshot_positions is not None:
+            for later in range(column + 1, n.snapshots):  # the last column to name a position gets it
+                is_taken = tl.load(at(x.snapshot_positions, s.snapshot_positions, row.index, later)) == position
+                slot = tl.where(is_taken, -1, slot)
+        if slot >= 0:
+            window = at(x.snapshot_history, s.snapshot_history, slot, part.indices)
+            _store_window(x, s, row, part, earlier, position - 1, window, s.snapshot_history[2])
 
 
 def conv_launch(views: Views, device: Device) -> Launch:
@@ -239,7 +244,7 @@ def conv_kernel(
     first = tl.where(value_head < 0, head * K, 2 * n.key_heads * K + value_head * V)
     part = Channels(start + offsets, stride, first + offsets, offsets < tl.where(value_head < 0, K, V))
 
-    # Only the first share's tokens use these, so that share alone may overwrite them.
+    # Only the first share's tokens and windows use these, so that share alone may overwrite them.
     earlier = earlier_inputs(x, s, row, part, FORM)
     for block in range(tl.program_id(1) * TOKENS, row.length, tl.num_programs(1) * TOKENS):
         if x.parents is None:
@@ -249,7 +254,9 @@ def conv_kernel(
             store(pointers, convolved(x, s, row, part, earlier, block), part.mask)
     if x.snapshot_history is not None and not FORM.verifies:
         for column in range(tl.program_id(1), n.snapshots, tl.num_programs(1)):
-            _save_checkpoint(x, s, n, row, part, earlier, column, FORM)
+            _save_checkpoint(x, s, n, row, part, earlier, column, FORM.window, row.length, FORM)
+        for column in range(tl.where(tl.program_id(1) == 0, n.snapshots, 0)):
+            _save_checkpoint(x, s, n, row, part, earlier, column, 1, tl.minimum(FORM.window - 1, row.length), FORM)
     if x.history is not None:  # noqa: SIM102 (the first test is made at compile time)
         if tl.program_id(1) == 0:
             save_inputs(x, s, n, row, part, FORM)

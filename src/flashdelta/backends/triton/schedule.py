@@ -24,7 +24,7 @@ from .sharing import find_shared_slots
 from .tiling.setting import padded
 
 _POINTERS = (
-    "jobs second_pass chunks chunk_slots out cu_seqlens slots write_slots has_state target snapshots snapshot_slots "
+    "jobs second_pass chunks token_slots out cu_seqlens slots write_slots has_state target snapshots snapshot_slots "
     "snapshot_positions mailbox"
 )
 
@@ -35,7 +35,7 @@ class Schedule:
     second_pass: Jobs  # all spare
     chunks: Pointer | None  # [chunk_count, (first token, tokens)]
     chunk_count: int
-    snapshot_slots: Pointer | None  # of each whole chunk, by the token after it divided by the chunk length
+    snapshot_slots: Pointer | None  # for the state after each token, or -1
     is_window: bool = False  # it covers only some of the call's chunks
     first_chunk: int = 0
 
@@ -54,8 +54,8 @@ def add_schedule(
     jobs, second_pass = new_jobs(program, problem, lanes)
     chunk_count = problem.tokens // chunk + problem.rows
     chunks = program.scratch(torch.int32, chunk_count + 1, 2) if list_chunks else None
-    snapshot_slots = program.scratch(torch.int32, problem.tokens // chunk + 1) if problem.snapshots else None
-    tables = {"jobs": jobs.table, "second_pass": second_pass.table, "chunks": chunks, "chunk_slots": snapshot_slots}
+    snapshot_slots = program.scratch(torch.int32, problem.tokens) if problem.snapshots else None
+    tables = {"jobs": jobs.table, "second_pass": second_pass.table, "chunks": chunks, "token_slots": snapshot_slots}
     pointers, strides = views.replaced(**{name: (table, Strides((0,))) for name, table in tables.items()}).bundle(
         _POINTERS
     )
@@ -98,19 +98,27 @@ def _list_chunks(x: tl.tuple, row: Row, C: tl.constexpr) -> None:
 
 
 @triton.jit
-def _list_checkpoints(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, C: tl.constexpr) -> None:
-    for block in range(C, row.length + 1, ROW_BLOCK * C):
-        position = block + tl.arange(0, ROW_BLOCK) * C
-        column = position // n.snapshot_every - 1
-        if x.snapshot_positions is not None:
-            column = tl.full([ROW_BLOCK], -1, tl.int32)
-            for candidate in range(n.snapshots):
-                listed = tl.load(at(x.snapshot_positions, s.snapshot_positions, row.index, candidate))
-                column = tl.where(listed == position, candidate, column)
-        wanted = (position % n.snapshot_every == 0) & (column >= 0) & (column < n.snapshots)
-        slot = tl.load(at(x.snapshot_slots, s.snapshot_slots, row.index, column), wanted, -1)
-        slot = tl.where((slot >= n.first_snapshot_slot) & (slot < n.snapshot_slot_count), slot, -1)
-        tl.store(x.chunk_slots + (row.start + position) // C, slot.to(tl.int32), position <= row.length)
+def _checkpoint_slot(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, column: tl.tensor) -> tl.tensor:
+    is_column = (column >= 0) & (column < n.snapshots)
+    slot = tl.load(at(x.snapshot_slots, s.snapshot_slots, row.index, column), is_column, -1)
+    return tl.where((slot >= n.first_snapshot_slot) & (slot < n.snapshot_slot_count), slot, -1).to(tl.int32)
+
+
+@triton.jit
+def _list_checkpoints(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row) -> None:
+    before = x.token_slots + row.start - 1
+    for block in range(1, row.length + 1, 4 * ROW_BLOCK):
+        positions, slots = block + tl.arange(0, 4 * ROW_BLOCK), -1
+        if x.snapshot_positions is None:
+            columns = tl.where(positions % n.snapshot_every == 0, positions // n.snapshot_every - 1, -1)
+            slots = _checkpoint_slot(x, s, n, row, columns)
+        tl.store(before + positions, slots, positions <= row.length)
+    if x.snapshot_positions is not None:
+        tl.debug_barrier()
+        for column in range(n.snapshots):  # in order, so that the last to name a position gets it
+            position = tl.load(at(x.snapshot_positions, s.snapshot_positions, row.index, column))
+            is_due = (position > 0) & (position <= row.length)
+            tl.store(before + position, _checkpoint_slot(x, s, n, row, column), is_due)
 
 
 @triton.jit
@@ -155,5 +163,5 @@ def schedule_kernel(
         _clear_jobs(x.second_pass, 0, lanes * n.heads + 1)
     if x.chunks is not None:
         _list_chunks(x, row, C)
-    if x.chunk_slots is not None:
-        _list_checkpoints(x, s, n, row, C)
+    if x.token_slots is not None:
+        _list_checkpoints(x, s, n, row)

@@ -31,11 +31,10 @@ def _uses(x: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, FORM: tl.const
     is_outside = place < 0
     if x.snapshot_slots is not None:
         column, is_saved = place - _SAVED, is_live & (place >= _SAVED)
-        every = tl.cast(1 if FORM.verifies else n.snapshot_every, tl.int64)
-        position = (column + 1) * every
+        position = (column + 1) * tl.cast(1 if FORM.verifies else n.snapshot_every, tl.int64)
         if x.snapshot_positions is not None:
             position = tl.load(at(x.snapshot_positions, s.snapshot_positions, row, column), is_saved, 0).to(tl.int64)
-        is_saved &= (position > 0) & (position <= end - start) & (position % every == 0)
+        is_saved &= (position > 0) & (position <= end - start)
         saved = tl.load(at(x.snapshot_slots, s.snapshot_slots, row, column), is_saved, -1)
         is_outside = saved >= n.snapshot_slot_count
         is_own = FORM.has_table if FORM.verifies else x.snapshots.to(tl.int64) == x.target.to(tl.int64)

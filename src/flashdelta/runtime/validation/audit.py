@@ -188,8 +188,8 @@ class _Audit:
             if position == 0 or slot < self.options.snapshot_null_zero:
                 continue
             entry = f"checkpoints.positions[{row}, {column}] is {position}"
-            if position < 0 or position % every:
-                yield Finding(Fault.NONE, (row,), f"{entry}, which is not a positive multiple of {every}")
+            if position < 0:
+                yield Finding(Fault.NONE, (row,), f"{entry}, which is negative")
             elif position > length:
                 yield Finding(Fault.NONE, (row,), f"{entry}, past the row's {length} tokens")
             else:

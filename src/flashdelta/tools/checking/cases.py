@@ -304,6 +304,14 @@ def with_checkpoints(
     return case | {"checkpoints": checkpoints}
 
 
+def due_checkpoints(checkpoints: Checkpoints, row: int, length: int) -> list[tuple[int, int]]:
+    """The position and the slot of each that a row of this length reaches."""
+    spaced = itertools.count(checkpoints.every, checkpoints.every)
+    positions = spaced if checkpoints.positions is None else checkpoints.positions[row].tolist()
+    saves = zip(positions, checkpoints.slots[row].tolist(), strict=False)
+    return [(position, slot) for position, slot in saves if 0 < position <= length]
+
+
 def side_by_side(tensors: Sequence[Tensor], token_axes: int = 1) -> list[Tensor]:
     """Copies of per-token tensors as column ranges of one buffer, as a fused projection gives them."""
     columns = [t.flatten(token_axes) for t in tensors]

@@ -7,7 +7,7 @@ from typing import Any
 from ...reference import row_spans
 from ...spec.faults import Fault
 from ...spec.problem import MAX_DRAFTS
-from .cases import Case, ModelledJournal, pool_of
+from .cases import Case, ModelledJournal, due_checkpoints, pool_of
 
 _LISTS = ("cu_seqlens", "slots", "write_slots", "has_state", "accepted", "parents")
 
@@ -57,11 +57,9 @@ def _row_faults(phase: str, case: Case, row: int, span: range | None, own: dict[
         yield Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
     if phase == "verify":
         yield from _draft_faults(case, row, length, table, own.get("parents"))
-    if (checkpoints := case.get("checkpoints")) is not None:
-        valid, size = range(checkpoints.every, length + 1, checkpoints.every), len(checkpoints.pool or pool)
-        positions = valid if checkpoints.positions is None else checkpoints.positions[row].tolist()
-        if any(at in valid and slot >= size for at, slot in zip(positions, checkpoints.slots[row], strict=False)):
-            yield Fault.SAVED_SLOT
+    elif (checkpoints := case.get("checkpoints")) is not None:
+        size = len(checkpoints.pool or pool)
+        yield from (Fault.SAVED_SLOT for _, slot in due_checkpoints(checkpoints, row, length) if slot >= size)
 
 
 def _draft_faults(case: Case, row: int, length: int, table: Any, parents: Any) -> Iterator[Fault]:

@@ -174,9 +174,9 @@ class _Schedule:
         if draw.random() < 0.5:
             saved = draw.sample(spare + [-1] * 2 * len(batch), 2 * len(batch))
             slots = [saved[row :: len(batch)] for row in range(len(batch))]
-            positions = [[draw.choice([0, 7, every, every, 2 * every, 3 * every]) for _ in row] for row in slots]
+            positions = [[draw.choice([0, 1, 7, every, 2 * every - 1, 3 * every]) for _ in row] for row in slots]
             self.log.append(f"  checkpoints {slots} at {positions}")
-            case = with_checkpoints(case, slots, every=every, positions=positions)
+            case = with_checkpoints(case, slots, positions=positions)
         self.check("prefill", case)
         for request in batch:
             request.states = 1

@@ -136,7 +136,7 @@ def _hostile(phase: Phase, make: Callable[[], Case], kernel: Kernel) -> None:
 
 def _checkpoints() -> Case:
     case = usual_case("kda", lengths=[40, 35, 50], write_slots=[4, 5, 6], pool_slots=13, **LAYER)
-    return with_checkpoints(case, slot_table(3, 2, first=7), positions=[[16, 32]] * 3)
+    return with_checkpoints(case, slot_table(3, 2, first=7), positions=[[14, 32]] * 3)
 
 
 def _drafts(rule: Rule, **options: Any) -> Case:

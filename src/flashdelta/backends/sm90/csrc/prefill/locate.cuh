@@ -61,7 +61,7 @@ DEVICE Sequence locate(const Params& params, int sequence, const Named& x, int c
 DEVICE int checkpoint_position(const Params& params, int sequence, int column) {
   i64 position = i64(column + 1) * params.snapshot_every;
   if (kHas<Position>) position = params.snapshot_positions[params.snapshot_positions_strides(sequence, column)];
-  return position > 0 && position <= params.tokens && int(position) % params.snapshot_every == 0 ? position : 0;
+  return position > 0 && position <= params.tokens ? position : 0;
 }
 
 DEVICE int checkpoint_slot(const Params& params, int sequence, int column) {
@@ -73,7 +73,7 @@ struct Checkpoint { int position = 0x7fffffff, slot = -1; };
 // A sequence's first checkpoint after so many tokens. The last column to name a position gets it. A warp calls this.
 DEVICE Checkpoint next_checkpoint(const Params& params, int sequence, int after) {
   if constexpr (!kSnapshots) return {};
-  int position = Checkpoint().position, column = after / params.snapshot_every;
+  int position = Checkpoint().position, column = kHas<Position> ? 0 : after / params.snapshot_every;
   if constexpr (kHas<Position>) {
 #pragma unroll 1
     for (int own = lane(); own < params.snapshot_columns; own += 32) {

@@ -1,7 +1,7 @@
 // Chunks whose tokens nearly reflect the state, which the scan runs a token at a time in fp32.
 //
 // With beta near 2 a token flips the state along its key, and so erases none of the rounding errors of bf16 products.
-// `triton/reflection.py` has the same test.
+// `triton/stepwise.py` has the same test.
 #pragma once
 
 #include "products.cuh"

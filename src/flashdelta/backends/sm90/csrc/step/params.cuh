@@ -27,7 +27,7 @@ static_assert(32 * kWarps == THREADS, "the launch must have this many warps");
 
 // A bare decode streams states, and with 16-bit ones it needs every CTA that fits to keep enough loads in flight.
 constexpr bool kOnlyStreams = kOneToken && !kVerify && !kConv && !kNorm && !kJournal && !kChannelDecay;
-constexpr int kResidentCtas = kOnlyStreams && kAlignedStates && !kStochastic ? 7 : 16 / kWarps;
+constexpr int kResidentCtas = kOnlyStreams && sizeof(Source) == 2 && kAlignedStates && !kStochastic ? 7 : 16 / kWarps;
 constexpr int kUnroll = kRows < 4 && !kConv ? 4 : 1;  // of loops over tokens, where registers allow
 constexpr bool kClustered = kConv || (kCtasPerHead > 1 && (kJournal || kNorm));
 constexpr bool kSendsOutputs = kNorm && kCtasPerHead > 1;
