@@ -91,6 +91,7 @@ def gather(
     has_state: Tensor | None = None,
     accepted: Tensor | None = None,
     parents: Tensor | None = None,
+    is_draft: Tensor | None = None,
     workspace: Tensor | None = None,
     checkpoints: Checkpoints | None = None,
     snapshots: Snapshots | None = None,
@@ -100,7 +101,7 @@ def gather(
     q, k, v, g, beta, w = inputs
     x = tuple.__new__(Operands, (
         q, k, v, g, beta, w, out, source, target, A_log, dt_bias,
-        cu_seqlens, slots, write_slots, has_state, accepted, parents,
+        cu_seqlens, slots, write_slots, has_state, accepted, parents, is_draft,
         taps, bias, history, norm_weight, gate,
         None, None, None, None,
         records, marks, recorded, seed, workspace,

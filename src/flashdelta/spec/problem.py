@@ -89,6 +89,7 @@ class Problem(NamedTuple):
     table_width: int  # the columns of a slot table, or 0 where each row has one slot
     snapshots: int  # the most that one row saves
     capacity: int  # of a journal, or 0
+    longest_draft: int = 0  # of a prefill with `is_draft`
 
     @property
     def channels(self) -> int:
@@ -108,6 +109,13 @@ class Problem(NamedTuple):
     def resized(self, rows: int, tokens: int, row_tokens: int | None) -> "Problem":
         longest_row = self.longest_row if self.options.phase == "verify" else tokens
         return tuple.__new__(Problem, (rows, tokens, row_tokens, longest_row, *self[4:]))
+
+    def as_step(self, phase: Literal["decode", "verify"]) -> "Problem":
+        """The call that runs some rows of this prefill. It fuses all that it can."""
+        saves = {"snapshot_every": 0, "snapshot_null_zero": self.options.null_zero}
+        options = replace(self.options, phase=phase, fuse_conv=True, fuse_norm=True, **saves)
+        snapshots = self.table_width if phase == "verify" else 0
+        return self._replace(options=options, longest_row=self.longest_draft, snapshots=snapshots, longest_draft=0)
 
     def state_shape(self, *leading: int) -> tuple[int, ...]:
         return *leading, self.value_heads, *matrix_shape(self.options.layout, self.key_dim, self.value_dim)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ...spec.operands import Operands
 from ...spec.problem import Problem
 from ..device import Device
+from .routes import MANY_ROWS
 from .runner import MakeProgram, staged_views, staging_offsets
 
 # No choice of kernel changes beyond these.
@@ -14,7 +15,7 @@ _MOST_TOKEN_HEADS = 2**24
 
 def every_size(problem: Problem) -> Iterator[Problem]:
     """Tiles change only between classes of work that span a factor of two, so doubling the rows finds them all."""
-    for rows in _ladder(1, 2, _MOST_ROW_HEADS // problem.value_heads):
+    for rows in _ladder(1, 2, max(_MOST_ROW_HEADS // problem.value_heads, MANY_ROWS)):
         for length in _row_lengths(problem, rows):
             yield problem.resized(rows, rows * length, None if problem.row_tokens is None else length)
 

@@ -14,6 +14,7 @@ from .driver import Kernel, Launch, TensorShape
 from .params import Struct
 
 _MAPPED = ("q", "k", "v", "g", "beta", "w", "norm_gate", "out")
+_INDICES = "cu_seqlens slots write_slots has_state accepted is_draft snapshot_slots snapshot_positions"
 _UNMAPPED_BY_RULE = {"gdn": ("g", "beta"), "kda": ("beta",), "gdn2": ()}
 _HALO, _WINDOW = 8, 3  # tokens before a tile of values, and those of them that a convolution reads
 _SHORTEST_SPLIT = 24  # chunks; below this, two more launches cost more than a split can gain
@@ -96,6 +97,7 @@ def _tables(program: Program, views: Views, pieces: int, split_workers: int) -> 
     convolved = problem.tokens, 2 * problem.key_heads, problem.key_dim
     return {
         "queue": ("Queue", table(1, _JOB_BYTES)),
+        "claims": ("Claim", views.pointer["claims"]),
         "located": ("Sequence", table(problem.rows, _SEQUENCE_BYTES)),
         "sorted": ("Sequence", table(problem.rows, _SEQUENCE_BYTES)),
         "paddings": ("Piece", table(pieces, 8)),
@@ -112,7 +114,7 @@ def _params(views: Views, tables: dict[str, tuple[str, Pointer | None]], workers
     """The kernels' `Params`. With a convolution, `q` and `k` are its results."""
     problem, n, params = views.problem, Sizes.of(views), Struct(views)
     params.add_operands("q k g beta A_log dt_bias out source target snapshots")
-    params.add_operands("cu_seqlens slots write_slots has_state snapshot_slots snapshot_positions")
+    params.add_operands(_INDICES)
     params.add_operands("conv_weight conv_bias history snapshot_history norm_weight")
     params.add_pointer("const Input", "raw[3]", *views.pointers("raw_q raw_k v"))
     params.add_pointer("u64", "mailbox", views.pointer["mailbox"])
@@ -120,7 +122,7 @@ def _params(views: Views, tables: dict[str, tuple[str, Pointer | None]], workers
         params.add_pointer(c_type, name, pointer)
 
     params.add_strides("Strides", 2, "q k g beta out source target snapshots")
-    params.add_strides("Strides", 2, "cu_seqlens slots write_slots has_state snapshot_slots snapshot_positions")
+    params.add_strides("Strides", 2, _INDICES)
     params.add_strides("Strides", 2, "raw_q raw_k v", array="raw_strides")
     params.add_strides("HistoryStrides", 3, "history snapshot_history")
     params.add_numbers(
@@ -143,6 +145,9 @@ def _params(views: Views, tables: dict[str, tuple[str, Pointer | None]], workers
         workers=workers,
         tolerated=n.tolerated,
         uses=n.uses,
+        table_width=n.table_width,
+        longest_draft=n.longest_draft,
+        hands_over_decodes=n.hands_over_decodes,
     )
     params.add_numbers("f32", norm_eps=n.norm_eps)
     variant.add_scalars(params)

@@ -16,6 +16,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     problem, form = views.problem, Form.of(views)
     has_norm, has_journal = (p is not None for p in views.pointers("norm_weight records"))
     has_conv = any(views.pointers("conv_weight history"))
+    has_claims = views.pointer["claims"] is not None
     group = problem.value_heads // problem.key_heads
     ctas = _ctas_per_head(views, device, most=LARGEST_CLUSTER // (group if has_conv else 1))
     warps = 8 if ctas == 1 else 4
@@ -23,8 +24,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "VERIFY": form.verifies,
         "COMMIT": problem.options.phase == "commit",
         "ONE_TOKEN": form.one_token,
-        "TABLE": form.has_table,
-        "ROLLING": form.rolling,
+        "CLAIMS": has_claims,
         "JOURNAL": has_journal,
         "STOCHASTIC": views.pointer["rounding_seed"] is not None,
         "CTAS_PER_HEAD": ctas,
@@ -34,8 +34,10 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     cluster = group * ctas if has_conv else ctas if has_norm or has_journal else 1
     grid = spans * problem.value_heads * ctas + cdiv(spare_workers(views), cluster * warps) * cluster
     params = _params(views, form, spans)
-    macros = variant.macros(params, **switches)
-    program.steps.append(Launch("step.cu", macros, [Kernel("fused_step", grid, 32 * warps, cluster=cluster)], params))
+    kernels = [Kernel("fused_step", grid, 32 * warps, cluster=cluster)]
+    if has_claims and not views.route:
+        kernels.insert(0, Kernel("step_claims", 1, 1024))
+    program.steps.append(Launch("step.cu", variant.macros(params, **switches), kernels, params))
 
 
 def _params(views: Views, form: Form, spans: int) -> Struct:
@@ -50,6 +52,7 @@ def _params(views: Views, form: Form, spans: int) -> Struct:
     params.add_operands("conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history")
     params.add_operands("records marks journal_inputs rounding_seed")
     params.add_pointer("u64", "mailbox", views.pointer["mailbox"])
+    params.add_pointer("Claim", "claims", views.pointer["claims"])
     params.add_divisors(by_heads=n.heads, by_group=n.heads // n.key_heads)
 
     params.add_strides("Strides", 2, "q k v", array="vector_strides")
@@ -60,7 +63,7 @@ def _params(views: Views, form: Form, spans: int) -> Struct:
 
     params.add_numbers(
         "i32",
-        early_sequences=_early_rows(views),
+        early_sequences=0 if views.route else _early_rows(views),
         sequences=n.rows,
         tokens=n.tokens,
         sequence_length=n.row_length,
@@ -80,7 +83,7 @@ def _params(views: Views, form: Form, spans: int) -> Struct:
     params.add_numbers("u32", channels=problem.channels, capacity=n.capacity)
     params.add_numbers("f32", norm_eps=n.norm_eps)
     variant.add_scalars(params)
-    params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans)
+    params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans, route=n.route)
     return params
 
 

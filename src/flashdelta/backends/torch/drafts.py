@@ -46,9 +46,9 @@ class Drafts:
     def run(self, x: Operands) -> None:
         problem = self.problem
         rows, inputs, out = Rows.of(x, problem), Inputs.of(x, problem), with_two_token_axes(x.out, problem)
-        length = problem.row_tokens
-        if length is None:
-            length = int(rows.length.max()) if self.on_host else min(problem.tokens, problem.longest_row)
+        length = min(problem.tokens if problem.row_tokens is None else problem.row_tokens, problem.longest_row)
+        if problem.row_tokens is None and self.on_host:
+            length = int(rows.length.max())
         states_kept = 1 if x.parents is None else 1 + length
         size = max(1, self.window // (problem.value_heads * max(length, states_kept * STATE_TOKENS)))
         # The last token takes the outputs of padding.

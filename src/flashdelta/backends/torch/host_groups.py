@@ -61,7 +61,9 @@ def groups_of(x: Operands, problem: Problem, *, step: int, window: int) -> Itera
 
 
 def depend_on_values(x: Operands, problem: Problem) -> bool:
-    return bool(problem.snapshots) or not (x.cu_seqlens is x.slots is x.write_slots is x.has_state is None)
+    return bool(problem.snapshots) or not (
+        x.cu_seqlens is x.slots is x.write_slots is x.has_state is x.is_draft is None
+    )
 
 
 def _stretches(rows: HostRows, problem: Problem) -> Iterator[tuple[int, Stretch]]:

@@ -9,7 +9,7 @@ from ..device import Device
 from ..gpu.counts import cdiv, least, most
 from ..gpu.form import Form, Sizes
 from ..gpu.views import Views
-from .addressing import at
+from .addressing import at, claimed_before
 from .arithmetic import store
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, locate, parent_of, snapshot_place
@@ -22,7 +22,7 @@ _TOKENS = 16
 _PROGRAMS_PER_MULTIPROCESSOR = 128
 _POINTERS = (
     "q k v convolved cu_seqlens slots write_slots has_state accepted parents conv_weight conv_bias history "
-    "snapshot_history snapshot_slots snapshot_positions marks journal_inputs"
+    "snapshot_history snapshot_slots snapshot_positions marks journal_inputs is_draft claims"
 )
 
 
@@ -189,7 +189,10 @@ def _save_checkpoint(
 
 
 def conv_launch(views: Views, device: Device) -> Launch:
-    """Writes `convolved`, `[tokens, C]`. Null rows' tokens stay unwritten."""
+    """Writes `convolved`, `[tokens, C]`. Null rows' tokens stay unwritten.
+
+    Some programs share each row. Among many rows, whose lengths may differ widely, each takes one piece of one.
+    """
     problem = views.problem
     heads = 2 * problem.key_heads + problem.value_heads
     longest = problem.row_tokens or least(problem.tokens, problem.longest_row)
@@ -198,10 +201,14 @@ def conv_launch(views: Views, device: Device) -> Launch:
     shares = 1 if problem.options.phase == "verify" else least(cdiv(longest, _TOKENS), most(room, 16))
     tokens = 1 if problem.row_tokens == 1 or views.pointer["parents"] else _TOKENS
     widest = padded(max(problem.key_dim, problem.value_dim))
+    by_pieces = tokens > 1 and problem.options.phase != "verify" and all(views.pointers("cu_seqlens claims"))
+    grid = (
+        ((problem.tokens // tokens + problem.rows) * heads, 1) if by_pieces else (problem.rows * heads, most(shares, 1))
+    )
     pointers, strides = views.bundle(_POINTERS)
     return Launch(
         conv_kernel,
-        grid=(problem.rows * heads, most(shares, 1)),
+        grid=grid,
         pointers=pointers,
         arguments=(
             strides,
@@ -210,10 +217,22 @@ def conv_launch(views: Views, device: Device) -> Launch:
             Form.of(views),
             tl.constexpr(widest),
             tl.constexpr(tokens),
+            tl.constexpr(by_pieces),
         ),
         warps=cdiv(widest, 128),
         avoid_spills=needs_spill_guard(device),
     )
+
+
+@triton.jit
+def _row_of_piece(x: tl.tuple, s: tl.tuple, n: tl.tuple, piece: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """Pieces are numbered through all tokens, with room for a partial one in each row."""
+    low, high = tl.zeros_like(piece), n.rows
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_later = claimed_before(x, s, n, middle) // TOKENS + middle > piece
+        low, high = tl.where(is_later, low, middle), tl.where(is_later, middle, high)
+    return low
 
 
 @triton.jit
@@ -225,14 +244,17 @@ def conv_kernel(
     FORM: tl.constexpr,
     WIDEST: tl.constexpr,
     TOKENS: tl.constexpr,
+    BY_PIECES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     follow_previous_kernel(OVERLAP)
     K: tl.constexpr = VARIANT.key_dim
     V: tl.constexpr = VARIANT.value_dim
     index, head = tl.program_id(0) // (2 * n.key_heads + n.heads), tl.program_id(0) % (2 * n.key_heads + n.heads)
-    row = locate(x, s, n, index, 0, FORM)
-    if not row.live:
+    row = locate(x, s, n, _row_of_piece(x, s, n, index, TOKENS) if BY_PIECES else index, 0, FORM)
+    share = index - row.start // TOKENS - row.index if BY_PIECES else tl.program_id(1)
+    shares = tl.maximum(tl.cdiv(row.length, TOKENS), 1) if BY_PIECES else tl.num_programs(1)
+    if ~row.live | (share < 0) | (share >= shares):
         return
     offsets, value_head = tl.arange(0, WIDEST), head - 2 * n.key_heads
     if head < n.key_heads:
@@ -246,17 +268,17 @@ def conv_kernel(
 
     # Only the first share's tokens and windows use these, so that share alone may overwrite them.
     earlier = earlier_inputs(x, s, row, part, FORM)
-    for block in range(tl.program_id(1) * TOKENS, row.length, tl.num_programs(1) * TOKENS):
+    for block in range(share * TOKENS, row.length, shares * TOKENS):
         if x.parents is None:
             _convolve_run(x, s, row, part, earlier, block, TOKENS)
         else:
             pointers = x.convolved + (row.start + block) * s.convolved[0] + part.indices
             store(pointers, convolved(x, s, row, part, earlier, block), part.mask)
     if x.snapshot_history is not None and not FORM.verifies:
-        for column in range(tl.program_id(1), n.snapshots, tl.num_programs(1)):
+        for column in range(share, n.snapshots, shares):
             _save_checkpoint(x, s, n, row, part, earlier, column, FORM.window, row.length, FORM)
-        for column in range(tl.where(tl.program_id(1) == 0, n.snapshots, 0)):
+        for column in range(tl.where(share == 0, n.snapshots, 0)):
             _save_checkpoint(x, s, n, row, part, earlier, column, 1, tl.minimum(FORM.window - 1, row.length), FORM)
     if x.history is not None:  # noqa: SIM102 (the first test is made at compile time)
-        if tl.program_id(1) == 0:
+        if share == 0:
             save_inputs(x, s, n, row, part, FORM)

@@ -187,7 +187,7 @@ def prepare_kernel(
         strength = erase_gate(tl.load(at(beta, beta_strides, start + steps, head), is_token, 0.0), VARIANT)
     if A_log is None and not VARIANT.bounded:
         report(mailbox, tolerated, tl.where(mildest > 0, POSITIVE_DECAY, 0), first_chunk + chunk - start // C)
-    is_stepwise = False
+    is_stepwise = tl.full([], False, tl.int1)
     if VARIANT.may_reflect:
         erasures = tl.sum(tl.where(i == j, erased, 0.0), axis=1) if VARIANT.channel_gates else strength * key_squares
         is_stepwise = reflects(erasures * key_norm * key_norm, 0.0 if VARIANT.channel_decay else mildest)

@@ -13,7 +13,7 @@ from ..device import Device
 from ..gpu.counts import cdiv
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.views import Views
-from .addressing import at, load_state, store_state, within
+from .addressing import at, is_own_row, load_state, store_state, within
 from .arithmetic import store
 from .conv import Channels, channels_of, convolved, earlier_inputs, input_at, save_inputs
 from .launch import Launch, follow_previous_kernel
@@ -147,6 +147,12 @@ def _write_back(
 
 
 @triton.jit
+def _unnormed_shift(n: tl.tuple, row: Row, FORM: tl.constexpr) -> tl.tensor:
+    """See `with_unnormed`."""
+    return row.index * n.longest_row - row.start if FORM.is_routed else 0
+
+
+@triton.jit
 def _run_tokens(
     x: tl.tuple,
     s: tl.tuple,
@@ -164,6 +170,8 @@ def _run_tokens(
     is_key, is_value = parts[1].mask, parts[2].mask
     is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
     out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
+    if x.norm_weight is not None and FORM.is_routed:
+        out = at(out, out_strides, _unnormed_shift(n, row, FORM), 0)
     for padding in range(row.first, row.start):
         store(at(out, out_strides, padding, head) + values, tl.zeros(values.shape, tl.float32), is_value)
     root = state
@@ -260,7 +268,11 @@ def recurrence_kernel(
     heads = n.heads // n.key_heads if SHARE.whole_group else 1
     first_tile = tl.program_id(0) * TILES * heads
     first_head = first_tile // SHARE.tiles % n.heads
-    row = locate(x, s, n, first_tile // SHARE.tiles // n.heads, first_head, FORM)
+    index = first_tile // SHARE.tiles // n.heads
+    if FORM.is_routed:  # noqa: SIM102 (the first test is made at compile time)
+        if not is_own_row(x, n, index):
+            return
+    row = locate(x, s, n, index, first_head, FORM)
     report(x.mailbox, n.tolerated, tl.where(first_head == 0, row.faults, 0), row.index)
 
     for offset in range(heads):
@@ -272,7 +284,7 @@ def recurrence_kernel(
             tl.debug_barrier()
         if x.norm_weight is not None:
             for token in range(row.first, row.start + row.length, NORM_TOKENS):
-                normalise(x, s, n, token, row.start + row.length, head, NORM)
+                normalise(x, s, n, token, row.start + row.length, head, _unnormed_shift(n, row, FORM), NORM)
         if x.marks is not None:
             _mark(x, s, row, head, FORM)
         if x.history is not None:

@@ -15,7 +15,7 @@ from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.launch import Pointer, Strides
 from ..gpu.program import Program
 from ..gpu.views import Views
-from .addressing import ROW_BLOCK, at, row_offsets
+from .addressing import ROW_BLOCK, at, claimed_before, row_offsets
 from .jobs import EMPTY, JOB_FIELDS, WHOLE, Jobs, new_jobs, store_job
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, locate
@@ -23,9 +23,10 @@ from .reports import report
 from .sharing import find_shared_slots
 from .tiling.setting import padded
 
+_PADDING_TOKENS = tl.constexpr(32)
 _POINTERS = (
     "jobs second_pass chunks token_slots out cu_seqlens slots write_slots has_state target snapshots snapshot_slots "
-    "snapshot_positions mailbox"
+    "snapshot_positions accepted is_draft claims mailbox"
 )
 
 
@@ -60,8 +61,11 @@ def add_schedule(
         _POINTERS
     )
     spans, shape = problem.rows + 1, _Shape(chunk, problem.value_dim, padded(problem.value_dim))
-    grid = spans + spare_workers(views), least(heads, cdiv(2 * device.multiprocessors, spans))
-    arguments = strides, Sizes.of(views), lanes, Form.of(views), shape
+    shares = least(heads, cdiv(2 * device.multiprocessors, spans))
+    trailing = 0 if problem.row_tokens is not None else cdiv(2 * device.multiprocessors, shares)
+    trailing = least(trailing, cdiv(problem.tokens, _PADDING_TOKENS.value))
+    grid = spans + trailing + spare_workers(views), shares
+    arguments = strides, Sizes.of(views), lanes, trailing, Form.of(views), shape
     program.steps.append(Launch(schedule_kernel, grid, pointers, arguments, warps=4))
     return Schedule(jobs, second_pass, chunks, chunk_count, snapshot_slots)
 
@@ -122,11 +126,23 @@ def _list_checkpoints(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row) -> None:
 
 
 @triton.jit
+def _zero_output(
+    x: tl.tuple, s: tl.tuple, n: tl.tuple, first: tl.tensor, end: tl.tensor, stride: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    values = tl.arange(0, SHAPE.values)[None, :]
+    for block in range(first, end, stride):
+        tokens = block + tl.arange(0, _PADDING_TOKENS)[:, None]
+        for head in range(tl.program_id(1), n.heads, tl.num_programs(1)):
+            tl.store(at(x.out, s.out, tokens, head) + values, 0.0, (tokens < end) & (values < SHAPE.value_dim))
+
+
+@triton.jit
 def schedule_kernel(
     x: tl.tuple,
     s: tl.tuple,
     n: tl.tuple,
     lanes: tl.tensor,
+    trailing: tl.tensor,
     FORM: tl.constexpr,
     SHAPE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -134,18 +150,18 @@ def schedule_kernel(
     follow_previous_kernel(OVERLAP)
     C: tl.constexpr = SHAPE.chunk
     index = tl.program_id(0)
-    if index > n.rows:
+    if index > n.rows + trailing:
         if tl.program_id(1) == 0:
-            find_shared_slots(x, s, n, index - n.rows - 1, FORM)
+            find_shared_slots(x, s, n, index - n.rows - trailing - 1, FORM)
+        return
+    if index > n.rows:  # most of a captured graph's buffer may be trailing padding, so many programs share it
+        first = claimed_before(x, s, n, n.rows) + (index - n.rows - 1) * _PADDING_TOKENS
+        _zero_output(x, s, n, first, n.tokens, trailing * _PADDING_TOKENS, SHAPE)
         return
     rank = index if x.cu_seqlens is None else _rank(x, s, n, index)
     row = locate(x, s, n, index, 0, FORM)
-
-    values = tl.arange(0, SHAPE.values)[None, :]
-    for block in range(row.first, row.start, 32):
-        padding = block + tl.arange(0, 32)[:, None]
-        for head in range(tl.program_id(1), n.heads, tl.num_programs(1)):
-            tl.store(at(x.out, s.out, padding, head) + values, 0.0, (padding < row.start) & (values < SHAPE.value_dim))
+    if index < n.rows:
+        _zero_output(x, s, n, row.first, row.start, _PADDING_TOKENS, SHAPE)
     if tl.program_id(1) > 0:
         return
 

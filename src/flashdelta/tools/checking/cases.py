@@ -185,7 +185,9 @@ def make_case(
         case["norm"] = GatedNorm(weight.to(dtype), gate.to(dtype), eps=1e-5, activation=norm)
     for name, value in {"cu_seqlens": cu_seqlens, **arguments}.items():
         if isinstance(value, list):
-            value = torch.tensor(value, dtype=torch.bool if name == "has_state" else torch.int32, device=device)
+            value = torch.tensor(
+                value, dtype=torch.bool if name in ("has_state", "is_draft") else torch.int32, device=device
+            )
         if value is not None:
             case[name] = value
     return case

@@ -9,7 +9,7 @@ from ...spec.faults import Fault
 from ...spec.problem import MAX_DRAFTS
 from .cases import Case, ModelledJournal, due_checkpoints, pool_of
 
-_LISTS = ("cu_seqlens", "slots", "write_slots", "has_state", "accepted", "parents")
+_LISTS = ("cu_seqlens", "slots", "write_slots", "has_state", "accepted", "parents", "is_draft")
 
 
 def faults_of(phase: str, case: Case) -> set[tuple[Fault, int]]:
@@ -26,9 +26,10 @@ def faults_of(phase: str, case: Case) -> set[tuple[Fault, int]]:
         own = {name: values[row] for name, values in lists.items()}
         own.setdefault("slots", row)
         if not is_empty[row]:
-            found |= {(fault, row) for fault in _row_faults(phase, case, row, span, own)}
+            its_phase = "verify" if own.get("is_draft") and span else phase
+            found |= {(fault, row) for fault in _row_faults(its_phase, case, row, span, own)}
             resumes = own.get("has_state", True) and span is not None
-            drafts = phase == "prefill" and isinstance(state, ModelledJournal) and state.drafts.get(own["slots"])
+            drafts = its_phase == "prefill" and isinstance(state, ModelledJournal) and state.drafts.get(own["slots"])
             if resumes and drafts and counts.setdefault(own["slots"], own.get("accepted")) != own.get("accepted"):
                 found.add((Fault.ACCEPTED, row))  # forks of one slot disagree
     return found
@@ -48,7 +49,7 @@ def _row_faults(phase: str, case: Case, row: int, span: range | None, own: dict[
     if table and not 1 <= accepted <= len(table):
         yield Fault.ACCEPTED
     if pool is not None:
-        if max(named) >= len(pool) or (table and phase == "decode" and table[0] >= len(pool)):
+        if max(named) >= len(pool) or (table and phase != "verify" and table[0] >= len(pool)):
             yield Fault.SLOT
         if own.get("write_slots", -1) >= len(pool):
             yield Fault.WRITE_SLOT

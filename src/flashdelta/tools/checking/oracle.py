@@ -102,6 +102,10 @@ class Expectation:
                 self.states.copy_(case["state"])
         if self.pool is not None and "cu_seqlens" in case:
             spans = [None if self._gives_way(row) else span for row, span in enumerate(spans)]
+        for row, is_draft in enumerate(self._listed("is_draft", ())):
+            if is_draft and (span := spans[row]):
+                self._verify(row, span)
+                spans[row] = None
         if self.journal is not None and phase == "prefill":
             spans = self._settle(spans)
             self.journal = None

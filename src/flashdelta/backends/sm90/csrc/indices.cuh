@@ -9,7 +9,11 @@ template <class T> constexpr bool kHas = !kSame<T, Absent>;
 using Offset = CU_SEQLENS_TYPE;
 using Slot = SLOTS_TYPE;
 using WriteSlot = WRITE_SLOTS_TYPE;
+using Accepted = ACCEPTED_TYPE;
 using SnapshotSlot = SNAPSHOT_SLOTS_TYPE;
+
+constexpr bool kTable = TABLE;
+constexpr bool kRolling = ROLLING;
 
 // A value that does not fit an int becomes one that is out of every range.
 template <class T> DEVICE int clamp_index(T index) {

@@ -9,12 +9,12 @@ enum { kSource, kTarget, kSaved };
 // One slot that a sequence names. It is -1 for none, and -2 - i for index i of a side buffer or another pool.
 struct Use {
   int sequence, role, slot;
-  bool is_empty, is_outside;
+  bool is_empty, saves_over_source, is_outside;
 };
 
 // Each warp compares the writes among one tile of 32 uses with some of the other tiles. A sequence may write the slot
-// that it resumes from, and with kSavesOverSource it may save a state there too.
-template <bool kSavesOverSource, class Params, class F>
+// that it resumes from, and a verify may save a state there too.
+template <class Params, class F>
 DEVICE void find_shared_slots(const Params& params, int worker, F use_of) {
   const int uses = params.sequences * params.uses, tiles = (uses + 31) / 32;
   const int workers_per_tile = min(tiles, kMostWorkersPerTile);
@@ -36,7 +36,7 @@ DEVICE void find_shared_slots(const Params& params, int worker, F use_of) {
       const bool matches = writes & (shfl(other.slot, i) == own.slot);
       const int sequence = shfl(other.sequence, i), role = shfl(other.role, i);
       const bool both_are_empty = own.is_empty & shfl(int(other.is_empty), i);
-      const bool is_allowed = role == own.role || (role == kSource && (kSavesOverSource || own.role == kTarget));
+      const bool is_allowed = role == own.role || (role == kSource && (own.saves_over_source || own.role == kTarget));
       clashes |= matches && (sequence == own.sequence ? !is_allowed : !both_are_empty);
     }
   }

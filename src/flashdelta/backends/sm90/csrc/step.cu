@@ -9,6 +9,21 @@
 #include "step/sharing.cuh"
 #include "step/tokens.cuh"
 
+// Runs first, where there are too many sequences for each CTA to read the offsets of all the earlier ones.
+extern "C" __global__ void __launch_bounds__(1024, 1) step_claims(const __grid_constant__ Params params) {
+  if constexpr (kClaims && kHas<Offset>) {
+    struct Ends { int by_warp[2][32]; }& ends = static_shared_memory<Ends>();
+    griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
+    for (int base = 0, claimed = 0; base <= params.sequences; base += 1024) {
+      const int sequence = base + threadIdx.x;
+      const Offsets own = offsets_of(params, sequence);
+      const int first = running_max(own.end, claimed, ends.by_warp[base / 1024 % 2], threadIdx.x / 32);
+      if (sequence <= params.sequences) params.claims[sequence] = {first, own.start, kOwn};
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     fused_step(const __grid_constant__ Params params) {
   Shared& shared = static_shared_memory<Shared>();
@@ -18,6 +33,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   if (place.sequence >= params.first_spare_sequence) return find_shared_slots(params, place);
+  if (kClaims && params.claims[place.sequence].route != params.route) return;
 
   const Indices indices = fetch_indices(params, place);
   const Span span = span_of(params, place.sequence);

@@ -27,7 +27,8 @@ class Inputs {
 #pragma unroll
     for (int back = 1; back <= kWindow; ++back) {
       const HistoryStrides& by = params.history_strides;
-      const History* entry = params.history + by(seq.source, channel) + (kWindow - back) * by.entry;
+      const History* entry =
+          params.history + by(seq.history, channel) + (seq.history_offset + kWindow - back) * by.entry;
       earlier_[back - 1] = Quad::of([&](int c) { return to_float(entry[c * by.inner]); });
     }
   }

@@ -1,6 +1,7 @@
 // What the prefill's kernels are compiled for and launched with. `prefill.py` defines the macros.
 #pragma once
 
+#include "../claims.cuh"
 #include "../faults.cuh"
 #include "../indices.cuh"
 #include "work.cuh"

@@ -32,18 +32,6 @@ DEVICE void list_pieces(Piece* list, int& listed, int first, int pieces, int las
 DEVICE int pieces_in(int tokens) { return (tokens + kPieceTokens - 1) / kPieceTokens; }
 DEVICE bool has_work(const Sequence& seq) { return seq.length > 0 || seq.target >= 0; }
 
-// The largest of the values of the threads before this one, and of `carried`. That then takes in every thread's.
-DEVICE int running_max(int value, int& carried, int (&by_warp)[kScheduleWarps], int warp) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) value = max(value, shfl(value, max(lane() - distance, 0)));
-  const int earlier_lanes = shfl(value, lane() - 1);
-  if (lane() == 31) by_warp[warp] = value;
-  __syncthreads();
-  const int earlier_warps = max(carried, __reduce_max_sync(kFullMask, lane() < warp ? by_warp[lane()] : 0));
-  carried = max(carried, __reduce_max_sync(kFullMask, by_warp[lane()]));
-  return max(earlier_warps, lane() > 0 ? earlier_lanes : 0);
-}
-
 // Checks every sequence, and lists the padding and the convolution's pieces. Returns this thread's first sequence.
 DEVICE Sequence locate_all(const Params& params, ScheduleShared& shared, int warp) {
   Sequence own;
@@ -55,7 +43,11 @@ DEVICE Sequence locate_all(const Params& params, ScheduleShared& shared, int war
     const int first = running_max(named.tokens.end, claimed, shared.warp_ends[base / kScheduleThreads % 2], warp);
     // One more sequence takes the trailing padding.
     Sequence seq = {index, index == params.sequences ? params.tokens : first, 0, -1, -1};
-    if (index < params.sequences) params.located[index] = seq = locate(params, index, named, first);
+    const Route route = index < params.sequences ? route_of(params, index, named, first) : kOwn;
+    if (route != kOwn) seq.start = named.tokens.start;
+    else if (index < params.sequences) seq = locate(params, index, named, first);
+    if (index < params.sequences) params.located[index] = seq;
+    if (params.claims && index <= params.sequences) params.claims[index] = {first, named.tokens.start, route};
     if (base == 0) own = seq;
 
     list_pieces(params.paddings, shared.paddings, first, pieces_in(seq.start - first), seq.start);
@@ -131,5 +123,5 @@ extern "C" __global__ void __launch_bounds__(kScheduleThreads, 1)
   griddepcontrol_launch_dependents();
   if (blockIdx.x == 0) return schedule(params, shared, warp);
   const auto use = [&](int sequence, int role) { return use_of(params, sequence, role); };
-  find_shared_slots<false>(params, (blockIdx.x - 1) * kScheduleWarps + warp, use);
+  find_shared_slots(params, (blockIdx.x - 1) * kScheduleWarps + warp, use);
 }

@@ -2,7 +2,10 @@
 #pragma once
 
 // A sequence that has passed every check. Slots are -1 where there is nothing to read or write.
-struct alignas(16) Sequence { int index, start, length, source, target; };
+struct alignas(16) Sequence {
+  int index, start, length, source, target;
+  int history, history_offset;  // where the inputs before it are, if it has a source
+};
 
 enum JobKind {
   kNoJob,

@@ -32,15 +32,22 @@ DEVICE Offsets offsets_of(const Params& params, int sequence) {
 // The spans [first, end) partition the tokens whatever the offsets hold. An extra sequence takes the trailing padding.
 struct Span : Offsets { int first; };
 
-DEVICE Span span_of(const Params& params, int sequence) {
-  const Offsets own = offsets_of(params, sequence);
-  if (kOneToken || !kHas<Offset>) return {own, own.start};
+// The end of the tokens of the earlier sequences.
+DEVICE int claimed_before(const Params& params, int sequence) {
+  if (kClaims) return params.claims[sequence].first;
   const auto earlier_end = [&](int index) { return offsets_of(params, index).end * (index < sequence); };
   int first = max(earlier_end(lane()), earlier_end(32 + lane()));
 #pragma unroll 1
   for (int base = 64; base < sequence; base += 64)
     first = max(first, max(earlier_end(base + lane()), earlier_end(base + 32 + lane())));
-  first = __reduce_max_sync(kFullMask, first);
+  return __reduce_max_sync(kFullMask, first);
+}
+
+DEVICE Span span_of(const Params& params, int sequence) {
+  // One-token sequences of a prefill are not back to back.
+  const Offsets own = offsets_of(params, kOneToken && kClaims ? params.claims[sequence].start : sequence);
+  if (kOneToken || !kHas<Offset>) return {own, own.start};
+  const int first = claimed_before(params, sequence);
   const int end = sequence == params.sequences ? params.tokens : max(first, own.end);
   return {{own.start, end, own.in_range && own.start >= first, own.is_empty}, first};
 }

@@ -1,16 +1,14 @@
 // What the step is compiled for and launched with. `step.py` defines the macros.
 #pragma once
 
+#include "../claims.cuh"
 #include "../faults.cuh"
 #include "../indices.cuh"
-
-using Accepted = ACCEPTED_TYPE;
 
 constexpr bool kVerify = VERIFY;  // or a commit, which ends where a verify starts on its tokens
 constexpr bool kCommit = COMMIT;
 constexpr bool kOneToken = ONE_TOKEN;
-constexpr bool kTable = TABLE;
-constexpr bool kRolling = ROLLING;
+constexpr bool kClaims = CLAIMS;
 constexpr bool kJournal = JOURNAL;
 constexpr bool kStochastic = STOCHASTIC;
 

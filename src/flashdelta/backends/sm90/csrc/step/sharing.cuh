@@ -14,7 +14,7 @@ DEVICE Use use_of(const Params& params, int sequence, int role) {
   const bool stores = is_live && named.target >= params.first_live_slot && (!kVerify || kJournal);
   const bool loads = is_live && x.has_state && (stores || !tokens.is_empty);
 
-  Use use = {sequence, role, -1, tokens.is_empty};
+  Use use = {sequence, role, -1, tokens.is_empty, true};
   if (role == kSource && loads) use.slot = named.source;
   if (role == kTarget && stores) use.slot = named.target;
   if (kHas<SnapshotSlot> && role >= kSaved && is_live && role - kSaved < length) {
@@ -28,5 +28,5 @@ DEVICE Use use_of(const Params& params, int sequence, int role) {
 DEVICE void find_shared_slots(const Params& params, const Place& place) {
   const int cta = blockIdx.x - params.first_spare_sequence * params.heads * kCtasPerHead;
   const auto use = [&](int sequence, int role) { return use_of(params, sequence, role); };
-  find_shared_slots<true>(params, cta * kWarps + place.warp, use);
+  find_shared_slots(params, cta * kWarps + place.warp, use);
 }
