@@ -46,7 +46,7 @@ def layer(rule, tokens, device):
     pool = fd.StatePool(states.fill_(torch.nan), null_zero=True, history=history.fill_(torch.nan), rolling=True)
     gates = fd.Gates(A_log=random(HEADS, dtype=torch.float32), dt_bias=random(*decays, dtype=torch.float32) - 4)
     conv = fd.ShortConv(random(CHANNELS, 1, 4, dtype=torch.bfloat16 if rule == "gdn" else torch.float32) / 2)
-    core = Core(pool, conv, gates, fd.GatedNorm(random(DIM), activation="sigmoid"), 64 if rule == "gdn" else 16)
+    core = Core(pool, conv, gates, fd.GatedNorm(random(DIM), activation="sigmoid"))
     shapes = (CHANNELS,), decays, (HEADS,), (HEADS, DIM), (HEADS, DIM)
     return core, *(Tokens._make(random(tokens, *shape) for shape in shapes) for _ in range(2))
 

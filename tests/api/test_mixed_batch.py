@@ -34,7 +34,7 @@ def mixed(prefill, form, rule="gdn", *, lengths=LENGTHS, is_draft=IS_DRAFT, **op
 def few_rows_are_many(monkeypatch):
     """The stand-ins for a card are too slow for batches as large as those that get claims."""
     monkeypatch.setattr(routes, "MANY_ROWS", 2)
-    monkeypatch.setattr(routes, "_FEWEST_ROWS_TO_SORT", 2)
+    monkeypatch.setattr(routes, "FEWEST_ROWS_TO_SORT", 2)
 
 
 @pytest.mark.parametrize("rule", RULES)

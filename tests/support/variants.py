@@ -23,6 +23,20 @@ def prefill(*, tokens=100, rows=1, checkpoint_every=0, **options):
     return "prefill", with_checkpoints(case, spare_slots, every=checkpoint_every) if checkpoint_every else case
 
 
+def mixed(*, form="rolling", **options):
+    """A prefill with drafts, a one-token row and a prompt."""
+    routing = {"journal": 4} if form == "replay" else {"slots": slot_table(3, 4)}
+    if form == "rolling":
+        routing |= {"conv": 4, "entries": 6, "rolling": True}
+    options = {"dims": (128, 128), "pool_slots": 13, "accepted": [1, 2, 1]} | options | routing
+    return "prefill", make_case(lengths=[3, 1, 40], is_draft=[True, False, False], **options)
+
+
+def many_rows(**options):
+    """A packed decode whose rows get claims."""
+    return "decode", make_case(lengths=[1, 0, 2] + [0] * 297, slots=[0, 1, 2] + [-1] * 297, pool_slots=3, **options)
+
+
 def step(*, form="decode", width=4, tree=False, seeded=False, **options):
     options = {"dims": (128, 128), "pool_slots": 2 * width + 1} | options
     if form in ("deferred", "replay", "commit"):
@@ -74,6 +88,7 @@ def _usual_calls():
         yield f"{rule} prefill", (prefill, raw | {"tokens": SPLIT})
         yield f"{rule} decode", (step, raw)
         yield f"{rule} layer-verify", (step, LAYER | raw | {"form": "rolling"})
+    yield "gdn mixed", (mixed, LAYER)
     unfused = LAYER | {"form": "table", "fusions": UNFUSED, "state_dtype": BF16, "seeded": True}
     yield "gdn unfused verify", (step, unfused)
 

@@ -18,7 +18,7 @@ from .views import Views
 
 CLAIM_FIELDS = 4  # the end of the earlier rows, the row's own start, its route, and room to keep it aligned
 MANY_ROWS = 256  # from here on, a launch that writes claims costs less than it saves
-_FEWEST_ROWS_TO_SORT = 16  # fewer one-token rows cost a prefill less than another launch would
+FEWEST_ROWS_TO_SORT = 16  # fewer one-token rows cost a prefill less than another launch would
 
 _JOURNAL = dict.fromkeys(("records", "marks", "journal_inputs"))
 _SAVED = dict.fromkeys(("snapshots", "snapshot_history", "snapshot_slots", "snapshot_positions"))
@@ -55,7 +55,7 @@ def _has_decodes(views: Views) -> bool:
     problem, options = views.problem, views.problem.options
     if options.phase != "prefill" or options.snapshot_every == 1 or not problem.tokens:
         return False
-    is_wanted = options.batch_invariant or problem.longest_draft > 0 or problem.rows >= _FEWEST_ROWS_TO_SORT
+    is_wanted = options.batch_invariant or problem.longest_draft > 0 or problem.rows >= FEWEST_ROWS_TO_SORT
     return is_wanted and (problem.row_tokens is None or problem.row_tokens == 1)
 
 
