@@ -93,17 +93,19 @@ sys.modules["triton"] = None
 import torch
 import flashdelta as fd
 from cases import LAYER, make_case
-from flashdelta.backends.sm90.driver import cuda
+from flashdelta.backends.sm90 import driver
 
-names = "cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute", "cuLaunchKernelEx"
+cuda, launch = driver.cuda, mock.Mock(return_value=0)
+names = "cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute"
 vars(cuda).update({name: mock.Mock(return_value=(0, 1)) for name in names})
+driver._entry_point = {"cuLaunchKernelEx": launch}.get
 fd.Device.of = lambda _: fd.Device(arch="sm_90", triton=False)
 torch.cuda.device, torch.cuda.current_device = contextlib.nullcontext, lambda: None
-torch._C._cuda_getCurrentRawStream = lambda _: 0
+torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: None, lambda _: 0
 
 fd.decode(**make_case(shape=(2,), dims=(128, 128), **LAYER))
 assert cuda.cuModuleLoadData.call_args.args[0].startswith(b"\\x7fELF")
-assert cuda.cuLaunchKernelEx.call_count == 1
+assert launch.call_count == 1
 """
 
 
