@@ -1,9 +1,11 @@
 """Prompts, one-token rows and drafts in one prefill, and batches of many rows."""
 
+import dataclasses
+
 import pytest
 import torch
-from cases import LAYER, RULES, fork, indices, make_case, slot_table, take_tokens, with_checkpoints
-from harness import assert_close, assert_same_buffers, same_bits
+from cases import LAYER, RULES, fork, indices, make_case, pool_of, slot_table, take_tokens, with_checkpoints
+from harness import Backend, Kernel, assert_close, assert_same_buffers, same_bits, syncs_forbidden
 
 import flashdelta as fd
 from flashdelta.backends.gpu import routes
@@ -133,14 +135,47 @@ def test_bad_values_among_many_rows(kernel, few_rows_are_many):
     check_hostile(kernel, kernel.case(lengths=[1, kernel.length(18), 1], **LAYER))
 
 
-def test_a_one_token_row_has_the_bits_of_a_decode_in_any_batch_if_asked(prefill):
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_one_token_row_is_a_decode_unless_its_bits_must_be_a_prompt_s(prefill, few_rows_are_many, batch_invariant):
     if prefill.backend.name == "torch":
-        pytest.skip("only the GPU back ends promise batch invariance")
+        pytest.skip("it has no kernels to choose from")
     case = prefill.case(lengths=[1, 20], write_slots=[2, -1], **LAYER)
-    alone = take_tokens(fork(case), slice(1)) | {"slots": case["slots"][:1], "cu_seqlens": None, "write_slots": None}
-    out = prefill.run(case, batch_invariant=True).out
-    assert same_bits(out[:1], prefill.switch("decode").run(alone).out)
+    alone = take_tokens(fork(case), slice(1)) | {"slots": case["slots"][:1], "write_slots": None}
+    out = prefill.run(case, batch_invariant=batch_invariant).out
+    if batch_invariant:
+        expected = prefill.run(alone, cu_seqlens=case["cu_seqlens"][:2], batch_invariant=True)
+    else:
+        expected = prefill.switch("decode").run(alone, cu_seqlens=None)
+    assert same_bits(out[:1], expected.out)
     assert_same_buffers(case, alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS)
+def test_a_graph_replays_with_other_kinds_of_row(prefill, form):
+    case = mixed(prefill, form, shape=(52,))
+    prefill.call(fork(case))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), syncs_forbidden():
+        out = prefill.call(case).out
+    case["cu_seqlens"].copy_(indices(case, offsets([30, 1, 2, 3, 9, 0, 1])))
+    case["is_draft"].copy_(indices(case, [0, 0, 1, 1, 0, 0, 1]))
+    eager = fork(case)
+    graph.replay()
+    assert same_bits(out, prefill.check(eager).out)
+    assert same_bits(pool_of(case["state"]).tensor, pool_of(eager["state"]).tensor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS)
+def test_a_compiled_and_bound_call_gives_the_same_bits(form):
+    case = mixed(Kernel(Backend("torch", "cpu"), "prefill"), form)
+    plain, norm = fork(case), case.pop("norm")
+    fixed = {name: case.pop(name) for name in ("state", "gates", "conv")}
+    bound = fd.bind(fd.prefill, norm=dataclasses.replace(norm, gate=None), **fixed)
+    out = torch.compile(lambda: bound(**case, gate=norm.gate).out, backend="aot_eager", fullgraph=True)()
+    assert same_bits(out, fd.prefill(**plain).out)
+    assert same_bits(pool_of(fixed["state"]).tensor, pool_of(plain["state"]).tensor)
 
 
 @pytest.mark.gpu

@@ -51,11 +51,11 @@ def routed(program: Program, views: Views, *, has_step: bool) -> Iterator[Views]
 
 
 def _has_decodes(views: Views) -> bool:
-    """A row that saves a checkpoint stays with the prefill. For batch invariance, counts must not decide."""
+    """A row that saves a checkpoint stays with the prefill. So does one that may be the end of an invariant prompt."""
     problem, options = views.problem, views.problem.options
-    if options.phase != "prefill" or options.snapshot_every == 1 or not problem.tokens:
+    if options.phase != "prefill" or options.batch_invariant or options.snapshot_every == 1 or not problem.tokens:
         return False
-    is_wanted = options.batch_invariant or problem.longest_draft > 0 or problem.rows >= FEWEST_ROWS_TO_SORT
+    is_wanted = problem.longest_draft > 0 or problem.rows >= FEWEST_ROWS_TO_SORT
     return is_wanted and (problem.row_tokens is None or problem.row_tokens == 1)
 
 

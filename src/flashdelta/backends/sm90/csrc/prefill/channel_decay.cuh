@@ -24,7 +24,7 @@ class ChannelDecay {
   }
 
   DEVICE Decayed operator()(KeyTiles& tiles, ChunkInfo& info, const Chunk&, int) {
-    const DecayGate gate = scratch_.gate;
+    const DecayGate& gate = scratch_.gate;
     Triangles products = {};
     TokenSquares key_squares = {}, query_squares = {};
     u32 mildest = 0;  // two fp16 gates

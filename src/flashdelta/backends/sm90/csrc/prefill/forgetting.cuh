@@ -41,7 +41,7 @@ DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head)
   float rate = 0.f;
   if constexpr (kChannelDecay) {
     Quad sums = {};
-#pragma unroll 16
+#pragma unroll 32 / sizeof(Gate)
     for (int index = 0; index < kSamples; ++index) {
       const Quad gates = decay.of_channels(sample(index));
       sums = Quad::of([&](int i) { return sums.at[i] + fmaxf(gates.at[i], kSteepest); });

@@ -16,9 +16,9 @@ class Loader {
     const Queue& queue = *params_.queue;
     const int jobs = queue.jobs + queue.sequences * params_.heads;
     int index = blockIdx.x;
-    // After the last job, each preparer gets a stop, and these push the last chunks through the rings.
+    // After the last job, each preparer gets a numbered stop, and these push the last chunks through the rings.
     for (int stops = 0; stops < max(kStages, kPrepareWarps);) {
-      post_chunks(index < jobs ? job_at(index) : Job{kNoJob});
+      post_chunks(index < jobs ? job_at(index) : Job{kNoJob, stops});
       if (index < jobs) index = claim();
       else ++stops;
     }

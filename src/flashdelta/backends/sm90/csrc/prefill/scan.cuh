@@ -101,9 +101,10 @@ class Scan {
       : params_(params), shared_(shared), first_value_(16 * warp) {}
 
   DEVICE void run() {
-    for (int stopped_preparers = 0; stopped_preparers < kPrepareWarps;) {
+    for (bool is_last = false; !is_last;) {
       acquire();
-      if (info().job.kind == kNoJob) release(), ++stopped_preparers;
+      is_last = info().job.kind == kNoJob && info().job.sequence == kPrepareWarps - 1;
+      if (info().job.kind == kNoJob) release();
       else run_job();
     }
   }
@@ -133,7 +134,8 @@ class Scan {
   }
 
   template <bool kCareful> DEVICE void run_chunk(State& state) {
-    const Chunk chunk = info().chunk;
+    // A careful chunk has no registers to spare for a copy.
+    const Chunk copy = info().chunk, &chunk = kCareful ? info().chunk : copy;
     ValueTiles& tiles = shared_.values[values_.index];
     mbarrier_wait(shared_.landed[values_.index], values_.parity);
     if (kCareful && chunk.count == 0) return;
