@@ -31,6 +31,7 @@ def _library(source, macros, has_maps):
             "-O1",
             "-fno-strict-aliasing",
             "-fno-gnu-unique",
+            "-fcf-protection=none",
             "-Wno-psabi",
             "-shared",
             "-fPIC",

@@ -33,14 +33,21 @@ inline Index threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 constexpr int kLargestCluster = 8, kMostThreads = 2048;
-inline ucontext_t scheduler, fibers[kMostThreads];
+using Context = void* [5];
+inline Context scheduler, fibers[kMostThreads];
 inline int cluster_size, fiber;  // the running one, counted across the cluster
 inline long progress;            // stops growing in a deadlock
 alignas(1024) inline char shared_by_rank[kLargestCluster][227 * 1024];
 inline char* shared;  // the running CTA's
 
+// swapcontext would make a system call each time.
+[[gnu::noinline]] inline void resume(Context& other) { __builtin_longjmp(other, 1); }
+[[gnu::noinline]] inline void yield(Context& own, Context& other) {
+  if (!__builtin_setjmp(own)) resume(other);
+}
+
 template <class F> void block_until(F ready) {
-  while (!ready()) swapcontext(&fibers[fiber], &scheduler);
+  while (!ready()) yield(fibers[fiber], scheduler);
   ++progress;
 }
 
