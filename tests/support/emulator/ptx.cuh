@@ -291,8 +291,6 @@ template <bool kTransposed = false> FragA ldmatrix(void* row) {
   return x;
 }
 
-template <bool kTransposed = false> FragA ldmatrix(u32 row) { return ldmatrix<kTransposed>(emulator::shared + row); }
-
 template <bool kTransposed = false> void stmatrix(void* row, const FragA& x) {
   u16* const* rows = emulator::exchange(static_cast<u16*>(row));
   for (int b = 0; b < 4; ++b)

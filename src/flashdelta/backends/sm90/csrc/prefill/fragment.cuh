@@ -6,9 +6,6 @@
 DEVICE int lane_row() { return lane() / 4; }
 DEVICE int lane_column() { return lane() % 4 * 2; }
 
-// x again. The compiler cannot tell, so it holds nothing that it derived from x in registers for a later use.
-DEVICE u32 afresh(u32 x) { return shfl(x, lane()); }
-
 // The block whose entries are entry(row, column).
 template <class F> DEVICE float2 tabulate(F entry) {
   return {entry(lane_row(), lane_column()), entry(lane_row(), lane_column() + 1)};

@@ -59,6 +59,7 @@ class Loader {
       const int end = min(min(position + kChunk, job.end), checkpoint.position);
       const bool is_saved = kSnapshots && end == checkpoint.position;
       if (position >= first_output) flags |= Chunk::kHasOutput;
+      if (job.kind != kTransition) flags |= Chunk::kHasValues;
       if (end == job.end || is_saved || params_.batch_invariant || (kConv && position < kLongestWindow))
         flags |= Chunk::kCareful;
       if (end == job.end) flags |= Chunk::kLast;
@@ -109,7 +110,7 @@ class Loader {
     const int head = info.job.head;
     MBarrier& landed = shared_.landed[values_.index];
     if (!kNorm) cp_async_bulk_commit_and_wait();
-    if (chunk.count == 0) return mbarrier_arrive(landed);
+    if (chunk.count == 0 || !chunk.has(Chunk::kHasValues)) return mbarrier_arrive(landed);
     ValueTiles& tiles = shared_.values[values_.index];
     const bool has_gates = chunk.has(Chunk::kHasOutput);
     fence_proxy_async();

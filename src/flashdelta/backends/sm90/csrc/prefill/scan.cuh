@@ -95,87 +95,33 @@ DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo
   wgmma_wait_group(state);
 }
 
-// The same without output, for a warp that holds a summary's two states. `add_values` finishes the residual.
-//
-// wgmma cannot use the first 24 registers, and the states take nearly all the rest. So the small products are mma.sync.
-template <class F> DEVICE void summarise_chunk(State& state, KeyTiles& tiles, ChunkInfo& info, F add_values) {
-  Tokens residual = {};
-  const u32 first_row = afresh(cvta_to_shared(KeyTile::at(tiles, lane() % 8 + lane() / 16 * 8, lane() & 8)));
-#pragma unroll
-  for (int k = 0; k < kKeyDim / 16; ++k) {
-    const FragA held = pack<bf16>(state[2 * k], state[2 * k + 1]);
-    const u32 row = (first_row ^ k % 4 * 32) + k / 4 * u32(sizeof(tiles.halves[0]));
-#pragma unroll
-    for (int b = 0; b < kBlocks; b += 2) {
-      const FragA erasers = ldmatrix(row + 8 * b * 128);
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        residual.block[b + i] =
-            mma_m16n8k16<bf16>(held, erasers.block[2 * i], erasers.block[2 * i + 1], residual.block[b + i]);
-    }
-  }
-#pragma unroll
-  for (int b = 0; b < kBlocks; ++b) residual.block[b] = scale_columns(residual.block[b], info.erase.of_block(b) * -1.f);
-  add_values(residual);
-
-  FragC update[kBlocks] = {};
-#pragma unroll
-  for (int i = kBlocks - 1; i >= 0; --i) {
-#pragma unroll
-    for (int j = 0; j <= i; ++j) update[i] = mma_m16n8k8_tf32(residual.block[j], info.mixer.load(i, j), update[i]);
-  }
-  FragA high[kBlocks / 2];
-#pragma unroll
-  for (int b = 0; b < kBlocks; b += 2)
-    fence_registers(high[b / 2] = pack<bf16>(scale_columns(update[b], info.update.of_block(b)),
-                                             scale_columns(update[b + 1], info.update.of_block(b + 1))));
-#pragma unroll
-  for (int b = 0; b < kKeyDim / 8; ++b) state[b] = scale_columns(state[b], info.decay.of_block(kChannelDecay ? b : 0));
-  fence_registers(state);
-  const MatrixDescriptor keys = swizzled_descriptor(UpdateTile::at(tiles, 0, 0), sizeof(KeyTiles) / 2);
-  wgmma_fence();
-#pragma unroll
-  for (int b = 0; b < kBlocks / 2; ++b) wgmma_bf16_transposed(state, high[b], keys + b * 16 * 128);
-  wgmma_commit_group();
-  wgmma_wait_group(state);
-}
-
 class Scan {
  public:
   DEVICE Scan(const Params& params, Shared& shared, int warp)
       : params_(params), shared_(shared), first_value_(16 * warp) {}
 
   DEVICE void run() {
-    for (;;) {
+    for (bool is_last = false; !is_last;) {
       acquire();
-      if (info().job.kind != kNoJob) run_job();
-      else if (info().job.sequence < kPrepareWarps - 1) release();
-      else return release();
+      is_last = info().job.kind == kNoJob && info().job.sequence == kPrepareWarps - 1;
+      if (info().job.kind == kNoJob) release();
+      else run_job();
     }
   }
 
  private:
   DEVICE ChunkInfo& info() const { return shared_.infos[stage_.index]; }
   DEVICE bool reflects() const { return kMayReflect && info().reflects; }
-  DEVICE bool is_plain() const { return !info().chunk.has(Chunk::kCareful) && !reflects(); }
-  DEVICE bool is_summary() const { return info().job.kind == kSummary; }
   DEVICE void acquire() { mbarrier_wait(shared_.prepared[stage_.index], stage_.parity); }
   DEVICE void release() { mbarrier_arrive(shared_.released[stage_.index]), stage_.advance(), values_.advance(); }
 
   DEVICE void run_job() {
-    if (is_summary()) park_identity(params_, info().job, first_value_);
     State state;
     load_state(state, params_, info().job, first_value_);
     start_convolution(params_, info(), shared_.conv, first_value_);
     for (;; release(), acquire()) {
-      if (is_summary()) summarise_plain_chunks(state);
-      for (; is_plain(); release(), acquire()) run_chunk<false>(state);
-      // A summary's two states take turns at a careful chunk.
-#pragma unroll 1
-      for (int turn = 0; turn <= is_summary(); ++turn) {
-        run_chunk<true>(state, turn == 0);
-        if (is_summary() && !(turn && info().chunk.has(Chunk::kLast))) swap_with_parked(state, params_, info().job);
-      }
+      for (; !info().chunk.has(Chunk::kCareful) && !reflects(); release(), acquire()) run_chunk<false>(state);
+      run_chunk<true>(state);
       const Chunk chunk = info().chunk;
       if (kSnapshots && chunk.snapshot >= 0)
         store_snapshot(state, params_, info().job, chunk.snapshot, chunk.token + chunk.count, first_value_);
@@ -187,21 +133,7 @@ class Scan {
     store_state(state, params_, job, first_value_);
   }
 
-  DEVICE void summarise_plain_chunks(State& local) {
-    State transition;
-    fetch_parked(transition, params_, info().job);
-    for (; is_plain(); release(), acquire()) {
-      summarise_chunk(transition, shared_.keys[stage_.index], info(), [](Tokens&) {});
-      mbarrier_wait(shared_.landed[values_.index], values_.parity);
-      summarise_chunk(local, shared_.keys[stage_.index], info(), [&](Tokens& residual) {
-        for_each_value(residual, shared_.values[values_.index], shared_.conv, first_value_,
-                       [](float2& sum, float2 value) { sum = sum + value; });
-      });
-    }
-    park(transition, params_, info().job);
-  }
-
-  template <bool kCareful> DEVICE void run_chunk(State& state, bool has_values = true) {
+  template <bool kCareful> DEVICE void run_chunk(State& state) {
     // A careful chunk has no registers to spare for a copy.
     const Chunk copy = info().chunk, &chunk = kCareful ? info().chunk : copy;
     ValueTiles& tiles = shared_.values[values_.index];
@@ -209,9 +141,9 @@ class Scan {
     if (kCareful && chunk.count == 0) return;
     wgmma_wait_group(state);  // none are pending, but without this the assembler stalls the decay of the state
     Tokens x = {};
-    if (has_values) {
+    if (chunk.has(Chunk::kHasValues)) {
       if constexpr (kCareful) restore_window(info(), shared_.conv, tiles, first_value_);
-      for_each_value(x, tiles, shared_.conv, first_value_, [](float2& entry, float2 value) { entry = value; });
+      x = load_values(tiles, shared_.conv, first_value_);
       if constexpr (kCareful) x = first_tokens(x, chunk.count);
     }
     const auto use_output = [&](const Tokens& output, const Tokens& gates) {

@@ -42,7 +42,7 @@ struct Cut {
     const int gained = shape.turn - warm_up - 1;  // by each piece after the first, which also has a state to set up
     const int warmed = chunks <= shape.turn ? 1 : gained > 0 ? 1 + turns(chunks - shape.turn, gained) : int(kTooMany);
     const int summarised = max(turns(chunks - shape.first * shape.turn, shape.turn) - 1, 0);
-    is_exact = shape.second && shape.first + 2 * summarised + 1 < warmed;
+    is_exact = shape.second && shape.first + 3 * summarised + 1 < warmed;
     pieces = is_exact ? summarised : warmed;
   }
 };
@@ -111,7 +111,7 @@ class Splitter {
     int links = 0;
     for (int unit = lane(); unit < units_; unit += 32) {
       const Cut cut = cut_of(unit, shape);
-      if (cut.is_exact) first += shape.first + cut.pieces, second += cut.pieces + 1, links = max(links, cut.pieces);
+      if (cut.is_exact) first += shape.first + 2 * cut.pieces, second += cut.pieces + 1, links = max(links, cut.pieces);
       else either += cut.pieces;
     }
     const float in_first = __reduce_add_sync(kFullMask, first) + float(background.chunks) * params_.heads / shape.turn;
@@ -144,7 +144,7 @@ class Splitter {
     };
     const int partial = reserve(shared_.partial_states, 1 + 2 * summaries), link = reserve(shared_.links, 1);
     reserve(shared_.second_turns, summaries + 1);
-    Job *first_pass = reserve_jobs(0, 1 + summaries), *second_pass = reserve_jobs(1, summaries + 1);
+    Job *first_pass = reserve_jobs(0, 1 + 2 * summaries), *second_pass = reserve_jobs(1, summaries + 1);
     if (lane() == 0) {
       Job lead = job_of(unit, kResumed, 0, cut(0));
       lead.source = lead.origin = seq.source, lead.partial_target = partial;
@@ -155,8 +155,11 @@ class Splitter {
       job.partial_source = partial + max(2 * i - 1, 0);
       if (i == summaries) job.target = seq.target, job.origin = seq.source;
       second_pass[i] = job;
-      job.kind = kSummary, job.partial_source = -1, job.partial_target = partial + 2 * i + 1;
-      if (i < summaries) first_pass[1 + i] = job;
+      for (int which = 1; i < summaries && which <= 2; ++which) {
+        job.kind = which == 1 ? kLocal : kTransition, job.partial_source = -1;
+        job.partial_target = partial + 2 * i + which;
+        first_pass[2 * i + which] = job;
+      }
     }
   }
 

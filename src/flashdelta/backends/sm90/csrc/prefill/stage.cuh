@@ -28,26 +28,26 @@ template <class T, int kDim, int kFirstByte, bool kPresent = true, int kHaloRows
     return box + (((token + kHalo) * 128 + (token % 8 << 4)) ^ channel % kBoxChannels * u32(sizeof(T)));
   }
 
-  // This lane's row of the 16 channels from `channel` and the 16 tokens from `token`, a multiple of 8, for ldmatrix
-  // and stmatrix.
-  template <class Tiles> static DEVICE char* row(Tiles& tiles, u32 channel, int token = 0) {
-    return at(tiles, lane() % 16, channel ^ lane() / 16 * 8) + token * 128;
+  // This lane's row of the 16 channels from `channel` and the 16 tokens from `token - shift`, for ldmatrix and
+  // stmatrix. `token` is a multiple of 8.
+  template <class Tiles> static DEVICE char* row(Tiles& tiles, u32 channel, int token = 0, int shift = 0) {
+    return at(tiles, lane() % 16 - shift, channel ^ lane() / 16 * 8) + token * 128;
   }
 
   // Loads that 16x16 fragment as floats. Transposed blocks keep their places: block 1 is still tokens 8 to 15 of
   // channels 0 to 7.
   template <bool kTransposed, class Tiles>
-  static DEVICE FloatFragA load(Tiles& tiles, int channel, int token = 0) {
+  static DEVICE FloatFragA load(Tiles& tiles, int channel, int token = 0, int shift = 0) {
     FloatFragA x;
     if constexpr (kSame<T, f32>) {
 #pragma unroll
       for (int b = 0; b < 4; ++b)
         x.block[b] = tabulate([&](int i, int j) {
           const int t = b % 2 * 8 + (kTransposed ? j : i), offset = b / 2 * 8 + (kTransposed ? i : j);
-          return *reinterpret_cast<float*>(at(tiles, token + t, channel ^ offset));
+          return *reinterpret_cast<float*>(at(tiles, token + t - shift, channel ^ offset));
         });
     } else {
-      const FragA packed = ldmatrix<kTransposed>(row(tiles, channel, token));
+      const FragA packed = ldmatrix<kTransposed>(row(tiles, channel, token, shift));
 #pragma unroll
       for (int b = 0; b < 4; ++b) x.block[b] = unpack<T>(packed.block[b]);
     }
@@ -86,7 +86,7 @@ struct Convolution {
 // Some tokens of a job.
 struct alignas(16) Chunk {
   // A careful chunk leaves the scan's fast path: it may be short, follow the history, or end in a state that is stored.
-  enum Flag { kFirst = 1, kLast = 2, kCareful = 4, kHasOutput = 8 };
+  enum Flag { kFirst = 1, kLast = 2, kCareful = 4, kHasValues = 8, kHasOutput = 16 };
   int token, count, flags;
   int snapshot;  // the slot for the state after it, or -1
 
@@ -103,9 +103,6 @@ struct alignas(16) Mixer {
 
   DEVICE void store(int row, int j, float2 block) {
     blocks[column(j) + row][0][lane()] = block.x, blocks[column(j) + row][1][lane()] = block.y;
-  }
-  DEVICE float2 load(int row, int j) const {
-    return {blocks[column(j) + row][0][lane()], blocks[column(j) + row][1][lane()]};
   }
 
   float blocks[kCount][2][32];

@@ -49,43 +49,11 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
   } else if (const Source* source = source_of(params, job)) {
     load_rows<kKeyMajor, kAlignedStates>(state, source, first_value);
   } else {
+    const float2 identity = tabulate([&](int i, int j) { return float(job.kind == kTransition && i == j); });
 #pragma unroll
-    for (FragC& block : state) block = {};
+    for (int b = 0; b < kKeyDim / 8; ++b)
+      state[b] = {8 * b == first_value ? identity : float2{}, 8 * b == first_value + 8 ? identity : float2{}};
   }
-}
-
-// While a summary has only one of its two states in registers, the other is parked where N belongs. This calls
-// visit(pair, parked pair) on each of a lane's.
-template <class F> DEVICE void for_each_parked(State& state, const Params& params, const Job& job, F visit) {
-  const u32 thread = afresh(threadIdx.x), row = thread / 32 * 16 + thread % 32 / 4;
-  float2* parked = reinterpret_cast<float2*>(partial_state(params, job.partial_target) + row * kKeyDim) + thread % 4;
-#pragma unroll
-  for (int b = 0; b < kKeyDim / 8; ++b)
-    visit(state[b].top, parked[4 * b]), visit(state[b].bottom, parked[4 * b + 4 * kKeyDim]);
-}
-
-DEVICE void park(State& state, const Params& params, const Job& job) {
-  for_each_parked(state, params, job, [](float2& pair, float2& parked) { parked = pair; });
-}
-
-DEVICE void fetch_parked(State& state, const Params& params, const Job& job) {
-  for_each_parked(state, params, job, [](float2& pair, float2& parked) { pair = parked; });
-}
-
-DEVICE void swap_with_parked(State& state, const Params& params, const Job& job) {
-  State other;
-  fetch_parked(other, params, job), park(state, params, job);
-#pragma unroll
-  for (int b = 0; b < kKeyDim / 8; ++b) state[b] = other[b];
-}
-
-DEVICE void park_identity(const Params& params, const Job& job, int first_value) {
-  const float2 diagonal = tabulate([&](int i, int j) { return float(i == j); });
-  State identity;
-#pragma unroll
-  for (int b = 0; b < kKeyDim / 8; ++b)
-    identity[b] = {8 * b == first_value ? diagonal : float2{}, 8 * b == first_value + 8 ? diagonal : float2{}};
-  park(identity, params, job);
 }
 
 // Stores to a pool the state before token `end`.
@@ -118,8 +86,8 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
 }
 
 DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {
-  if (job.kind == kSummary) {  // N is parked. M follows it, transposed as the chain reads it
-    store_rows<true, true>(state, partial_state(params, job.partial_target + 1), first_value);
+  if (job.kind == kTransition) {  // transposed, as the chain reads it
+    store_rows<true, true>(state, partial_state(params, job.partial_target), first_value);
   } else if (job.partial_target >= 0) {
     store_rows<false, true>(state, partial_state(params, job.partial_target), first_value);
   } else if (job.target >= 0) {

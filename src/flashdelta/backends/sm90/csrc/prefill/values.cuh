@@ -6,11 +6,12 @@
 // A warp's value rows by a chunk's tokens.
 struct Tokens { FragC block[kBlocks]; };
 
-template <class Tile> DEVICE Tokens load_tokens(ValueTiles& tiles, int first_value) {
+// From `shift` tokens earlier.
+template <class Tile> DEVICE Tokens load_tokens(ValueTiles& tiles, int first_value, int shift = 0) {
   Tokens x;
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
-    const FloatFragA loaded = Tile::template load<true>(tiles, first_value, 8 * b);
+    const FloatFragA loaded = Tile::template load<true>(tiles, first_value, 8 * b, shift);
     x.block[b] = {loaded.block[0], loaded.block[2]}, x.block[b + 1] = {loaded.block[1], loaded.block[3]};
   }
   return x;
@@ -52,30 +53,24 @@ DEVICE void restore_window(const ChunkInfo& info, const Convolution& conv, Value
   __syncwarp();
 }
 
-// Calls visit(entry, value) with what the chunk's tokens write, for each of this lane's pairs of entries of `x`.
-template <class F>
-DEVICE void for_each_value(Tokens& x, ValueTiles& tiles, const Convolution& conv, int first_value, F visit) {
-  const Tokens raw = kConv ? Tokens{} : load_tokens<ValueTile>(tiles, first_value);
-  const Tokens gates = kChannelGates ? load_tokens<WriteTile>(tiles, first_value) : Tokens{};
+// What the chunk's tokens write. A lane holds tokens t and t + 1, so two shifted loads bring the three before them.
+DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_value) {
+  Tokens x = load_tokens<ValueTile>(tiles, first_value);
+  if constexpr (kConv) {
+    const Tokens near = load_tokens<ValueTile>(tiles, first_value, 1),
+                 far = load_tokens<ValueTile>(tiles, first_value, 3);
+    const Taps top = conv.taps[first_value + lane_row()], bottom = conv.taps[first_value + lane_row() + 8];
+    const auto convolve = [](const Taps& taps, float2 far, float2 near, float2 own) {
+      return float2{taps(far.x, far.y, near.x, near.y), taps(far.y, near.x, near.y, own.y)};
+    };
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Taps taps = conv.taps[kConv ? first_value + 8 * half + lane_row() : 0];
-    // A lane holds tokens t and t + 1. The same block from one and from three tokens earlier has the three before them.
-    char* rows = ValueTile::at(tiles, lane() % 8 - (lane() / 8 | lane() / 16), first_value + 8 * half);
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {
-      const auto own = [&](auto& tokens) -> auto& { return half ? tokens.block[b].bottom : tokens.block[b].top; };
-      float2 value = own(raw);
-      if constexpr (kConv) {
-        const FragA blocks = ldmatrix<true>(rows + 8 * b * 128);
-        const float2 now = unpack<Input>(blocks.block[0]), near = unpack<Input>(blocks.block[1]);
-        const float2 far = unpack<Input>(blocks.block[2]);
-        value = {taps(far.x, far.y, near.x, near.y), taps(far.y, near.x, near.y, now.y)};
-      }
-      if constexpr (kChannelGates) value = value * float2{write_gate(own(gates).x), write_gate(own(gates).y)};
-      visit(own(x), value);
-    }
+    for (int b = 0; b < kBlocks; ++b)
+      x.block[b] = {convolve(top, far.block[b].top, near.block[b].top, x.block[b].top),
+                    convolve(bottom, far.block[b].bottom, near.block[b].bottom, x.block[b].bottom)};
   }
+  if constexpr (kChannelGates)
+    x = scaled_by(x, load_tokens<WriteTile>(tiles, first_value), [](float w) { return write_gate(w); });
+  return x;
 }
 
 // A tile's rows past a chunk's end may hold anything.

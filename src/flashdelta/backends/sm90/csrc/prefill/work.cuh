@@ -9,9 +9,10 @@ struct alignas(16) Sequence {
 
 enum JobKind {
   kNoJob,
-  kResumed,  // from a partial state or a slot, or else from zeros
-  kWarmed,   // from zeros, far enough before its first token for that not to matter
-  kSummary,  // without output: N from zeros, and beside it M from the identity and without values
+  kResumed,     // from a partial state or a slot, or else from zeros
+  kWarmed,      // from zeros, far enough before its first token for that not to matter
+  kLocal,       // from zeros, without output
+  kTransition,  // from the identity, without values or output
 };
 
 // One head of a run of one sequence's tokens.

@@ -2,21 +2,17 @@
 #pragma once
 
 // Lanes 8b to 8b + 7 give the addresses of the 16-byte rows of block b. Transposing acts on each block.
-template <bool kTransposed = false> DEVICE FragA ldmatrix(u32 row) {
+template <bool kTransposed = false> DEVICE FragA ldmatrix(const void* row) {
   FragA x;
 #define LDMATRIX(modifier)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(x.block[0]), "=r"(x.block[1]), "=r"(x.block[2]), "=r"(x.block[3])       \
-               : "r"(row)                                                                     \
+               : "r"(cvta_to_shared(row))                                                     \
                : "memory")
   if constexpr (kTransposed) LDMATRIX(".trans");
   else LDMATRIX("");
 #undef LDMATRIX
   return x;
-}
-
-template <bool kTransposed = false> DEVICE FragA ldmatrix(const void* row) {
-  return ldmatrix<kTransposed>(cvta_to_shared(row));
 }
 
 template <bool kTransposed = false> DEVICE void stmatrix(void* row, const FragA& x) {
