@@ -188,6 +188,11 @@ inline float cvt_tf32(float x) {
   return std::isnan(x) ? x : truncate_to_tf32(__uint_as_float(bits + 0xfff + (bits >> 13 & 1)));
 }
 
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  const float2 x = unpack<bf16>(a), y = unpack<bf16>(b), z = unpack<bf16>(c);
+  return pack<bf16>({std::fma(x.x, y.x, z.x), std::fma(x.y, y.y, z.y)});
+}
+
 inline u32 mul_bf16x2(u32 a, u32 b) {
   const float2 x = unpack<bf16>(a), y = unpack<bf16>(b);
   return pack<bf16>({x.x * y.x, x.y * y.y});
@@ -246,6 +251,10 @@ inline void st_async(float& to, float value, MBarrier& landed, int rank) {
 template <int kBytes> void cp_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
 inline void cp_async_wait_all() {}
 template <class T> T ld_volatile(const T* from) { return *from; }
+inline void st_global(uint4* to, const uint4& x, bool predicate) {
+  if (predicate) *to = x;
+}
+
 template <class T> T ld_global(const T* from) { return *from; }
 
 // tma.cuh

@@ -9,6 +9,7 @@
 
 constexpr float kForgottenLog2 = -24.5f;  // the half covers the error of the gates
 constexpr int kNeverForgets = 1 << 28;
+constexpr int kLongestChannelSearch = 256;  // tokens. With per-channel decay, the search is about as slow as the scan
 
 // One head's log2 decays. A lane holds a token's, or with per-channel decay four channels'.
 class HeadDecay {
@@ -32,7 +33,7 @@ class HeadDecay {
   Quad biases_;
 };
 
-// The chunks that a warm-up is likely to take, from a sample of a sequence's gates. A warp calls this.
+// The time in chunks that a warm-up is likely to take, from a sample of a sequence's gates. A warp calls this.
 DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head) {
   constexpr int kSamples = kChannelDecay ? 32 : 128;
   constexpr float kSteepest = -8.f;  // a rare steep gate says little about the tokens before a cut
@@ -54,7 +55,8 @@ DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head)
     rate = warp_sum(rate) / kSamples;
   }
   const float chunks = -kForgottenLog2 / (rate * kChunk);
-  return rate > 0.f && chunks < kNeverForgets ? int(chunks) + 1 : kNeverForgets;
+  const bool forgets = rate > 0.f && chunks < (kChannelDecay ? kLongestChannelSearch / kChunk - 2 : kNeverForgets);
+  return forgets ? (int(chunks) + 1) * (kChannelDecay ? 2 : 1) : kNeverForgets;
 }
 
 // With a unit key and beta from 0 to 2, an erase lengthens no row of a state. So the decays bound what is left of one.
@@ -86,12 +88,11 @@ DEVICE int scalar_warm_up_start(const Params& params, const Job& job) {
 // Per-channel decays alone bound nothing, because an erase moves a state between channels and so can dodge them. This
 // runs the recurrence backwards on magnitudes, which bounds what is left of a row's sum of them for any keys and gates.
 DEVICE int channel_warm_up_start(const Params& params, const Job& job) {
-  constexpr int kMostTokens = 256;  // of a search that is about as slow as the scan
   const HeadDecay decay(params, job.head);
   const auto magnitudes = [](const Quad& x) { return x.map([](float entry) { return fabsf(entry); }); };
   Quad left = {1.f, 1.f, 1.f, 1.f};
 #pragma unroll 1
-  for (int start = job.first - kChunk; start > max(job.first - kMostTokens, 0); start -= kChunk) {
+  for (int start = job.first - kChunk; start > max(job.first - kLongestChannelSearch, 0); start -= kChunk) {
 #pragma unroll 4
     for (int token = job.start + start + kChunk - 1; token >= job.start + start; --token) {
       const Quad key = magnitudes(load_channels(params.k + params.k_strides(token, job.head / params.group)));

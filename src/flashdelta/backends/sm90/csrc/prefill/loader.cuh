@@ -10,9 +10,10 @@
 class Loader {
  public:
   DEVICE Loader(const Maps& maps, const Params& params, Shared& shared)
-      : maps_(maps), params_(params), shared_(shared), writer_(params, shared) {}
+      : maps_(maps), params_(params), shared_(shared) {}
 
   DEVICE void run() {
+    invert_norm_weights(params_, shared_);
     const Queue& queue = *params_.queue;
     const int jobs = queue.jobs + queue.sequences * params_.heads;
     int index = blockIdx.x;
@@ -22,7 +23,7 @@ class Loader {
       if (index < jobs) index = claim();
       else ++stops;
     }
-    for (; index < jobs + queue.paddings; index = claim()) writer_.zero(params_.paddings[index - jobs]);
+    for (; index < jobs + queue.paddings; index = claim()) zero_output(params_, params_.paddings[index - jobs]);
     if (elect_sync()) cp_async_bulk_commit_and_wait();
   }
 
@@ -113,7 +114,6 @@ class Loader {
     if (chunk.count == 0 || !chunk.has(Chunk::kHasValues)) return mbarrier_arrive(landed);
     ValueTiles& tiles = shared_.values[values_.index];
     const bool has_gates = chunk.has(Chunk::kHasOutput);
-    fence_proxy_async();
     mbarrier_arrive_expect_tx(landed, ValueTile::kBytes + WriteTile::kBytes + (has_gates ? NormGateTile::kBytes : 0));
     load<ValueTile>(tiles, maps_.v, chunk.token, head, landed);
     load<WriteTile>(tiles, maps_.w, chunk.token, head, landed);
@@ -137,7 +137,7 @@ class Loader {
   // A whole chunk that needs no scaling leaves by TMA.
   DEVICE void send_output(const Chunk& chunk, int head) {
     ValueTiles& tiles = shared_.values[values_.index];
-    if (kNorm || chunk.count < kChunk) return writer_.write(tiles, shared_.squares[values_.index], chunk, head);
+    if (kNorm || chunk.count < kChunk) return write_output(params_, tiles, shared_.squares[values_.index], chunk, head);
     if (!elect_sync()) return;
 #pragma unroll
     for (int channel = 0; channel < kValueDim; channel += ValueTile::kBoxChannels)
@@ -147,7 +147,6 @@ class Loader {
   const Maps& maps_;
   const Params& params_;
   Shared& shared_;
-  const OutputWriter writer_;
   PipelineState<kStages> stage_;
   PipelineState<kLoadedBarriers> loaded_;
   PipelineState<kValueStages> values_;

@@ -148,7 +148,8 @@ class Scan {
     }
     const auto use_output = [&](const Tokens& output, const Tokens& gates) {
       if (chunk.has(Chunk::kHasOutput))
-        hand_over(output, gates, params_, info(), tiles, shared_.squares[values_.index], first_value_);
+        hand_over(output, gates, params_, info(), tiles, shared_.squares[values_.index], shared_.inverse_norm_weights,
+                  first_value_);
     };
     if (kCareful && reflects()) {
       run_tokens(state, x, params_, info().job, chunk);

@@ -162,8 +162,8 @@ struct Shared {
   ChunkInfo infos[kStages];
   Squares squares[kValueStages];
   Convolution conv;
-  Quad norm_weights[kNorm ? kValueDim / 4 : 1];
-  Job claimed;  // the loader has no registers for it
+  float2 inverse_norm_weights[kNorm ? kValueDim / 2 : 1];  // of each scan thread's two rows
+  Job claimed;                                             // the loader has no registers for it
   PreparerScratch scratch[kPrepareWarps];
   MBarrier loaded[kLoadedBarriers], prepared[kStages], released[kStages], landed[kValueStages];
 };

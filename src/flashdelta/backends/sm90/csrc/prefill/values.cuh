@@ -110,13 +110,26 @@ DEVICE Tokens load_norm_gates(ValueTiles& tiles, int first_value) {
   else return {};
 }
 
-// The warp no longer needs its values, so its output replaces them in the tile. With a norm it is gated but not yet
-// scaled, because that takes every warp's squares, and the two warpgroups must not wait for each other.
+// Dividing by the norm's weight costs the sigmoid nothing.
+DEVICE float2 gated(float2 x, float2 z, float inverse_weight) {
+  const auto gate = [&](float z) {
+    const float weighted = rcp_approx(fmaf(ex2_approx(-kLog2E * z), inverse_weight, inverse_weight));
+    return kNormSilu ? z * weighted : weighted;
+  };
+  return x * float2{gate(z.x), gate(z.y)};
+}
+
+// The warp no longer needs its values, so its output replaces them in the tile. With a norm it is gated and weighted
+// but not yet scaled, because that takes every warp's squares, and the two warpgroups must not wait for each other.
 DEVICE void hand_over(Tokens x, const Tokens& gates, const Params& params, const ChunkInfo& info, ValueTiles& tiles,
-                      Squares& squares, int first_value) {
+                      Squares& squares, const float2* inverse_weights, int first_value) {
   if constexpr (kNorm) {
     share_squares(x, squares, first_value);
-    x = scaled_by(x, gates, [](float z) { return kNormSilu ? z * sigmoid(z) : sigmoid(z); });
+    const float2 weights = inverse_weights[threadIdx.x / 4];
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b)
+      x.block[b] = {gated(x.block[b].top, gates.block[b].top, weights.x),
+                    gated(x.block[b].bottom, gates.block[b].bottom, weights.y)};
   }
   if constexpr (sizeof(Handed) == 2) {
 #pragma unroll
