@@ -28,6 +28,7 @@ import small_models
 
 HEADS, SIZE = 16, 128
 SHAPES = [(1, 1), (4, 1), (16, 1), (1, 4), (1, 16), (1, 64), (1, 512), (4, 128)]  # rows and tokens
+PADDED_SHAPES = [(2, 12), (4, 64), (8, 32), (8, 64), (32, 64)]  # on the left, each row by another amount
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # in bf16 the stock code rounds between its steps
 REAL_LAYERS = {
     "qwen3_5": {
@@ -92,6 +93,14 @@ def model_cases(dtype: torch.dtype, monkeypatch: pytest.MonkeyPatch) -> Iterator
         for rows, tokens in SHAPES:
             ids = torch.randint(1, small_models.VOCABULARY, (rows, tokens))
             yield f"Small {family}, {rows} x {tokens}", *(continuing(logits, ids, new_cache) for _ in range(2))
+        for rows, tokens in PADDED_SHAPES:
+            ids = torch.randint(1, small_models.VOCABULARY, (rows, tokens))
+            mask = torch.arange(tokens) >= torch.arange(rows)[:, None] * (tokens // rows // 2 + 1)
+
+            def padded(ids, cache, model=model, mask=mask):
+                return model(ids, attention_mask=mask.long(), past_key_values=cache).logits[:, -1]
+
+            yield f"Small {family}, {rows} x {tokens} padded", *(continuing(padded, ids, new_cache) for _ in range(2))
 
 
 def continuing(forward: Callable, inputs: torch.Tensor, new_cache: Callable) -> Call:

@@ -1,16 +1,18 @@
 """What the torch back end promises beyond its results."""
 
 import functools
+import math
 import random
 
 import pytest
 import torch
-from cases import RULES, make_case
+from cases import LAYER, RULES, make_case
+from harness import Backend, Kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flashdelta as fd
 from flashdelta.backends import torch as torch_backend
-from flashdelta.backends.torch import host_groups
+from flashdelta.backends.torch import chunked, host_groups
 from flashdelta.backends.torch.host_rows import HostRows
 from flashdelta.backends.torch.rows import Rows
 from flashdelta.runtime import plans
@@ -226,3 +228,17 @@ def test_states_that_are_stepped_where_they_lie_match_the_reference(phase, rule,
 def test_a_decode_on_the_host_copies_no_large_fp32_state(rule, slots):
     case = make_case(rule, shape=(len(slots),), heads=(4, 4), dims=(128, 128), pool_slots=5, slots=slots)
     assert record("decode", case).largest < case["state"].tensor[0].nbytes / 10
+
+
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", RULES)
+def test_small_prompts_of_different_lengths_advance_together(rule, state_dtype, monkeypatch):
+    calls, advance = [], chunked.advance
+    monkeypatch.setattr(chunked, "advance", lambda *arguments: calls.append(1) or advance(*arguments))
+    routing = {"slots": [1, 2, -1, 3, 4, 5], "write_slots": [1, 6, 0, 7, -1, 5], "has_state": [True] * 5 + [False]}
+    case = make_case(
+        rule, shape=(70,), cu_seqlens=[1, 8, 8, 12, 47, 48, 67], state_dtype=state_dtype, **routing, **LAYER
+    )
+    case["v"][0], case["v"][8:12] = math.nan, math.nan
+    Kernel(Backend("torch", "cpu"), "prefill").check(case)
+    assert len(calls) == 1

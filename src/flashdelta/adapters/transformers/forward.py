@@ -16,7 +16,7 @@ from ...spec.fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from ...spec.gates import Gates
 from .cache import cache_refusal, pool_of, record_tokens, tensors_of
 from .families import Family
-from .padding import is_known_to_keep_all, once_a_pass, packing, step_slots
+from .padding import blanked, is_known_to_keep_all, is_readable, leading_blanks, once_a_pass, packing, step_slots
 from .submodules import Forwards, is_plain
 from .tracing import is_ordinary
 from .unfused import run_stock, unserved
@@ -76,13 +76,17 @@ def _fused(
     offsets: Tensor | None,
 ) -> Tensor:
     batch, tokens, _ = hidden.shape
-    slots = order = None
+    slots = order = blanks = None
     if mask is not None:
         mask = mask if mask.size(0) == batch else mask.expand(batch, tokens)
         if tokens == 1 and offsets is None and entry is not None:
             slots = once_a_pass(step_slots, mask)
         else:
-            order = once_a_pass(packing, mask) if offsets is None else packing(mask, offsets)
+            starts_from_zeros = entry is None or not entry.has_previous_state[0]
+            if offsets is None and starts_from_zeros and conv.bias is None and is_readable(mask):
+                blanks = once_a_pass(leading_blanks, mask)
+            if blanks is None:
+                order = once_a_pass(packing, mask) if offsets is None else packing(mask, offsets)
             hidden = hidden * mask[:, :, None].to(hidden.dtype)  # what a hook or an adapter sees in the stock code
 
     x = family.project(layer, hidden, forwards)
@@ -92,9 +96,12 @@ def _fused(
     if order is not None:
         q, k, v, g, beta = (order.pack(tensor) for tensor in x[:5])
         offsets = order.offsets
+    elif blanks is not None:  # zeros leave a state and a window of zeros as they are
+        q, k, v, g, beta = (blanked(tensor, blanks) for tensor in x[:5])
     gate, fuses_norm = None, is_plain(norm, forwards) and norm.activation in _ACTIVATIONS
     if fuses_norm:
         gate = x.output_gate if order is None else order.pack(x.output_gate)
+        gate = gate if blanks is None else blanked(gate, blanks)
 
     call = _bound(decode if tokens == 1 else prefill, cache, x.gates, conv, norm if fuses_norm else None)
     out, _ = call(q, k, v, g, beta, gate=gate, slots=slots, cu_seqlens=offsets)

@@ -38,6 +38,16 @@ def packing(mask: Tensor, offsets: Tensor | None = None) -> Packing:
     return Packing(torch.empty_like(places).scatter_(0, places, indices), places.view(mask.shape), offsets)
 
 
+def leading_blanks(mask: Tensor) -> Tensor | None:
+    """The masked tokens, if every row has them only at its start. This reads the mask."""
+    blanks = mask == 0
+    return None if (blanks[:, 1:] > blanks[:, :-1]).any() else blanks
+
+
+def blanked(batch: Tensor, blanks: Tensor) -> Tensor:
+    return batch.masked_fill(blanks.view(*blanks.shape, *[1] * (batch.ndim - 2)), 0)
+
+
 def step_slots(mask: Tensor) -> Tensor:
     """For one token a row: a masked row gets a null slot."""
     return torch.where(mask[:, 0].bool(), torch.arange(mask.size(0), device=mask.device), -1)
@@ -53,9 +63,13 @@ def once_a_pass(derive: Callable[[Tensor], _Derived], mask: Tensor) -> _Derived:
     return derived[derive]
 
 
-def is_known_to_keep_all(mask: Tensor) -> bool:
+def is_readable(mask: Tensor) -> bool:
     """Only a mask on the host can be read for free."""
-    return mask.is_cpu and not (torch.compiler.is_compiling() or needs_pytorch_operations(mask)) and bool(mask.all())
+    return mask.is_cpu and not (torch.compiler.is_compiling() or needs_pytorch_operations(mask))
+
+
+def is_known_to_keep_all(mask: Tensor) -> bool:
+    return is_readable(mask) and bool(mask.all())
 
 
 def mask_for_layers(stock: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:

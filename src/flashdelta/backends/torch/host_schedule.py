@@ -16,8 +16,9 @@ from . import checkpoints, conv, host_states
 from .carry import Carry, load_window
 from .host_groups import Group, depend_on_values, groups_of
 from .host_rows import NO_SLOT
+from .schedule import Schedule
 from .stores import swap_layout
-from .tokens import Inputs, activate, as_batch, finish, token_major, with_two_token_axes
+from .tokens import STATE_TOKENS, Inputs, activate, as_batch, finish, token_major, with_two_token_axes
 
 
 class HostSchedule:
@@ -30,6 +31,8 @@ class HostSchedule:
     def run(self, x: Operands) -> None:
         problem = self.problem
         groups, has_gaps = self.fixed or self._plan(x)
+        if len(groups) > 2 and self.step > 1 and not problem.snapshots and self._ran_padded(x, groups):
+            return
         if has_gaps:
             x.out.zero_()
         inputs, out = Inputs.of(x, problem), with_two_token_axes(x.out, problem)
@@ -38,6 +41,15 @@ class HostSchedule:
                 self._run_group(x, group, inputs.as_batch(*group.stretch), as_batch(out, *group.stretch))
             else:
                 self._run_group(x, group, inputs, out)
+
+    def _ran_padded(self, x: Operands, groups: list[Group]) -> bool:
+        """Small prompts of different lengths cost less padded to one length than run in turn."""
+        problem, longest = self.problem, max(group.stretch.length for group in groups)
+        size = self.window // (problem.value_heads * max(longest, STATE_TOKENS))
+        if problem.row_tokens is not None or not longest or 2 * problem.rows >= size * len(groups) or size < 3:
+            return False
+        Schedule(problem, advance=self.advance, step=self.step, window=self.window).run_padded(x, longest, size)
+        return True
 
     def _plan(self, x: Operands) -> tuple[list[Group], bool]:
         """The groups, and whether any token is in none of them."""

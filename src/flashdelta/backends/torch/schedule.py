@@ -39,6 +39,20 @@ class Schedule:
         else:
             self._run_packed_by_pieces(x, rows, inputs, out)
 
+    def run_padded(self, x: Operands, length: int, group: int) -> None:
+        """Packed rows of up to `length` tokens advance side by side on the host, `group` at a time."""
+        problem = self.problem
+        rows, inputs, out = Rows.of(x, problem), Inputs.of(x, problem), with_two_token_axes(x.out, problem)[0].zero_()
+        token = torch.arange(length, device=out.device)
+        for first in range(0, problem.rows, group):
+            members = rows.take(slice(first, first + group))
+            real = token < members.length[:, None]
+            positions = (members.start[:, None] + token) * real
+            carry = Carry.load(x, problem, members, on_host=True)
+            result, carry = self._advance(x, inputs.at(0, positions), carry, real)
+            out[positions[real]] = result[real].to(out.dtype)
+            carry.write_back(x, problem, members, members.stores, on_host=True)
+
     def _run_batch(self, x: Operands, rows: Rows, inputs: Inputs, out: Tensor) -> None:
         """Rows of one length advance side by side."""
         problem = self.problem
@@ -95,6 +109,10 @@ class Schedule:
             window = trail[:, length:] if real is None else conv.window_after(trail, real.sum(1), window.size(1))
         tokens = activate(inputs, x, problem)
         result = self.advance(tokens if real is None else tokens.masked(real), states.view(-1, *states.shape[2:]))
-        carry.note_key(tokens.k[:, -1] if real is None else tokens.k[:, real.sum(1) - 1][:, 0])
+        if real is None:
+            carry.note_key(tokens.k[:, -1])
+        elif carry.key is not None:
+            keys, rows = tokens.k.unflatten(0, states.shape[:2]), torch.arange(len(real), device=real.device)
+            carry.note_key(keys[rows, :, real.sum(1) - 1], real[:, 0])
         out = finish(token_major(result, problem.value_heads), inputs, x, problem)
         return out, carry._replace(window=window)

@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
         given = cls(x.q, x.k, x.v, x.g, x.beta, x.w, x.norm_gate)
         return given if problem.token_axes == 2 else given._map(lambda t: with_two_token_axes(t, problem))
 
-    def at(self, rows: slice | Tensor, tokens: slice | Tensor) -> Self:
+    def at(self, rows: int | slice | Tensor, tokens: slice | Tensor) -> Self:
         return self._map(lambda t: t[rows, tokens])
 
     def as_batch(self, start: int, count: int, length: int) -> Self:
