@@ -19,7 +19,7 @@ class Result(NamedTuple):
     """The output, shaped like `v`, and the states after the last token.
 
     `state` is the pool's own tensor where a pool was given, and otherwise a new fp32 tensor with one state a row. Over
-    a journal it is `None`, because the pool may lack the latest tokens.
+    a journal, or a pool that one wraps, it is `None`, because the pool may lack the latest tokens.
     """
 
     out: Tensor

@@ -321,7 +321,8 @@ def test_a_call_on_the_pool_itself_keeps_its_journal_true(backend, phase):
     flushed = fork(case)["state"]
     fd.commit(flushed, backend=backend.name)
     expected = kernel.check(case | {"state": dataclasses.replace(flushed.pool, tensor=flushed.pool.tensor.clone())})
-    assert_same_bits(kernel.run(case | {"state": wrapped(requests)}), expected)
+    result = kernel.run(case | {"state": (pool := wrapped(requests))})
+    assert_same_bits(result._replace(state=pool.tensor), expected)
     assert requests.pending() == [0] * 5
 
 
@@ -436,3 +437,27 @@ def test_replay_does_not_build_up_error(verify, rule):
     ):
         assert_close(replayed, expected, DECODE_TOLERANCE, "out")
         assert (replayed - expected).norm() <= 3 * (direct - expected).norm()
+
+
+def test_a_call_on_a_journal_s_pool_hands_back_no_state():
+    case = make_case(shape=(2,), journal=4)
+    fd.decode(**case)
+    assert fd.decode(**case | {"state": case["state"].pool}).state is None
+
+
+def test_a_journal_that_another_has_replaced_is_refused():
+    case = make_case(shape=(2,), journal=4)
+    first, slots = case["state"], case["slots"]
+    step = fd.bind(fd.decode, state=first)
+    second = fd.Journal(first.pool, rule="gdn")
+    fd.commit(first)
+    fd.decode(**case | {"state": second})
+    calls = (
+        lambda: fd.decode(**case),
+        lambda: step(*(case[name] for name in ("q", "k", "v", "g", "beta")), slots=slots),
+        lambda: fd.commit(first),
+        lambda: fd.export_slots(first, slots),
+    )
+    for call in calls:
+        with pytest.raises(ValueError, match="a later Journal has taken over"):
+            call()

@@ -463,7 +463,7 @@ def test_a_bad_value_on_a_device_skips_its_row_and_is_reported_later(backend, na
     arguments = bad_move(backend, **changes)
     if backend.device == "cpu":
         mailbox = faults.Mailbox(torch.device("cpu"))
-        monkeypatch.setattr(faults, "report", lambda fault, rows: mailbox.post(rows * fault.value))
+        monkeypatch.setattr(faults, "report", lambda fault, rows, **_: mailbox.post(rows * fault.value))
     move("copy", **arguments, skipped=[1, 2])
     with pytest.raises(ValueError, match=f"in an earlier call, .*{message}"):
         if backend.device == "cpu":

@@ -1,5 +1,6 @@
 """The benchmark's cases, checks, order of timing, results file and reports."""
 
+import copy
 import dataclasses
 import functools
 import gc
@@ -173,7 +174,9 @@ def without_history(x):
 
 
 def without_records(x):
-    return dataclasses.replace(x, journal=fd.Journal(x.pool, rule=x.workload.rule, capacity=x.workload.journal))
+    journal = copy.copy(x.journal)
+    journal.marks = journal.marks.clone()
+    return dataclasses.replace(x, journal=journal)
 
 
 @pytest.mark.parametrize(

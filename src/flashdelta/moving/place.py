@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..spec.faults import Fault
-from ..spec.journal import Journal, journal_of
+from ..spec.journal import Journal, journal_of, use_journal
 from ..spec.pool import StatePool
 from .arguments import WIDEST_WINDOW, checked_pool
 from .contents import Contents, Tokens
@@ -30,6 +30,8 @@ class Place:
     @classmethod
     def of(cls, name: str, state: Journal | StatePool, heads_name: str, heads: range | None) -> Self:
         pool, journal = checked_pool(name, state), state if isinstance(state, Journal) else None
+        if journal:
+            use_journal(name, journal.records)
         journal = journal or journal_of(name, pool.tensor)
         return cls(name, heads_name, pool, journal, Heads.of(heads_name, heads, _value_major(pool), pool.history))
 
@@ -49,10 +51,13 @@ class Place:
     def write(self, slots: Tensor, past_the_end: Fault, contents: Contents, rows: Rows) -> None:
         """Make the last checks of values, and then store the rows that are left."""
         slots = rows.inside(past_the_end, slots, self.pool)
-        rows.refuse_repeats(slots, self.pool)
+        rows.refuse_repeats("slots" if past_the_end is Fault.SLOT else "write_slots", slots, self.pool)
         if contents.drafts is not None:
             room = 0 if self.journal is None else self.journal.capacity
-            rows.refuse(Fault.PENDING_DRAFTS, contents.drafts.counts > room)
+            message = (
+                f"accepted must be given: row {{}} has more pending drafts than the {room} that {self.name} can hold"
+            )
+            rows.refuse(Fault.PENDING_DRAFTS, contents.drafts.counts > room, message)
         if self.journal is not None and not self.heads.is_all:
             self._prepare_other_heads(slots, contents.drafts, rows)
         self._store(slots, self.heads, contents, rows.live)

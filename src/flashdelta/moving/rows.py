@@ -20,8 +20,8 @@ class Rows:
     def drop_null(self, slots: Tensor, pool: StatePool) -> None:
         self.keep(slots >= int(pool.null_zero))
 
-    def refuse(self, fault: Fault, rows: Tensor) -> None:
-        faults.report(fault, self.live & rows)
+    def refuse(self, fault: Fault, rows: Tensor, message: str | None = None) -> None:
+        faults.report(fault, self.live & rows, message=message)
         self.keep(~rows)
 
     def inside(self, fault: Fault, slots: Tensor, pool: StatePool) -> Tensor:
@@ -30,6 +30,6 @@ class Rows:
         self.refuse(fault, slots >= len(pool))
         return slots * self.live
 
-    def refuse_repeats(self, slots: Tensor, pool: StatePool) -> None:
+    def refuse_repeats(self, name: str, slots: Tensor, pool: StatePool) -> None:
         uses = slots.new_zeros(len(pool) + 1).index_add_(0, slots, self.live.long())
-        self.refuse(Fault.SHARED_SLOT, uses[slots] > 1)
+        self.refuse(Fault.SHARED_SLOT, uses[slots] > 1, f"{name} has row {{}} write a slot that is written twice")

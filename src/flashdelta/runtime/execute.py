@@ -10,7 +10,7 @@ from torch import Tensor
 from ..backends.torch.faults import saved_slots
 from ..backends.torch.rows import Rows
 from ..spec.faults import Fault, raise_earlier, report
-from ..spec.journal import Journal, journal_of, journal_over
+from ..spec.journal import Journal, journal_of, journal_over, use_journal
 from ..spec.operands import PUBLIC_NAMES, Operands
 from ..spec.pool import StatePool
 from ..spec.problem import Options, Problem, replace
@@ -28,12 +28,15 @@ def execute(x: Operands, options: Options, controls: Controls) -> Operands:
     """Return the operands with the results allocated."""
     if isinstance(located := x.target if x.q is None else x.q, Tensor):
         raise_earlier(located.device)
+    if x.records is not None:
+        use_journal("state", x.records)
     if options.commit_rule and options.phase == "prefill":
         return _prefill_over_journal(x, options, controls)
     journal = journal_of("state", x.target) if x.records is None else None
     saved = None if x.snapshots is None else journal_of(_SAVED, x.snapshots)
     if journal or saved:
-        return _run_beside(journal, saved, x, options, None, controls)
+        x = _run_beside(journal, saved, x, options, None, controls)
+        return replace(x, target=None) if journal else x  # its other slots may lack their latest tokens
     x, run, addresses = plan(x, options, controls)
     run(x, addresses)
     return x

@@ -97,12 +97,15 @@ def mailbox(device: torch.device) -> Mailbox:
     return _mailboxes.get(device) or _mailboxes.setdefault(device, Mailbox(device))
 
 
-def report(fault: Fault, rows: Tensor, *, sync: bool = False) -> None:
-    """Report the rows that are marked: at once on a CPU or with `sync`, and else when the device's next call starts."""
+def report(fault: Fault, rows: Tensor, *, sync: bool = False, message: str | None = None) -> None:
+    """Report the rows that are marked: at once on a CPU or with `sync`, and else when the device's next call starts.
+
+    Only an error that is raised at once can have a `message` of its own.
+    """
     if not (rows.is_cpu or sync):
         mailbox(rows.device).post(rows * fault.value)
     elif rows.any():
-        raise ValueError(_MESSAGES[fault].format(int(rows.int().argmax())))
+        raise ValueError((message or _MESSAGES[fault]).format(int(rows.int().argmax())))
 
 
 def raise_earlier(device: torch.device) -> None:

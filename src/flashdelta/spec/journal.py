@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..support.extents import Extent, share_bytes
 from .fusions import MAX_CONV_WIDTH
@@ -51,6 +52,9 @@ class Journal:
 
     def _register(self) -> None:
         storage = self.pool.tensor.untyped_storage()
+        for earlier in filter(None, (known() for known in _journals.get(storage, ()))):
+            if earlier.records is not self.records and _is_whole_pool(earlier, self.pool.tensor):
+                _to_replace.setdefault(self.records, []).append(weakref.ref(earlier.records))
         _journals[storage] = [*(known for known in _journals.get(storage, ()) if known()), weakref.ref(self)]
 
     @property
@@ -78,6 +82,28 @@ class Journal:
 
 # A call on a bare pool has to find the journal that wraps it, or later calls would replay stale records.
 _journals: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Journal]]] = weakref.WeakKeyDictionary()
+# A journal knows nothing of what another writes to its pool, so its first use replaces the earlier ones. A bound or
+# compiled call has only their records to know them by.
+_to_replace, _replaced = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+
+
+def use_journal(name: str, records: Tensor) -> None:
+    if _replaced and records in _replaced:
+        raise ValueError(f"{name} is a journal whose pool a later Journal has taken over: pass that one")
+    for known in _to_replace.pop(records, ()) if _to_replace else ():
+        if (earlier := known()) is not None:
+            _replaced[earlier] = True
+
+
+def _distance(journal: Journal, states: Tensor) -> int:
+    own = journal.pool.tensor
+    return int(states.storage_offset() * states.itemsize - own.storage_offset() * own.itemsize)
+
+
+def _is_whole_pool(journal: Journal, states: Tensor) -> bool:
+    own = journal.pool.tensor
+    has_its_shape = (states.ndim, states.shape[:2], states.stride()[:2]) == (4, own.shape[:2], own.stride()[:2])
+    return has_its_shape and _distance(journal, states) == 0
 
 
 def journal_of(name: str, states: Tensor | None) -> Journal | None:
@@ -87,10 +113,9 @@ def journal_of(name: str, states: Tensor | None) -> Journal | None:
     for known in reversed(_journals.get(states.untyped_storage(), ())):
         if (journal := known()) is None:
             continue
-        own = journal.pool.tensor
-        distance = (states.storage_offset() * states.itemsize) - (own.storage_offset() * own.itemsize)
-        if (distance, states.ndim, states.shape[:2], states.stride()[:2]) == (0, 4, own.shape[:2], own.stride()[:2]):
+        if _is_whole_pool(journal, states):
             return journal
+        own, distance = journal.pool.tensor, _distance(journal, states)
         if states.numel() and own.numel() and share_bytes(Extent.of(own), Extent.of(states), distance):
             raise ValueError(f"{name} is part of a pool that a journal wraps: pass that journal or its whole pool")
     return None
