@@ -114,7 +114,7 @@ def test_the_plugins_calls_on_each_back_end(backend, rule, monkeypatch):
         rows = {"spec_state_indices_tensor": ints([1, 2, 3]), "spec_query_start_loc": ints(0, 3)}
         return rows | {"num_accepted_tokens": ints(accepted), "num_spec_decodes": 1, "num_spec_decode_tokens": 3}
 
-    warm_up(core, a, max_rows=4, num_spec=NUM_SPEC)
+    warm_up(core, a, max_rows=4, num_spec=NUM_SPEC, saves_checkpoints=True)
     assert core.pool.tensor.isnan().all() and core.pool.history.isnan().all()
 
     step((a, 0, 5), **plain([1], [0, 5], [False]))

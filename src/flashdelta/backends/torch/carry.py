@@ -16,7 +16,8 @@ from .stores import store, swap_layout
 class Carry(NamedTuple):
     """In fp32: `[rows, HV, K, V]` states, and with a convolution its last inputs, `[rows, W - 1, C]`.
 
-    16-bit states are rounded by what they were as they were loaded, and by their latest key, `[rows, HV, K]`.
+    16-bit states are rounded by what they were as they were loaded, after any records' decay, and by their latest key,
+    `[rows, HV, K]`.
     """
 
     states: Tensor

@@ -14,7 +14,7 @@ from ..gpu.counts import cdiv
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.views import Views
 from .addressing import at, is_own_row, load_state, store_state, within
-from .arithmetic import store
+from .arithmetic import narrow, store
 from .conv import Channels, channels_of, convolved, earlier_inputs, input_at, save_inputs
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, lineage, locate, parent_of, snapshot_place
@@ -137,11 +137,19 @@ def _record(x: tl.tuple, s: tl.tuple, tile: tl.tuple, index: tl.tensor, VARIANT:
 
 @triton.jit
 def _write_back(
-    x: tl.tuple, s: tl.tuple, tile: tl.tuple, state: tl.tensor, key: tl.tensor, VARIANT: tl.constexpr
+    x: tl.tuple,
+    s: tl.tuple,
+    tile: tl.tuple,
+    state: tl.tensor,
+    key: tl.tensor,
+    log2_kept: tl.tensor,
+    VARIANT: tl.constexpr,
 ) -> None:
     row, head, values = tile[:3]
     # Loading this again is cheaper than holding it.
     resumed = load_state(x.source, s.source, tl.where(row.target >= 0, row.source, -1), head, values, VARIANT)
+    if x.records is not None:
+        resumed = narrow(resumed.to(tl.float32) * tl.exp2(log2_kept), resumed.dtype)
     state = rounded(state, x.target, resumed, key, x.rounding_seed, OWN_STATE, head, values, VARIANT)
     store_state(x.target, s.target, row.target, head, values, state, VARIANT)
 
@@ -161,6 +169,7 @@ def _run_tokens(
     state: tl.tensor,
     resumed: tl.tensor,
     key: tl.tensor,
+    log2_kept: tl.tensor,
     is_last: tl.tensor,
     VARIANT: tl.constexpr,
     FORM: tl.constexpr,
@@ -198,7 +207,7 @@ def _run_tokens(
             tl.store(key_at, key, is_key & is_recorded & is_last)  # earlier tiles leave these for later ones to fold
             tl.store(decay_at, decay, is_decay & is_recorded & is_last)
     if not FORM.verifies:
-        _write_back(x, s, tile, state, key, VARIANT)
+        _write_back(x, s, tile, state, key, log2_kept, VARIANT)
 
 
 @triton.jit
@@ -223,18 +232,20 @@ def _run_tile(
     tile, is_key, is_value = (row, head, values, parts, earlier), parts[1].mask, parts[2].mask
     is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
 
+    log2_kept = tl.zeros(is_decay.shape, tl.float32)  # by the records
     if x.records is not None:
         for index in range(n.capacity):
             if (row.path >> index) & 1 != 0:
                 keys, updates, decays = _record(x, s, tile, index, VARIANT)
-                state = decayed(state, tl.load(decays, is_decay, 0.0))
+                decay = tl.load(decays, is_decay, 0.0)
+                state, log2_kept = decayed(state, decay), log2_kept + decay
                 key = tl.load(keys, is_key, 0.0)
                 state += tl.load(updates, is_value, 0.0)[:, None] * key[None, :]
         tl.debug_barrier()  # the records are overwritten below
         if FORM.verifies:
-            _write_back(x, s, tile, state, key, VARIANT)
+            _write_back(x, s, tile, state, key, log2_kept, VARIANT)
     if x.q is not None:
-        _run_tokens(x, s, n, tile, state, resumed, key, is_last, VARIANT, FORM, SHARE)
+        _run_tokens(x, s, n, tile, state, resumed, key, log2_kept, is_last, VARIANT, FORM, SHARE)
 
 
 @triton.jit

@@ -57,9 +57,10 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
 
   State state = widen(stored);
   const Held resumed(stored);
+  RecordedDecay decayed;
   for (;;) {
     if (kClustered && !has_more) barrier_cluster_sync();
-    fold(state, place, shared, records);
+    fold(state, decayed, place, shared, records);
     if (!has_more) break;
     __syncthreads();
     records = fetch_records(params, place, seq, shared, path);
@@ -67,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     has_more = sync_has_records(path);
   }
   Record& folded = shared.records[max(records, 1) - 1];
-  if (kVerify && kJournal) store_state(state, {folded.key, folded.decay}, params, place, seq);
+  if (kVerify && kJournal) store_state(state, {folded.key, folded.decay}, decayed, params, place, seq);
   write_marks(params, place, seq);
   if (kCommit) return save_inputs(params, place, seq, shared, {}, true);
 
@@ -76,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     run_tokens(state, resumed, params, place, seq, shared, tile);
     Token& token = shared.tokens[max(tile.count, 1) - 1];
     const Latest latest = {tile.count ? token.key() : folded.key, tile.count ? token.decay : folded.decay};
-    if (!kVerify && is_last) store_state(state, latest, params, place, seq);
+    if (!kVerify && is_last) store_state(state, latest, decayed, params, place, seq);
     save_inputs(params, place, seq, shared, tile, is_last);
     write_records(params, place, seq, shared, tile);
     finish_norm(params, place, seq, shared, tile, tile_index);

@@ -60,14 +60,14 @@ DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updat
                  [&](float& entry, int r, int quad, int i) { entry = fmaf(updates[r], key.held(quad).at[i], entry); });
 }
 
-DEVICE void fold(State& state, const Place& place, Shared& shared, int records) {
+DEVICE void fold(State& state, RecordedDecay& decayed, const Place& place, Shared& shared, int records) {
 #pragma unroll 1
   for (int index = 0; kJournal && index < records; ++index) {
     Record& record = shared.records[index];
     float updates[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) updates[r] = (&record.update[place.first_value()])[r];
-    decay_state(state, record.decay);
+    decay_state(state, record.decay), decayed.add(record.decay);
     write_state(state, record.key, updates);
   }
 }
