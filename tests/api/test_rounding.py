@@ -126,7 +126,8 @@ def test_by_default_a_journal_s_flush_keeps_a_decay_of_a_few_units(decode, dtype
     if route == "commit":
         fd.commit(case["state"], backend=decode.backend.name)
     else:
-        decode.run(only_decaying(case, 0))
+        decode.run(case)
+        loss *= 2
     losses = 1 - state.double().mean((0, 1)).view(-1, 8).mean(0)
     assert losses.tolist() == pytest.approx([loss * (1 + (rule == "kda" and i == 5)) for i in range(8)], rel=0.05)
 

@@ -101,6 +101,7 @@ class Drafts:
         problem, rows = self.problem, group.rows
         trail, defers = _trail(group, carry), entries.can_defer()
         for index, token in enumerate(self._walk(x, group, carry, trail, out)):
+            carry.note_decay(token.terms[2])
             entries.record(entries.pending + index, token.terms, _newest(token), defers & group.real[:, index])
         window = None if trail is None else conv.window_after(trail, rows.length, problem.conv_width - 1)
         carry._replace(window=window).write_back(x, problem, rows, rows.stores & ~defers, on_host=self.on_host)

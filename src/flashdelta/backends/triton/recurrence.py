@@ -201,6 +201,7 @@ def _run_tokens(
             saved = rounded(state, x.snapshots, resumed, key, x.rounding_seed, step, head, values, VARIANT)
             store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, saved, VARIANT)
         if x.records is not None:
+            log2_kept += decay
             is_recorded = row.live & (row.first_record >= 0)
             key_at, update_at, decay_at = _record(x, s, tile, row.first_record + step, VARIANT)
             tl.store(update_at, update, is_value & is_recorded)
@@ -232,7 +233,7 @@ def _run_tile(
     tile, is_key, is_value = (row, head, values, parts, earlier), parts[1].mask, parts[2].mask
     is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
 
-    log2_kept = tl.zeros(is_decay.shape, tl.float32)  # by the records
+    log2_kept = tl.zeros(is_decay.shape, tl.float32)
     if x.records is not None:
         for index in range(n.capacity):
             if (row.path >> index) & 1 != 0:

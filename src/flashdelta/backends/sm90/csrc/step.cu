@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
 
   State state = widen(stored);
   const Held resumed(stored);
-  RecordedDecay decayed;
+  TotalDecay decayed;
   for (;;) {
     if (kClustered && !has_more) barrier_cluster_sync();
     fold(state, decayed, place, shared, records);
@@ -74,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
 
   for (int tile_index = 0;; ++tile_index) {
     const bool is_last = kOneToken || tile.first + tile.count == seq.length;
-    run_tokens(state, resumed, params, place, seq, shared, tile);
+    run_tokens(state, decayed, resumed, params, place, seq, shared, tile);
     Token& token = shared.tokens[max(tile.count, 1) - 1];
     const Latest latest = {tile.count ? token.key() : folded.key, tile.count ? token.decay : folded.decay};
     if (!kVerify && is_last) store_state(state, latest, decayed, params, place, seq);

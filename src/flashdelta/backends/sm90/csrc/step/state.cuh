@@ -71,8 +71,9 @@ DEVICE State widen(const StoredState& stored) {
   return state;
 }
 
-// The product of the decays of a journal's records. Lane c has cell c of a per-channel one.
-struct RecordedDecay {
+// The product of the decays since a state was resumed, for rounding a journal's flush. Lane c has cell c of a
+// per-channel one.
+struct TotalDecay {
   Quad factors = {1.f, 1.f, 1.f, 1.f};
 
   DEVICE void add(const KeyCells<kChannelDecay>& decay) {
@@ -171,7 +172,7 @@ DEVICE void store_rounded(const State& state, T* matrix, const Params& params, c
   store_matrix(state, matrix, place, ToNearest<T>());
 }
 
-DEVICE void store_state(const State& state, const Latest& latest, const RecordedDecay& decayed, const Params& params,
+DEVICE void store_state(const State& state, const Latest& latest, const TotalDecay& decayed, const Params& params,
                         const Place& place, const Sequence& seq) {
   if (seq.target < 0) return;
   Target* matrix = params.target + params.target_strides(seq.target, place.head);
