@@ -75,7 +75,7 @@ def test_another_platform_keeps_its_own_code(hook, log):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (Model("qwen3_5", head_dim=256), "heads"),
+        (Model("qwen3_5", head_dim=320), "heads"),
         (Model("kimi_linear", conv_width=5), "width"),
         (Model("kimi_k3", num_spec=64), "63"),
     ],
