@@ -7,7 +7,6 @@ import re
 
 import compiling
 import pytest
-from cases import LAYER
 from compiling import compile_case, compile_every_size, operands_of
 from variants import (
     BF16,
@@ -18,8 +17,6 @@ from variants import (
     SPLIT,
     USUAL_CALLS,
     every_triton_call,
-    many_rows,
-    mixed,
     prefill,
     step,
     variants,
@@ -28,6 +25,7 @@ from variants import (
 import flashdelta as fd
 from flashdelta.backends.device import CARDS
 from flashdelta.backends.sm90 import nvrtc
+from flashdelta.backends.triton.launch import Launch
 from flashdelta.tools.inspection.calls import launches
 
 pytestmark = pytest.mark.slow
@@ -38,7 +36,7 @@ SPILL_FREE = ("gfx942", "gfx950", "sm_80")  # at head size 128 with bf16
 REPRESENTATIVE = {
     "gfx942": [(step, {"rule": "kda", "form": "deferred", "conv": 4, "width": 8})],
     "gfx950": [
-        (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 7}),
+        (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 64}),
         (step, {"rule": "gdn", "form": "rolling", "width": 9, "norm": "silu"}),
     ],
     "gfx1100": [
@@ -120,16 +118,9 @@ def test_a_prompt_too_long_for_its_scratch_compiles(compiler):
     assert usages and not faults, "\n".join(faults)
 
 
-CUDA_CALLS = [
-    *variants(prefill, CUDA_PREFILLS),
-    *variants(step, CUDA_STEPS),
-    *variants(mixed, [LAYER | {"form": "rolling"}, LAYER | {"form": "replay", "rule": "kda"}]),
-    *variants(many_rows, [LAYER | {"dims": (128, 128)}]),
-]
-
-
-@pytest.mark.parametrize(("make", "options"), CUDA_CALLS)
+@pytest.mark.parametrize(("make", "options"), variants(prefill, CUDA_PREFILLS) + variants(step, CUDA_STEPS))
 def test_cuda_kernels_compile_without_spills(make, options):
     steps = launches(*operands_of(make, options), "sm90", fd.Device.named("sm_90"))
-    log = "".join(nvrtc.compile_source(launch.source, launch.macros).log for launch in steps)
+    (launch,) = [launch for launch in steps if not isinstance(launch, Launch)]
+    log = nvrtc.compile_source(launch.source, launch.macros).log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

@@ -27,8 +27,8 @@ class TritonBackend(GpuBackend):
     def fuses(self, phase: Phase) -> frozenset[Part]:
         return frozenset({"snapshots"}) if phase == "prefill" else PARTS
 
-    def add_call(self, program: Program, views: Views, device: Device) -> None:
+    def program(self, views: Views, device: Device) -> Program:
         from .core import add_core
         from .unfused import surround
 
-        surround(program, add_core, self.unfused_parts(views), views, device)
+        return surround(add_core, self.unfused_parts(views), views, device)

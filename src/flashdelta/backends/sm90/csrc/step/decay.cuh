@@ -1,8 +1,7 @@
 // The decay gate, to fp32 accuracy, and how a decay is applied.
 #pragma once
 
-#include "../vector.cuh"
-#include "params.cuh"
+#include "vector.cuh"
 
 // Accurate relative to its own value, which log(1 + exp(x)) is not for slow decays.
 DEVICE float softplus(float x) {
