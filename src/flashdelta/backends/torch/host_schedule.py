@@ -31,7 +31,8 @@ class HostSchedule:
     def run(self, x: Operands) -> None:
         problem = self.problem
         groups, has_gaps = self.fixed or self._plan(x)
-        if len(groups) > 2 and self.step > 1 and not problem.snapshots and self._ran_padded(x, groups):
+        if padding := self._padding(groups):
+            Schedule(problem, advance=self.advance, step=self.step, window=self.window).run_padded(x, *padding)
             return
         if has_gaps:
             x.out.zero_()
@@ -42,14 +43,15 @@ class HostSchedule:
             else:
                 self._run_group(x, group, inputs, out)
 
-    def _ran_padded(self, x: Operands, groups: list[Group]) -> bool:
-        """Small prompts of different lengths cost less padded to one length than run in turn."""
-        problem, longest = self.problem, max(group.stretch.length for group in groups)
+    def _padding(self, groups: list[Group]) -> tuple[int, int] | None:
+        """The length to pad to and the rows to run at once, where that costs less than running the groups in turn."""
+        problem = self.problem
+        if len(groups) <= 2 or self.step == 1 or problem.snapshots or problem.row_tokens is not None:
+            return None
+        longest = max(group.stretch.length for group in groups)
         size = self.window // (problem.value_heads * max(longest, STATE_TOKENS))
-        if problem.row_tokens is not None or not longest or 2 * problem.rows >= size * len(groups) or size < 3:
-            return False
-        Schedule(problem, advance=self.advance, step=self.step, window=self.window).run_padded(x, longest, size)
-        return True
+        is_cheaper = longest > 0 and size >= 3 and 2 * problem.rows < size * len(groups)
+        return (longest, size) if is_cheaper else None
 
     def _plan(self, x: Operands) -> tuple[list[Group], bool]:
         """The groups, and whether any token is in none of them."""
