@@ -49,7 +49,7 @@ def extend(*inputs, pool, cache_indices, query_start_loc, seq_lens_cpu, **layer)
 
 def extend_and_track(*inputs, pool, cache_indices, query_start_loc, track_indices, track_lens, **layer):
     """A prefill with no `h`: the last chunk boundary within `track_lens` goes straight to the radix cache's slot."""
-    saves = fd.Checkpoints(track_indices[:, None], every=CHUNK, positions=(track_lens // CHUNK * CHUNK)[:, None])
+    saves = fd.Checkpoints(track_indices[:, None], positions=(track_lens // CHUNK * CHUNK)[:, None])
     return fd.prefill(
         *inputs, state=pool, slots=cache_indices, cu_seqlens=query_start_loc, checkpoints=saves, **layer
     ).out

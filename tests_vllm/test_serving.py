@@ -159,11 +159,3 @@ def test_checkpoints_are_offered_only_to_a_prefix_cache(family):
     with serving(family) as engine:
         assert engine.spec.num_prefill_checkpoint_blocks == 0
         assert engine.step(Row(engine.arrive(BLOCK + 6), BLOCK + 6)).checkpoint is None
-
-
-def test_a_checkpoint_that_cannot_be_written_raises_before_any_state_changes():
-    with serving("qwen3_5", prefix_cache=True) as engine:
-        engine.layer._checkpoint_alignment, before = 2 * BLOCK, engine.pages.clone()
-        with pytest.raises(ValueError, match="checkpoint offsets"):
-            engine.step(Row(engine.arrive(BLOCK + 6), BLOCK + 6))
-        assert torch.equal(engine.pages, before)

@@ -41,6 +41,8 @@ def prefill(
     write_slots: Tensor | None = None,
     has_state: Tensor | None = None,
     accepted: Tensor | None = None,
+    is_draft: Tensor | None = None,
+    parents: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     scale: float | None = None,
     l2norm: bool = True,
@@ -48,6 +50,7 @@ def prefill(
     conv: ShortConv | None = None,
     norm: GatedNorm | None = None,
     checkpoints: Checkpoints | None = None,
+    fusions: Fusions | None = None,
     allow_tf32: bool = False,
     batch_invariant: bool = False,
     workspace: Tensor | None = None,
@@ -79,6 +82,9 @@ def prefill(
         write_slots: Where each row's final state goes, if not back to `slots`. A null slot here stores nothing.
         has_state: One bool per row. A row marked false starts from zeros, whatever its slot holds.
         accepted: With a journal, how many of each row's pending drafts to keep. See `verify`.
+        is_draft: One bool per row, for a mixed batch. A row marked true runs as in `verify`, so the call needs a
+            journal or a slot table. The other rows resume from a table and write to it as in `decode`.
+        parents: The trees of the rows that are drafts. See `verify`.
         cu_seqlens: The offsets of packed sequences, `[N + 1]`. Tokens outside every sequence output zeros.
         scale: Multiplies the output; `K ** -0.5` by default.
         l2norm: Divide `q` and `k` by `sqrt(sum(x * x) + 1e-6)`.
@@ -86,6 +92,7 @@ def prefill(
         conv: A convolution of `q`, `k` and `v`. It needs a pool with a history, or no state at all.
         norm: A gated norm of the output.
         checkpoints: States to save from inside the sequences.
+        fusions: Switches for running the convolution or the norm as a kernel of its own, where they are fused.
         allow_tf32: Let fp32 activations use tf32 products, which err by about 1e-3.
         batch_invariant: Make a sequence's bits independent of the rest of the batch, on the GPU back ends. Long
             sequences are then never split across the card.
@@ -103,11 +110,12 @@ def prefill(
         l2norm=l2norm,
         conv=conv,
         norm=norm,
+        fusions=fusions,
         allow_tf32=allow_tf32,
         batch_invariant=batch_invariant,
         tolerate=tolerate,
     )
-    rows = cu_seqlens, slots, write_slots, has_state, accepted, None
+    rows = cu_seqlens, slots, write_slots, has_state, accepted, parents, is_draft
     call = gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace, checkpoints)
     x = run(*call, backend, check)
     return Result(x.out, None if fixed.has_journal else x.target)
@@ -160,7 +168,7 @@ def decode(
         fusions=fusions,
         tolerate=tolerate,
     )
-    rows = cu_seqlens, slots, write_slots, has_state, accepted, None
+    rows = cu_seqlens, slots, write_slots, has_state, accepted, None, None
     x = run(*gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace), backend, check)
     return Result(x.out, None if fixed.has_journal else x.target)
 
@@ -222,7 +230,7 @@ def verify(
         fusions=fusions,
         tolerate=tolerate,
     )
-    rows = cu_seqlens, slots, None, has_state, accepted, parents
+    rows = cu_seqlens, slots, None, has_state, accepted, parents, None
     call = gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace, snapshots=snapshots)
     return run(*call, backend, check).out
 

@@ -46,7 +46,7 @@ def layer(rule, tokens, device):
     pool = fd.StatePool(states.fill_(torch.nan), null_zero=True, history=history.fill_(torch.nan), rolling=True)
     gates = fd.Gates(A_log=random(HEADS, dtype=torch.float32), dt_bias=random(*decays, dtype=torch.float32) - 4)
     conv = fd.ShortConv(random(CHANNELS, 1, 4, dtype=torch.bfloat16 if rule == "gdn" else torch.float32) / 2)
-    core = Core(pool, conv, gates, fd.GatedNorm(random(DIM), activation="sigmoid"), 64 if rule == "gdn" else 16)
+    core = Core(pool, conv, gates, fd.GatedNorm(random(DIM), activation="sigmoid"))
     shapes = (CHANNELS,), decays, (HEADS,), (HEADS, DIM), (HEADS, DIM)
     return core, *(Tokens._make(random(tokens, *shape) for shape in shapes) for _ in range(2))
 
@@ -68,7 +68,7 @@ def test_a_layer_binds_again_for_a_new_cache_or_weight_and_frees_the_old_cache()
         return [history.view(2, 3, CHANNELS), states.view(2, HEADS, DIM, DIM)]
 
     def step(cache):
-        core = core_of(module, cache, model.norm, lower_bound=None, channels_first=False, alignment=None)
+        core = core_of(module, cache, model.norm, lower_bound=None, channels_first=False)
         core.run(fd.decode, x, slots=torch.tensor([1]))
         return core
 
@@ -114,7 +114,7 @@ def test_the_plugins_calls_on_each_back_end(backend, rule, monkeypatch):
         rows = {"spec_state_indices_tensor": ints([1, 2, 3]), "spec_query_start_loc": ints(0, 3)}
         return rows | {"num_accepted_tokens": ints(accepted), "num_spec_decodes": 1, "num_spec_decode_tokens": 3}
 
-    warm_up(core, a, max_rows=4, num_spec=NUM_SPEC)
+    warm_up(core, a, max_rows=4, num_spec=NUM_SPEC, saves_checkpoints=True)
     assert core.pool.tensor.isnan().all() and core.pool.history.isnan().all()
 
     step((a, 0, 5), **plain([1], [0, 5], [False]))

@@ -117,7 +117,6 @@ def test_bad_input_is_refused_after_a_good_call(change, error, message):
         (fd.decode, {"state": [1.0]}, TypeError, "^state must be a torch.Tensor"),
         (fd.decode, {"conv": fd.ShortConv(torch.ones(8, 4), 1.0)}, TypeError, "^conv.bias must be a torch.Tensor"),
         (fd.decode, {"allow_tf32": True}, TypeError, "^allow_tf32 is not an argument of decode"),
-        (fd.prefill, {"fusions": fd.Fusions()}, TypeError, "^fusions is not an argument of prefill"),
         (fd.decode, {"norm": fd.GatedNorm(torch.ones(8), torch.ones(8))}, ValueError, "^norm.gate changes with the"),
     ],
 )

@@ -44,11 +44,35 @@ def test_chosen_positions_in_any_order_with_their_windows(prefill, rule):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("every", [16, 32])
-def test_positions_that_are_unaligned_or_outside_the_row_are_skipped(prefill, every):
+@pytest.mark.parametrize("rule", RULES)
+def test_a_checkpoint_may_follow_any_token(prefill, rule):
+    case = prefill.case(rule, lengths=[70, 1, 35], pool_slots=19, **LAYER)
+    positions = [[14, 1, 2, 69, 65], [1, 0, 0, 0, 0], [35, 33, 31, 32, 3]]
+    prefill.check(with_checkpoints(case, slot_table(3, 5, first=4), positions=positions))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("every", [1, 7, 24, 50])
+def test_any_spacing(prefill, every):
+    case = prefill.case(shape=(2, 2 * every + 1), pool_slots=9, **LAYER)
+    prefill.check(with_checkpoints(case, slot_table(2, 3, first=3), every=every))
+
+
+@pytest.mark.emulated
+def test_a_prompt_that_came_in_two_parts_is_cached_at_its_token_64(prefill):
+    case = prefill.case(shape=(1, 150), pool_slots=3, **LAYER)
+    _, expected = fd.reference(**take_tokens(case, slice(None), slice(64)))
+    prefill.run(take_tokens(case, slice(None), slice(50)))
+    rest = take_tokens(case, slice(None), slice(50, None))
+    _, states = prefill.run(with_checkpoints(rest, [[2]], positions=[[14]]))
+    assert_close(states[2], expected[1], prefill.tolerance(case), "the checkpoint")
+
+
+@pytest.mark.emulated
+def test_positions_outside_the_row_are_skipped_and_the_spacing_is_ignored(prefill):
     case = prefill.case(lengths=[40, 33], pool_slots=13, **LAYER)
     positions = [[-16, 17, 48, 16, 40], [INT32_MAX - 15, 64, 32, -INT32_MAX - 1, 8]]
-    prefill.check(with_checkpoints(case, slot_table(2, 5, first=3), every=every, positions=positions))
+    prefill.check(with_checkpoints(case, slot_table(2, 5, first=3), every=32, positions=positions))
 
 
 def test_the_last_column_wins_a_repeated_position(prefill):
@@ -141,4 +165,4 @@ def test_checkpoints_inside_rows_that_are_split(prefill, rule, every, speed):
 @pytest.mark.emulated
 def test_chosen_positions_and_windows_inside_a_row_that_is_split(prefill):
     case = prefill.case(lengths=[1104], heads=(1, 1), pool_slots=7, **LAYER)
-    prefill.check(with_checkpoints(case, [[2, 3, 4, 5, 6]], positions=[[1104, 16, 512, 784, 528]]))
+    prefill.check(with_checkpoints(case, [[2, 3, 4, 5, 6]], positions=[[1104, 15, 512, 783, 529]]))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cases import LAYER, RULES, fork, indices, make_case, slot_table, with_side_buffer
+from cases import LAYER, RULES, fork, indices, make_case, slot_table, with_checkpoints, with_side_buffer
 from compiling import views_of
 from harness import assert_same_bits, assert_same_buffers
 from variants import UNFUSED
@@ -80,9 +80,23 @@ def test_a_journal_with_nothing_fused(verify, rule):
     verify.check_commit(case["state"])
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("parts", [["conv"], ["norm"], ["conv", "norm"]], ids="+".join)
+def test_a_prefill_with_parts_unfused(prefill, parts):
+    case = prefill.case(shape=(45,), lengths=[37, 0, 2], pool_slots=7, **LAYER)
+    case = with_checkpoints(case, [[4], [5], [6]], positions=[[20], [0], [1]])
+    prefill.check(case, fusions=fd.Fusions(**dict.fromkeys(parts, False)))
+
+
+@pytest.mark.parametrize("part", ["conv", "norm"])
+def test_each_switch_takes_its_part_out_of_hopper_s_prefill(part):
+    assert launches("sm90", "prefill") == 1
+    assert launches("sm90", "prefill", fusions=fd.Fusions(**{part: False})) == 2
+
+
 def launches(backend, phase="verify", **options):
-    """How many kernels a whole layer's step takes on a Hopper card."""
-    routing = TABLE if phase == "verify" else {"shape": (2,)}
+    """How many steps a whole layer's program has on a Hopper card."""
+    routing = {"verify": TABLE, "decode": {"shape": (2,)}, "prefill": {"shape": (2, 40)}}[phase]
     _, views = views_of(phase, make_case(dims=(128, 128), **routing, **LAYER), **options)
     return len(BACKENDS[backend].program(views, fd.Device(arch="sm_90")).steps)
 

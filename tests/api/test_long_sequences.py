@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cases import LAYER, RULES, fork, token_inputs
+from cases import LAYER, RULES, fork, token_inputs, with_checkpoints
 from harness import REPEATED_KEY_TOLERANCE, assert_same_bits, same_bits
 
 pytestmark = pytest.mark.heavy
@@ -133,3 +133,19 @@ def test_split_rows_are_repeatable_and_isolated(prefill, rule):
     out, state = prefill.run(case)
     assert same_bits(out[4100:], clean.out[4100:])
     assert same_bits(state[1], clean.state[1])
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("calm", [slice(0, 700), slice(600, 1300)], ids=["from_the_start", "midway"])
+def test_a_head_that_forgets_fast_may_stop_for_a_while(prefill, rule, calm):
+    case = prefill.case(rule, lengths=[1800], heads=(1, 1))
+    case["g"].sub_(3)[calm] = 0
+    case["beta"][calm] *= 0.02
+    prefill.check(case)
+
+
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+def test_a_split_layer_keeps_its_histories_and_checkpoints(prefill, rule):
+    case = prefill.case(rule, shape=(1500,), cu_seqlens=[3, 5, 1400], heads=(1, 2), pool_slots=9, **LAYER)
+    case["g"][:, 1] += 9
+    prefill.check(with_checkpoints(case, [[3, 4, 5], [6, 7, 8]], positions=[[16, 0, 0], [1392, 16, 656]]))

@@ -52,8 +52,11 @@ def test_null_tokens_output_zeros_whatever_their_gates_hold(kernel):
     assert_same_bits(kernel.check(case), clean)
 
 
-def test_saturated_gates(kernel):
+@pytest.mark.emulated
+def test_saturated_gates_and_weights_of_any_size(kernel):
     case = kernel.case(lengths=[4], **LAYER)
+    case["norm"].weight[2:8] = case["v"].new_tensor([0, -1, 1e-39, -0.0, -30, 1e-20])
+    case["norm"].gate[..., 4:6] = 200
     case["norm"].gate[..., :4] = case["v"].new_tensor([-1e4, -95, 95, 20])
     kernel.check(case)
 

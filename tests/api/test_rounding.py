@@ -67,10 +67,11 @@ def test_entries_heads_tokens_and_steps_draw_apart():
 
 @pytest.mark.slow
 @pytest.mark.heavy
-@pytest.mark.parametrize("route", ["decode", "journal", "prefill", "table", "drafts"])
+@pytest.mark.parametrize("route", ["decode", "journal", "long_journal", "prefill", "table", "drafts"])
 def test_by_default_slow_decay_survives_thousands_of_calls(backend, route):
-    phase = {"journal": "decode", "table": "verify", "drafts": "verify"}.get(route, route)
+    phase = {"journal": "decode", "long_journal": "decode", "table": "verify", "drafts": "verify"}.get(route, route)
     options = {"journal": {"journal": 8}, "table": {"slots": [[1]]}, "drafts": {"journal": 1, "accepted": [1]}}
+    options["long_journal"] = {"journal": 32}
     kernel = Kernel(backend, phase)
     case = kernel.case(shape=(1, 4096), heads=(1, 1), state_dtype=torch.bfloat16, **options.get(route, {}))
     state = pool_of(only_decaying(case, -1e-4)["state"]).tensor.fill_(1)
@@ -108,6 +109,27 @@ def test_by_default_every_store_keeps_a_change_below_half_a_unit(backend, kind, 
     state = pool_of(case["state"]).tensor[0 if route in ("checkpoint", "table") else 1].double()
     assert set(state.unique().tolist()) == {1, 1 - 8 * loss}
     assert 1 - state.mean().item() == pytest.approx(loss, rel=0.1)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+@pytest.mark.parametrize("route", ["commit", "decode"])
+@HALVES
+def test_by_default_a_journal_s_flush_keeps_a_decay_of_a_few_units(decode, dtype, route, rule):
+    # To nearest, 1.3 units would be 1 at every flush.
+    tokens, loss = 3, 1.3 * torch.finfo(dtype).eps / 2
+    case = decode.case(rule, shape=(1, tokens), dims=(128, 128), heads=(1, 1), state_dtype=dtype, journal=4)
+    state = only_decaying(case, -loss / tokens)["state"].pool.tensor.fill_(1)[1]
+    if rule == "kda":
+        case["g"][..., 5::8] *= 2
+    decode.run(case)
+    if route == "commit":
+        fd.commit(case["state"], backend=decode.backend.name)
+    else:
+        decode.run(case)
+        loss *= 2
+    losses = 1 - state.double().mean((0, 1)).view(-1, 8).mean(0)
+    assert losses.tolist() == pytest.approx([loss * (1 + (rule == "kda" and i == 5)) for i in range(8)], rel=0.05)
 
 
 @pytest.mark.heavy

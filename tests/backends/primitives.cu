@@ -15,15 +15,16 @@ template <int kCount> DEVICE void write(const Params& params, Result result, int
     write(params, result, row, 8 * b, sums[b].top), write(params, result, row + 8, 8 * b, sums[b].bottom);
 }
 
-template <class Tile> DEVICE void load(Shared& shared, const TensorMap& map, int token) {
+template <class Tile, class Tiles> DEVICE void load(Shared& shared, Tiles& tiles, const TensorMap& map, int token) {
   for (int channel = 0; channel < Tile::kChannels; channel += Tile::kBoxChannels)
-    cp_async_bulk_tensor_load(Tile::at(shared.tiles[1], 0, channel), map, token, 0, channel, shared.loaded[0]);
+    cp_async_bulk_tensor_load(Tile::at(tiles, 0, channel), map, token, 0, channel, shared.loaded[0]);
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1)
-    fused_primitives(const __grid_constant__ Maps maps, const __grid_constant__ Params params) {
+    fused_primitives(const __grid_constant__ Params params, const __grid_constant__ Maps maps) {
   Shared& shared = shared_memory<Shared>();
-  Tiles& tiles = shared.tiles[1];
+  KeyTiles& tiles = shared.keys[1];
+  ValueTiles& values = shared.values[1];
   const int warp = shfl(threadIdx.x / 32, 0), row = 16 * warp;
   if (threadIdx.x == 0) mbarrier_init(shared.loaded[0], 1), mbarrier_init(shared.prepared[0], 32), fence_proxy_async();
   Mixer& mixer = shared.infos[1].mixer;
@@ -32,26 +33,27 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   if (threadIdx.x == 511) {
-    mbarrier_arrive_expect_tx(shared.loaded[0], sizeof(Tiles));
-    load<KeyTile>(shared, maps.k, 3), load<QueryTile>(shared, maps.q, 3), load<GateTile>(shared, maps.g, 3);
-    load<ValueTile>(shared, maps.v, 8);  // runs past the tensor's end
+    mbarrier_arrive_expect_tx(shared.loaded[0], sizeof(KeyTiles) + sizeof(ValueTiles));
+    load<KeyTile>(shared, tiles, maps.k, 3), load<QueryTile>(shared, tiles, maps.q, 3),
+        load<GateTile>(shared, tiles, maps.g, 3);
+    load<ValueTile>(shared, values, maps.v, 8);  // runs past the tensor's end
   }
   if (warp >= 4) return;
   mbarrier_wait(shared.loaded[0], 0);
 
   // Warp w's left operand is channels 16w to 16w + 15 of the values.
-  const FragA left = ldmatrix(ValueTile::row(tiles, row));
-  const FloatFragA plain = ValueTile::load<false>(tiles, 64 + row), transposed = GateTile::load<true>(tiles, 64 + row);
+  const FragA left = ldmatrix(ValueTile::row(values, row));
+  const FloatFragA plain = ValueTile::load<false>(values, 64 + row), transposed = GateTile::load<true>(tiles, 64 + row);
   for (int b = 0; b < 4; ++b) {
     write(params, kLoaded, b % 2 * 8, row + b / 2 * 8, plain.block[b]);
     write(params, kTransposed, row + b / 2 * 8, b % 2 * 8, transposed.block[b]);
   }
 
   FragC by_rows[4], by_columns[16] = {};
-  const MatrixDescriptor keys = swizzled_descriptor(KeyTile::at(tiles, 0, 0), sizeof(Tiles) / 2);
+  const MatrixDescriptor keys = swizzled_descriptor(KeyTile::at(tiles, 0, 0), sizeof(KeyTiles) / 2);
   fence_registers(by_columns);
   wgmma_fence();
-  wgmma_bf16(by_rows, left, keys + (sizeof(Tiles) / 2 + 32), false);
+  wgmma_bf16(by_rows, left, keys + (sizeof(KeyTiles) / 2 + 32), false);
   wgmma_bf16_transposed(by_columns, left, keys);
   wgmma_commit_group();
   wgmma_wait_group(by_rows), wgmma_wait_group(by_columns);

@@ -86,7 +86,7 @@ def test_a_handler_that_is_set_during_a_compile_stays():
     assert received == [signal.SIGUSR2]
 
 
-SLIM_STEP = """
+SLIM_CALLS = """
 import contextlib, sys
 from unittest import mock
 sys.modules["triton"] = None
@@ -106,12 +106,15 @@ torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: None, lam
 fd.decode(**make_case(shape=(2,), dims=(128, 128), **LAYER))
 assert cuda.cuModuleLoadData.call_args.args[0].startswith(b"\\x7fELF")
 assert launch.call_count == 1
+driver._map_encoder = lambda _: lambda *_: b""
+fd.prefill(**make_case(lengths=[2000] + [1] * 15, dims=(128, 128), **LAYER))
+assert launch.call_count == 7
 """
 
 
-def test_the_cuda_step_needs_no_triton_c_compiler_or_home():
+def test_the_cuda_kernels_need_no_triton_c_compiler_or_home():
     # Nothing can be made under a device file, even by root.
-    process = run_python(SLIM_STEP, PATH="", HOME=f"{os.devnull}/home", XDG_CACHE_HOME="", FLASHDELTA_CACHE_DIR="")
+    process = run_python(SLIM_CALLS, PATH="", HOME=f"{os.devnull}/home", XDG_CACHE_HOME="", FLASHDELTA_CACHE_DIR="")
     assert "cannot cache its kernels" in process.stderr
 
 

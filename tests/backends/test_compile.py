@@ -7,6 +7,7 @@ import re
 
 import compiling
 import pytest
+from cases import LAYER
 from compiling import compile_case, compile_every_size, operands_of
 from variants import (
     BF16,
@@ -17,6 +18,8 @@ from variants import (
     SPLIT,
     USUAL_CALLS,
     every_triton_call,
+    many_rows,
+    mixed,
     prefill,
     step,
     variants,
@@ -25,7 +28,6 @@ from variants import (
 import flashdelta as fd
 from flashdelta.backends.device import CARDS
 from flashdelta.backends.sm90 import nvrtc
-from flashdelta.backends.triton.launch import Launch
 from flashdelta.tools.inspection.calls import launches
 
 pytestmark = pytest.mark.slow
@@ -36,7 +38,7 @@ SPILL_FREE = ("gfx942", "gfx950", "sm_80")  # at head size 128 with bf16
 REPRESENTATIVE = {
     "gfx942": [(step, {"rule": "kda", "form": "deferred", "conv": 4, "width": 8})],
     "gfx950": [
-        (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 64}),
+        (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 7}),
         (step, {"rule": "gdn", "form": "rolling", "width": 9, "norm": "silu"}),
     ],
     "gfx1100": [
@@ -118,9 +120,16 @@ def test_a_prompt_too_long_for_its_scratch_compiles(compiler):
     assert usages and not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize(("make", "options"), variants(prefill, CUDA_PREFILLS) + variants(step, CUDA_STEPS))
+CUDA_CALLS = [
+    *variants(prefill, CUDA_PREFILLS),
+    *variants(step, CUDA_STEPS),
+    *variants(mixed, [LAYER | {"form": "rolling"}, LAYER | {"form": "replay", "rule": "kda"}]),
+    *variants(many_rows, [LAYER | {"dims": (128, 128)}]),
+]
+
+
+@pytest.mark.parametrize(("make", "options"), CUDA_CALLS)
 def test_cuda_kernels_compile_without_spills(make, options):
     steps = launches(*operands_of(make, options), "sm90", fd.Device.named("sm_90"))
-    (launch,) = [launch for launch in steps if not isinstance(launch, Launch)]
-    log = nvrtc.compile_source(launch.source, launch.macros).log
+    log = "".join(nvrtc.compile_source(launch.source, launch.macros).log for launch in steps)
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

@@ -10,10 +10,11 @@ pytestmark = [pytest.mark.quick, pytest.mark.emulated]
 
 PREFILL = {
     "triton": {"schedule", "prepare", "scan", "conv", "norm"},
-    "sm90": {"schedule", "prefill.cu", "conv", "norm"},
+    "sm90": {"prefill.cu"},
 }
 STEP = {"triton": {"recurrence"}, "sm90": {"step.cu"}}
 UNFUSED = {name: kernels | {"conv", "norm", "scatter"} for name, kernels in STEP.items()}
+MIXED = {"triton": {"claims", "recurrence"}, "sm90": {"step.cu"}}
 LONG = {"triton": {"split", "chain", "window"}}
 
 
@@ -50,6 +51,11 @@ def test_a_verify_with_nothing_fused(verify, check):
     check(verify, case, UNFUSED, fusions=fd.Fusions(conv=False, norm=False, snapshots=False))
 
 
+def test_a_prefill_with_drafts(prefill, check):
+    routing = {"slots": slot_table(2, 2), "is_draft": [True, False], "pool_slots": 5}
+    check(prefill, prefill.case(lengths=[2, 1], heads=(1, 1), **routing, **LAYER), MIXED)
+
+
 def test_a_prompt_that_is_cut_into_windows_and_split(prefill, check, monkeypatch):
     monkeypatch.setattr("flashdelta.backends.triton.split._LAUNCH_TOKENS", 0)
     monkeypatch.setattr("flashdelta.backends.triton.split._LINK_TOKENS", 80)
@@ -63,4 +69,4 @@ def test_no_kernel_is_left_out():
     from flashdelta.backends.triton import kernels
 
     defined = {name.removesuffix("_kernel") for name in vars(kernels) if name.endswith("_kernel")}
-    assert defined == PREFILL["triton"] | UNFUSED["triton"] | LONG["triton"]
+    assert defined == PREFILL["triton"] | UNFUSED["triton"] | MIXED["triton"] | LONG["triton"]

@@ -30,7 +30,9 @@ def results():
     case["k"] = (0.24 + 0.01 * case["k"].float()).bfloat16()
     x, views = views_of("prefill", case)
     program = Sm90Backend().program(views, fd.Device(arch="sm_90"))
-    program.steps = [dataclasses.replace(program.steps[1], source=str(Path(__file__).with_name("primitives.cu")))]
+    (launch,), source = program.steps, str(Path(__file__).with_name("primitives.cu"))
+    kernel = launch.kernels[-1]._replace(name="fused_primitives", ctas=1)
+    program.steps = [dataclasses.replace(launch, source=source, kernels=[kernel])]
     with emulator.standing_in(device == "cpu"):
         program.load(x.q.device, interpreted=not x.q.is_cuda)(program.numbers, x, addresses_of(x))
     names = ("loaded", "transposed", "by_rows", "by_columns", "products", "mixed")

@@ -72,10 +72,9 @@ def test_triton_serves_every_other_call_on_hopper(phase, shape, reason):
     assert reason in choice.refusals["sm90"]
 
 
-def test_only_the_prefill_of_hopper_needs_triton():
+def test_hopper_needs_no_triton():
     card = fd.Device(arch="sm_90", triton=False)
-    assert [fd.select_backend(phase, device=card).backend for phase in STEPS] == ["sm90", "sm90"]
-    assert "needs Triton" in fd.select_backend("prefill", device=card).refusals["sm90"]
+    assert [fd.select_backend(phase, device=card).backend for phase in ("prefill", *STEPS)] == ["sm90"] * 3
 
 
 @pytest.mark.parametrize(

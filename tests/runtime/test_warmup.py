@@ -45,7 +45,8 @@ def service(lengths, batches, **options):
     pools = itertools.cycle([70, 300, 4099])
     for kind, length in itertools.product(("packed", "batch"), lengths):
         yield sized(kind, 1, length, pool_slots=next(pools), **options)
-    for (kind, length), rows in itertools.product({"packed": 5, "batch": 2, "decode": 1, "verify": 3}.items(), batches):
+    kinds = ("packed", 5), ("batch", 1), ("batch", 2), ("decode", 1), ("verify", 3)
+    for (kind, length), rows in itertools.product(kinds, batches):
         yield sized(kind, rows, length, pool_slots=next(pools), **options)
 
 
@@ -71,12 +72,12 @@ def loaded(monkeypatch):
 @pytest.mark.parametrize(("name", "layout"), [("sm90", "vk"), ("triton", "kv")])
 def test_no_size_needs_another_kernel_or_more_workspace(loaded, name, layout):
     calls = examples(name, layout=layout)
-    size = fd.workspace_size(calls, max_tokens=200_000, max_rows=150)
+    size = fd.workspace_size(calls, max_tokens=200_000, max_rows=300)
     assert not loaded
     fd.warmup(calls)
     warm, workspace = loaded.copy(), torch.empty(size, dtype=torch.uint8)
     loaded.clear()
-    lengths, batches = [*range(1, 301), 1024, 4096, 50_000, 200_000], [*range(1, 66), 131, 132, 150]
+    lengths, batches = [*range(1, 301), 1024, 4096, 50_000, 200_000], [*range(1, 66), 131, 132, 150, 256, 300]
     for call in service(lengths, batches, layout=layout):
         call(backend=name, workspace=workspace)
     for call in service([1, 4096, 200_000], [1], layout=layout):

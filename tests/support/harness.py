@@ -122,7 +122,8 @@ def _is_call_beyond_cuda(phase, arguments):
         return False
     q, v, tree = arguments["q"], arguments["v"], arguments.get("parents") is not None
     sizes = {"key_dim": q.size(-1), "value_dim": v.size(-1), "group": v.size(-2) // q.size(-2)}
-    return _is_beyond_cuda(phase, dtype=q.dtype, layout=layout, tree=tree, **sizes)
+    phases = (phase, "verify") if arguments.get("is_draft") is not None else (phase,)
+    return any(_is_beyond_cuda(each, dtype=q.dtype, layout=layout, tree=tree, **sizes) for each in phases)
 
 
 @contextlib.contextmanager

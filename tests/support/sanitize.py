@@ -27,7 +27,7 @@ from unittest import mock
 import emulator
 import torch
 from cases import LAYER, RULES, make_case, short_id
-from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, UNFUSED, prefill, step
+from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, UNFUSED, many_rows, mixed, prefill, step
 
 import flashdelta as fd
 from flashdelta.backends.triton import prefill as triton_prefill
@@ -59,7 +59,7 @@ def wide(**options):
 def routed(**options):
     """A prefill with every index tensor that one can have."""
     phase, case = prefill(rows=2, tokens=70, checkpoint_every=16, write_slots=[0, 1], **options)
-    positions = torch.tensor([[32], [64]], dtype=torch.int32)
+    positions = torch.tensor([[2], [45]], dtype=torch.int32)
     return phase, with_wide_indices(case | {"checkpoints": replace(case["checkpoints"], positions=positions)})
 
 
@@ -79,6 +79,9 @@ def calls():
         for rule in RULES:
             yield Call(backend, prefill, {"rule": rule, "tokens": 1100, "heads": (1, 1)})  # split across the card
         yield Call(backend, routed, {"rule": "kda", **LAYER})
+        yield Call(backend, mixed, {"form": "rolling", **LAYER})
+        yield Call(backend, mixed, {"form": "replay", "rule": "kda", **LAYER})
+        yield Call(backend, many_rows, {"dims": (128, 128), "heads": (1, 1)})
         yield Call(backend, wide, {"form": "table", **LAYER})
         yield Call(backend, wide, {"form": "replay", "rule": "kda", **LAYER})
         yield Call(backend, wide, {"form": "side", "rule": "gdn2", **LAYER})

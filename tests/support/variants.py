@@ -23,6 +23,20 @@ def prefill(*, tokens=100, rows=1, checkpoint_every=0, **options):
     return "prefill", with_checkpoints(case, spare_slots, every=checkpoint_every) if checkpoint_every else case
 
 
+def mixed(*, form="rolling", **options):
+    """A prefill with drafts, a one-token row and a prompt."""
+    routing = {"journal": 4} if form == "replay" else {"slots": slot_table(3, 4)}
+    if form == "rolling":
+        routing |= {"conv": 4, "entries": 6, "rolling": True}
+    options = {"dims": (128, 128), "pool_slots": 13, "accepted": [1, 2, 1]} | options | routing
+    return "prefill", make_case(lengths=[3, 1, 40], is_draft=[True, False, False], **options)
+
+
+def many_rows(**options):
+    """A packed decode whose rows get claims."""
+    return "decode", make_case(lengths=[1, 0, 2] + [0] * 297, slots=[0, 1, 2] + [-1] * 297, pool_slots=3, **options)
+
+
 def step(*, form="decode", width=4, tree=False, seeded=False, **options):
     options = {"dims": (128, 128), "pool_slots": 2 * width + 1} | options
     if form in ("deferred", "replay", "commit"):
@@ -74,6 +88,7 @@ def _usual_calls():
         yield f"{rule} prefill", (prefill, raw | {"tokens": SPLIT})
         yield f"{rule} decode", (step, raw)
         yield f"{rule} layer-verify", (step, LAYER | raw | {"form": "rolling"})
+    yield "gdn mixed", (mixed, LAYER)
     unfused = LAYER | {"form": "table", "fusions": UNFUSED, "state_dtype": BF16, "seeded": True}
     yield "gdn unfused verify", (step, unfused)
 
@@ -87,7 +102,9 @@ CUDA_PREFILLS = list(
         gate_dtype=(BF16, FP32),
         state_dtype=(FP32, BF16, FP16),
         layout=("vk", "kv"),
-        checkpoint_every=(0, 16, 64),  # also the chunk lengths, as a chunk ends at every checkpoint
+        checkpoint_every=(0, 16, 64),
+        conv=(0, 2, 3, 4),
+        norm=(None, "silu", "sigmoid"),
     )
 )
 CUDA_STEPS = list(
@@ -120,7 +137,7 @@ def every_triton_call():
     shared |= {"state_dtype": (FP32, BF16), "conv": (0, 4), "norm": (None, "silu")}
     unusual = {"dims": ((8, 8), (96, 192), (256, 32), (32, 256), (256, 256)), "dtype": (BF16, FP16, FP32)}
     prefills = [
-        *pairwise(**shared, checkpoint_every=(0, 16, 64), batch_invariant=(False, True)),
+        *pairwise(**shared, checkpoint_every=(0, 7, 16, 64), batch_invariant=(False, True)),
         *product(rule=RULES, dims=sizes, dtype=(BF16, FP32), checkpoint_every=(0, 64)),
         *pairwise(**shared, **unusual, allow_tf32=(False, True)),
     ]

@@ -7,12 +7,13 @@ import gc
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import flashdelta as fd
-from flashdelta.tools.bench import answers, contenders, inputs, report
+from flashdelta.tools.bench import answers, contenders, inputs, report, timer
 from flashdelta.tools.bench.contenders import Contender, flashdelta, fusion_arms
 from flashdelta.tools.bench.inputs import Inputs
 from flashdelta.tools.bench.measure import RunOptions, measure, measure_in, sweep_calls
@@ -21,6 +22,7 @@ from flashdelta.tools.bench.results import VERSION, Results, ResultsError, Row
 from flashdelta.tools.bench.rivals import installed_rivals
 from flashdelta.tools.bench.timer import MIN_PAIRED_ROUNDS, Sweep, Timing, interleave, median, wins_and_losses
 from flashdelta.tools.bench.workloads import RULES, Workload
+from flashdelta.tools.checking.oracle import Expectation
 from flashdelta.tools.workers import Workers
 
 CPU = torch.device("cpu")
@@ -28,8 +30,12 @@ OURS = flashdelta()
 PREFILL = Workload("prefill", "gdn", (40, 7, 70), 1, 2, key_dim=16, value_dim=8, dtype="float32")
 DECODE = dataclasses.replace(PREFILL, kind="decode", lengths=(1, 1, 1))
 VERIFY = dataclasses.replace(PREFILL, kind="verify", lengths=(3, 3))
+LAYER = dataclasses.replace(PREFILL, lengths=(40, 1, 2, 70)).as_layer()
 CASES = {
     "prefill": PREFILL,
+    "layer": LAYER,
+    "padded layer": dataclasses.replace(LAYER, spare_tokens=9, spare_rows=3, flavour="trained"),
+    "layer step": DECODE.as_layer(),
     "decode": DECODE,
     "fused": dataclasses.replace(DECODE, conv=True, norm=True),
     "deferred": dataclasses.replace(DECODE, journal=3),
@@ -86,6 +92,8 @@ def test_presets_have_distinct_names():
         ("replay", "gdn/b64/w9/h16:32/float32/journal9", 2 * 64 * 2**21),
         ("deferred", "gdn/b32/w1/h16:32/float32/journal8", (32 + 4) * 2**21),
         ("channel", "gdn2/b32/w1/h32:32/float32", 2 * 32 * 2**21),
+        ("layer", "gdn/busy/h16:32/d128/layer", 8192 * 32_896 + 2 * 202 * (2**21 + 49_152)),
+        ("layer", "gdn/1x1024-in-8192+255empty/h16:32/d128/layer", 1024 * 32_896 + 2 * (2**21 + 49_152)),
     ],
 )
 def test_names_and_floors(preset, name, floor_bytes):
@@ -96,6 +104,26 @@ def test_names_and_floors(preset, name, floor_bytes):
 def test_the_prefill_floor_is_the_size_of_the_inputs_and_results(rule):
     x = Inputs.draw(dataclasses.replace(PREFILL, rule=rule), CPU)
     assert x.workload.floor_bytes == sum(t.nbytes for t in (*x.activations, x.state, *OURS.prepare(x)()))
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("name", ["layer", "layer step"])
+def test_a_layers_floor_adds_the_norms_gate_and_the_histories(name, rule):
+    x = Inputs.draw(dataclasses.replace(CASES[name], rule=rule), CPU, rotate=False)
+    once, twice = (*x.activations, x.norm.gate, sweep_calls(x, OURS.prepare(x))[0]()[0]), (x.state[1:], x.history[1:])
+    assert x.workload.floor_bytes == sum(t.nbytes for t in (*once, *twice, *twice))
+
+
+def test_trained_gates_have_heads_that_remember_and_heads_that_forget():
+    x = Inputs.draw(dataclasses.replace(PREFILL, value_heads=32, flavour="trained"), CPU)
+    decays = -x.log_decay().median(0).values
+    assert decays.min() < 1e-3 < 0.03 < decays.median() < 0.1 < 5 < decays.max()
+
+
+def test_a_padded_layer_has_its_whole_buffer_and_null_rows(monkeypatch):
+    monkeypatch.setattr(contenders, "prefill", lambda q, *_, cu_seqlens, slots, **__: (len(q), cu_seqlens, slots))
+    tokens, offsets, slots = OURS.prepare(Inputs.draw(CASES["padded layer"], CPU))()
+    assert (tokens, offsets.tolist(), slots[4:].tolist()) == (122, [0, 40, 41, 43, 113, 113, 113, 113], [0, 0, 0])
 
 
 @pytest.mark.parametrize(("bounded", "fastest"), [(False, 16), (True, 2)])
@@ -136,6 +164,27 @@ def test_right_results_are_timed(case, rule):
         assert (measured.status, measured.note) == ("ok", "")
         assert max(measured.out_error, measured.state_error) < 1e-5
         assert measured.us > 0
+
+
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+def test_a_layers_judge_agrees_with_float64(rule):
+    def prepare(x):
+        expected = Expectation("prefill", x.case() | {"state": x.pool, "slots": x.rotation[0]})
+        return lambda: expected.write_pool() or (expected.out, x.state)
+
+    case = dataclasses.replace(LAYER, rule=rule, dtype="bfloat16")
+    (measured,) = rows_of(case, Contender("oracle", layer_prefill=prepare), seconds=0)
+    assert max(measured.out_error, measured.state_error) < 1e-5
+
+
+@pytest.mark.parametrize("part", ["state", "history"])
+def test_a_layers_prefill_that_does_not_write_its_pool_is_wrong(part):
+    rival = Contender(
+        "rival", layer_prefill=lambda x: OURS.prepare(dataclasses.replace(x, **{part: getattr(x, part).clone()}))
+    )
+    wrong, right = rows_of(LAYER, rival, flashdelta("torch", batch_invariant=True), seconds=0)
+    assert (wrong.status, right.status) == ("wrong", "ok")
+    assert wrong.out_error < 1e-5
 
 
 def test_accuracy_cases_are_not_timed():
@@ -323,15 +372,40 @@ def test_samples_are_taken_in_abba_order_and_reduced_to_medians():
     assert "".join(order) == "ABBAABBA"
 
 
+def test_a_spaced_graph_has_a_kernel_before_each_call_and_is_timed_without_it(monkeypatch):
+    def step():
+        pass
+
+    graphs, zeros = [], torch.zeros
+
+    def capture(calls):
+        graphs.append([3e-6 if call is step else 1e-6 for call in calls])
+        return SimpleNamespace(replay=step, seconds=sum(graphs[-1]))
+
+    monkeypatch.setattr(timer, "_capture", capture)
+    monkeypatch.setattr(timer, "_replay_seconds", lambda graph: graph.seconds)
+    monkeypatch.setattr(timer, "synchronize", lambda device: None)
+    monkeypatch.setattr(torch, "zeros", lambda size, device: zeros(size))
+    assert Sweep([step, step], torch.device("cuda"), spaced=True).sample().graph_us == pytest.approx(3)
+    assert graphs[-1] == [1e-6, 3e-6, 1e-6, 3e-6]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "case", [Workload("prefill", "gdn", (512,), 16, 32), PRESETS["fused"][1], PRESETS["deferred"][0]]
+    "case",
+    [
+        Workload("prefill", "gdn", (512,), 16, 32),
+        PRESETS["fused"][1],
+        PRESETS["fused"][1].as_layer(),
+        PRESETS["layer"][0],
+        PRESETS["deferred"][0],
+    ],
 )
 def test_a_gpu_adds_graphs_host_time_allocation_and_kernels(case):
     (measured,) = rows_of(case, OURS, device=torch.device("cuda", 0), stages=True)
     assert (measured.status, measured.note) == ("ok", "")
     assert min(measured.graph_us, measured.host_us) > 0
-    result_mb = (512 * 32 * 128 * 2 + case.state_bytes) / 1e6 if case.kind == "prefill" else 0
+    result_mb = (512 * 32 * 128 * 2 + case.state_bytes) / 1e6 if not case.pooled else 0
     assert measured.peak_mb - measured.scratch_mb == pytest.approx(result_mb, abs=2.2)  # the allocator rounds up
     assert measured.stages
 
@@ -390,6 +464,19 @@ def test_the_report_ranks_us_against_the_best_rival_that_was_right():
     assert "| b | 15.0 | 120.0 | wrong | 10.0 | 1.50x | 8.00x |" in text
     assert "| prefill | GDN | flashdelta | 2 | 4.00x | 2.00x |" in text
     assert "| b | cudnn | wrong: off by \\| far |" in text
+
+
+def test_the_summary_keeps_layers_apart_from_bare_calls():
+    bare, layer = PREFILL.name, LAYER.name
+    rows = (
+        row(bare, "flashdelta", 10.0),
+        row(bare, "fla", 40.0),
+        row(layer, "flashdelta", 20.0),
+        row(layer, "vllm", 30.0),
+    )
+    text = report.markdown(results(*rows))
+    assert "| prefill | GDN | flashdelta | 1 | 4.00x | 4.00x |" in text
+    assert "| layer prefill | GDN | flashdelta | 1 | 1.50x | 1.50x |" in text
 
 
 def test_the_report_pairs_the_arms_and_keeps_them_out_of_the_ranking():

@@ -9,8 +9,8 @@ import torch
 from harness import FP32_TOLERANCE, assert_close
 from torch.nn.functional import rms_norm, silu
 
-from flashdelta.tools.bench import rivals
 from flashdelta.tools.bench.inputs import Inputs
+from flashdelta.tools.bench.rivals import fla
 from flashdelta.tools.bench.workloads import RULES, Workload
 
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
@@ -28,7 +28,7 @@ def test_the_gated_norm_runs(monkeypatch):
     monkeypatch.setattr("triton.runtime.autotuner.Autotuner._bench", lambda *_, **__: [0.0])  # timing needs a card
     x = Inputs.draw(dataclasses.replace(STEP, norm=True), DEVICE, rotate=False)
     expected = rms_norm(x.v.double(), [32], x.norm.weight.double(), x.norm.eps) * silu(x.norm.gate.double())
-    assert_close(rivals._fla_norm(x)(x.v), expected, FP32_TOLERANCE)
+    assert_close(fla.gated_norm(x)(x.v), expected, FP32_TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -36,9 +36,9 @@ def test_the_gated_norm_runs(monkeypatch):
 )
 def test_each_kernel_names_the_options_that_it_is_given(kind, rule, monkeypatch):
     """FLA swallows unknown keywords, so one that it had renamed would be dropped without an error."""
-    load = rivals._load
-    monkeypatch.setattr(rivals, "_load", lambda *place: inspect.signature(load(*place)).bind)
+    load = fla.load
+    monkeypatch.setattr(fla, "load", lambda *place: inspect.signature(load(*place)).bind)
     x = Inputs.draw(dataclasses.replace(STEP, kind=kind, rule=rule), DEVICE, rotate=False)
-    bound = rivals._fla_prefill(x)() if kind == "prefill" else rivals._fla_decode(x)(x.rotation[0])
+    bound = fla.prefill(x)() if kind == "prefill" else fla.decode(x)(x.rotation[0])
     read_from_kwargs = {"use_gate_in_kernel", "A_log", "dt_bias"} if kind == "prefill" else set()
     assert bound.arguments.get("kwargs", {}).keys() <= read_from_kwargs

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     layout: Layout
     tree: bool
     device: Device
+    has_drafts: bool = False  # a prefill, with rows to verify
 
 
 class Backend(ABC):

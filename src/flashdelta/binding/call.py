@@ -46,6 +46,7 @@ class BoundCall(Generic[_Returned]):
         has_state: Tensor | None = None,
         accepted: Tensor | None = None,
         parents: Tensor | None = None,
+        is_draft: Tensor | None = None,
         checkpoints: Checkpoints | None = None,
         snapshots: Snapshots | None = None,
         workspace: Tensor | None = None,
@@ -54,14 +55,14 @@ class BoundCall(Generic[_Returned]):
         fixed, controls = self._fixed, self._controls
         phase = fixed.options.phase
         if phase == "verify":
-            if not (write_slots is checkpoints is None):
-                _refuse(phase, write_slots=write_slots, checkpoints=checkpoints)
-        elif not (parents is snapshots is None) or (phase == "decode" and checkpoints is not None):
-            _refuse(phase, parents=parents, snapshots=snapshots, checkpoints=checkpoints)
+            if not (write_slots is is_draft is checkpoints is None):
+                _refuse(phase, write_slots=write_slots, is_draft=is_draft, checkpoints=checkpoints)
+        elif snapshots is not None or (phase == "decode" and not (parents is is_draft is checkpoints is None)):
+            _refuse(phase, snapshots=snapshots, parents=parents, is_draft=is_draft, checkpoints=checkpoints)
 
         x, options = gather(
             fixed, (q, k, v, g, beta, w), gate, out,
-            cu_seqlens, slots, write_slots, has_state, accepted, parents,
+            cu_seqlens, slots, write_slots, has_state, accepted, parents, is_draft,
             workspace, checkpoints, snapshots,
         )  # fmt: skip
         x = run(x, options, controls.backend, controls.check) if is_compiling() else execute(x, options, controls)
@@ -104,9 +105,7 @@ def bind(
     if call not in (prefill, decode, verify):
         raise TypeError(f"call must be flashdelta.prefill, decode or verify, got {call!r}")
     phase: Phase = "prefill" if call is prefill else "decode" if call is decode else "verify"
-    if phase == "prefill":
-        _refuse(phase, fusions=fusions)
-    else:
+    if phase != "prefill":
         _refuse(phase, allow_tf32=allow_tf32 or None, batch_invariant=batch_invariant or None)
     if isinstance(norm, GatedNorm) and norm.gate is not None:
         raise ValueError("norm.gate changes with the tokens: bind GatedNorm(weight), and pass gate= to each call")

@@ -91,6 +91,7 @@ def gather(
     has_state: Tensor | None = None,
     accepted: Tensor | None = None,
     parents: Tensor | None = None,
+    is_draft: Tensor | None = None,
     workspace: Tensor | None = None,
     checkpoints: Checkpoints | None = None,
     snapshots: Snapshots | None = None,
@@ -100,7 +101,7 @@ def gather(
     q, k, v, g, beta, w = inputs
     x = tuple.__new__(Operands, (
         q, k, v, g, beta, w, out, source, target, A_log, dt_bias,
-        cu_seqlens, slots, write_slots, has_state, accepted, parents,
+        cu_seqlens, slots, write_slots, has_state, accepted, parents, is_draft,
         taps, bias, history, norm_weight, gate,
         None, None, None, None,
         records, marks, recorded, seed, workspace,
@@ -136,7 +137,8 @@ def _with_checkpoints(x: Operands, options: Options, checkpoints: Checkpoints) -
         snapshot_slots=_expect("checkpoints.slots", checkpoints.slots, Tensor),
         snapshot_positions=checkpoints.positions,
     )
-    return x, replace(options, snapshot_every=checkpoints.every, snapshot_null_zero=null_zero)
+    every = checkpoints.every if checkpoints.positions is None else 0
+    return x, replace(options, snapshot_every=every, snapshot_null_zero=null_zero)
 
 
 def _with_snapshots(x: Operands, fixed: Fixed, snapshots: Snapshots | None) -> Call:

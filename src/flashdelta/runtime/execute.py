@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backends.torch.faults import saved_slots
-from ..backends.torch.rows import Rows
+from ..backends.torch.rows import Rows, draft_rows
 from ..spec.faults import Fault, raise_earlier, report
 from ..spec.journal import Journal, journal_of, journal_over, use_journal
 from ..spec.operands import PUBLIC_NAMES, Operands
@@ -35,6 +35,8 @@ def execute(x: Operands, options: Options, controls: Controls) -> Operands:
     journal = journal_of("state", x.target) if x.records is None else None
     saved = None if x.snapshots is None else journal_of(_SAVED, x.snapshots)
     if journal or saved:
+        if journal and x.is_draft is not None:
+            raise ValueError("state is a pool that a journal wraps: with is_draft, pass that journal")
         x = _run_beside(journal, saved, x, options, None, controls)
         return replace(x, target=None) if journal else x  # its other slots may lack their latest tokens
     x, run, addresses = plan(x, options, controls)
@@ -48,8 +50,9 @@ def _prefill_over_journal(x: Operands, options: Options, controls: Controls) -> 
         x.target, layout=options.layout, null_zero=options.null_zero, history=x.history, rounding_seed=x.rounding_seed
     )
     journal, accepted = journal_over(pool, options.commit_rule, x.records, x.marks, x.journal_inputs), x.accepted
-    x = replace(x, history=None if x.conv_weight is None else x.history, rounding_seed=None, accepted=None)
-    x = replace(x, records=None, marks=None, journal_inputs=None)
+    x = replace(x, history=None if x.conv_weight is None else x.history, rounding_seed=None)
+    if x.is_draft is None:
+        x = replace(x, accepted=None, records=None, marks=None, journal_inputs=None)
     options = replace(options, commit_rule="")
     problem = describe(x, options, controls)
     check_journal_serves(journal.records, journal.inputs, problem)
@@ -88,7 +91,7 @@ def _run_beside(
         commit(committed, committed_addresses)
     run(x, addresses)
     if journal or saved:
-        rows = Rows.of(x, problem)
+        rows = Rows.of(replace(x, marks=None), problem)
         if journal and options.phase != "verify":
             journal.reset(torch.where(rows.stores, rows.write_slot, -1))
         if saved:
@@ -101,7 +104,7 @@ def _resumed(journal: Journal, x: Operands, problem: Problem, accepted: Tensor |
 
     Rows may fork from one slot. One of them commits it, and the others must accept as many drafts.
     """
-    rows = Rows.of(x, problem)
+    rows = Rows.of(replace(x, marks=None, is_draft=None), problem)
     drafts = -journal.marks[rows.read_slot, 0, 0] * rows.loads
     rank = torch.where(rows.loads, rows.number + problem.rows * rows.is_empty, 2 * problem.rows)
     first = rank.new_full((len(journal.pool),), 2 * problem.rows).scatter_reduce_(0, rows.read_slot, rank, "amin")
@@ -110,6 +113,8 @@ def _resumed(journal: Journal, x: Operands, problem: Problem, accepted: Tensor |
     if accepted is not None:
         blocked &= (accepted < 0) | (accepted > drafts) | (accepted != accepted[leader])
     commits = rows.loads & ~blocked & (leader == rows.number)
+    if x.is_draft is not None:  # the kernel that runs these rows knows the journal
+        commits, blocked = (flags & ~draft_rows(x) for flags in (commits, blocked))
     return torch.where(commits, rows.read_slot, -1), blocked, blocked & ~rows.is_empty
 
 

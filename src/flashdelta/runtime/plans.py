@@ -116,7 +116,9 @@ def choose(x: Operands, problem: Problem, controls: Controls) -> tuple[Backend, 
     device, layout = Device.of(x.target.device), memory_layout(x.target, problem.options.layout)
     sizes = problem.key_dim, problem.value_dim, problem.value_heads // problem.key_heads
     dtype = torch.float32 if x.q is None else x.q.dtype
-    request = Request(problem.options.phase, dtype, *sizes, layout, x.parents is not None, device)
+    request = Request(
+        problem.options.phase, dtype, *sizes, layout, x.parents is not None, device, x.is_draft is not None
+    )
     choice = choice_for(request, controls)
     if controls.backend == "auto" and (warning := slowdown(choice, device)):
         warnings.warn(warning, stacklevel=8)

@@ -52,7 +52,7 @@ class GatedNorm:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Fusions:
-    """Which parts of a GPU step share its one launch. A part that is switched off gets a kernel of its own.
+    """Which parts of a GPU call share the recurrence's launch. A part that is switched off gets a kernel of its own.
 
     A switch left at `None` follows `FLASHDELTA_FUSE_CONV`, `FLASHDELTA_FUSE_NORM` or `FLASHDELTA_FUSE_SNAPSHOTS`
     (`0` or `1`), and is on by default.

@@ -63,6 +63,7 @@ class Operands(NamedTuple):
     has_state: Annotated[Tensor | None, Operand("rows", dtypes=(torch.bool,))]
     accepted: Annotated[Tensor | None, _INDICES] = None
     parents: Annotated[Tensor | None, _INDICES] = None
+    is_draft: Annotated[Tensor | None, Operand("rows", dtypes=(torch.bool,))] = None
     conv_weight: Annotated[Tensor | None, _weight("conv.weight")] = None
     conv_bias: Annotated[Tensor | None, _weight("conv.bias")] = None
     history: Annotated[Tensor | None, _of_pool("history", "state.history")] = None

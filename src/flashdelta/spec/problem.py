@@ -1,6 +1,5 @@
 """A call as the back ends see it: its options, and the shape that they and its tensors describe."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
@@ -47,7 +46,7 @@ class Options(NamedTuple):
     fuse_norm: bool
     commit_rule: Rule | Literal[""]  # of the journal that a commit, or a prefill before it starts, settles
     # These come with a call's checkpoints or snapshots.
-    snapshot_every: int = 0
+    snapshot_every: int = 0  # or 0 where positions are given
     snapshot_null_zero: bool = False
     newest_first: bool = False
     fuse_snapshots: bool = True
@@ -90,6 +89,7 @@ class Problem(NamedTuple):
     table_width: int  # the columns of a slot table, or 0 where each row has one slot
     snapshots: int  # the most that one row saves
     capacity: int  # of a journal, or 0
+    longest_draft: int = 0  # of a prefill with `is_draft`
 
     @property
     def channels(self) -> int:
@@ -110,12 +110,15 @@ class Problem(NamedTuple):
         longest_row = self.longest_row if self.options.phase == "verify" else tokens
         return tuple.__new__(Problem, (rows, tokens, row_tokens, longest_row, *self[4:]))
 
+    def as_step(self, phase: Literal["decode", "verify"]) -> "Problem":
+        """The call that runs some rows of this prefill. It fuses all that it can."""
+        saves = {"snapshot_every": 0, "snapshot_null_zero": self.options.null_zero}
+        options = replace(self.options, phase=phase, fuse_conv=True, fuse_norm=True, **saves)
+        snapshots = self.table_width if phase == "verify" else 0
+        return self._replace(options=options, longest_row=self.longest_draft, snapshots=snapshots, longest_draft=0)
+
     def state_shape(self, *leading: int) -> tuple[int, ...]:
         return *leading, self.value_heads, *matrix_shape(self.options.layout, self.key_dim, self.value_dim)
-
-    def longest_chunk(self, preferred: int) -> int:
-        """A chunk length that ends at every checkpoint."""
-        return math.gcd(preferred, self.options.snapshot_every) if self.snapshots else preferred
 
 
 # Runs a call, given its operands and their addresses. It may append to that list.

@@ -6,8 +6,6 @@ from torch import Tensor
 
 from .pool import StatePool
 
-CHECKPOINT_GRAIN = 16
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Checkpoints:
@@ -15,20 +13,20 @@ class Checkpoints:
 
     Attributes:
         slots: `[N, M]`. Row n's checkpoint m goes to slot `slots[n, m]`. A null slot skips it.
-        every: A multiple of 16. Checkpoint m is the state after `(m + 1) * every` of the row's tokens, if it has them.
-        positions: `[N, M]` token counts to use instead, each a multiple of `every`. A 0 skips the checkpoint.
+        every: Checkpoint m is the state after `(m + 1) * every` of the row's tokens, if it has them.
+        positions: `[N, M]` token counts to use instead. A 0 skips the checkpoint.
         pool: The pool that receives them, if not the call's own. It has the same layout.
     """
 
     slots: Tensor
     _: KW_ONLY
-    every: int = CHECKPOINT_GRAIN
+    every: int = 16
     positions: Tensor | None = None
     pool: StatePool | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.every, int) or self.every <= 0 or self.every % CHECKPOINT_GRAIN:
-            raise ValueError(f"every must be a positive multiple of {CHECKPOINT_GRAIN}, got {self.every!r}")
+        if not isinstance(self.every, int) or not 0 < self.every < 2**31:
+            raise ValueError(f"every must be a positive 32-bit integer, got {self.every!r}")
         if not isinstance(self.pool, StatePool | None):
             raise TypeError(f"pool must be a flashdelta.StatePool, got {type(self.pool).__name__}")
 

@@ -31,6 +31,7 @@ def _library(source, macros, has_maps):
             "-O1",
             "-fno-strict-aliasing",
             "-fno-gnu-unique",
+            "-fcf-protection=none",
             "-Wno-psabi",
             "-shared",
             "-fPIC",
@@ -39,7 +40,7 @@ def _library(source, macros, has_maps):
         ]
         if "libasan" in os.environ.get("LD_PRELOAD", ""):  # see sanitize.py; it cannot follow the stacks of fibers
             flags += ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
-        defines = [f"-DKERNEL_SOURCE=<{source}>", f"-DKERNEL=fused_{Path(source).stem}"] + ["-DHAS_MAPS"] * has_maps
+        defines = [f"-DKERNEL_SOURCE=<{source}>"] + [f"-DHAS_MAPS=fused_{Path(source).stem}"] * has_maps
         defines += [f"-D{name}={value}" for name, value in macros]
         subprocess.run([COMPILER, *flags, *defines, HERE / "launch.cpp", "-o", binary], check=True)
         library = ctypes.CDLL(binary)
@@ -71,13 +72,15 @@ def _load(launch):
     library = _library(launch.source, launch.macros, bool(launch.maps))
 
     def run(tensors, _stream, numbers):
-        grid, values, tokens = numbers
+        grids, values, tokens = numbers
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         maps = b"".join(_tensor_map(mapped, tokens, addresses) for mapped in launch.maps)
         params = b"".join(struct.pack("Q", addresses[p.index] if p else 0) for p in launch.params.pointers)
         params += struct.pack(launch.params.format, *values)
         params += bytes(-len(params) % 8)
         assert len(params) == library.params_size(), "the host's parameters are not the kernel's"
-        assert library.launch(maps, params, *grid, launch.threads, launch.cluster), "the kernel deadlocked"
+        for kernel, ctas in zip(launch.kernels, grids, strict=True):
+            function = getattr(library, kernel.name)
+            assert library.launch(function, maps, params, ctas, kernel.threads, kernel.cluster), "the kernel deadlocked"
 
     return run

@@ -7,10 +7,24 @@ static Params params;
 static bool finished[kMostThreads];
 #ifdef HAS_MAPS
 static Maps maps;
-static void run_thread() { KERNEL(maps, params), finished[fiber] = true, ++progress; }
-#else
-static void run_thread() { KERNEL(params), finished[fiber] = true, ++progress; }
 #endif
+static void* kernel;
+
+// HAS_MAPS names the one kernel that takes them.
+static void run_thread() {
+  emulator::yield(fibers[fiber], scheduler);
+#ifdef HAS_MAPS
+  if (kernel == reinterpret_cast<void*>(HAS_MAPS)) HAS_MAPS(params, maps);
+  else
+#endif
+    reinterpret_cast<void (*)(Params)>(kernel)(params);
+  finished[fiber] = true, ++progress;
+  emulator::resume(scheduler);
+}
+
+[[gnu::noinline]] static void start_fiber(ucontext_t& first) {
+  if (!__builtin_setjmp(scheduler)) setcontext(&first);
+}
 
 // Returns false on a deadlock.
 static bool run_cluster(unsigned first_block) {
@@ -18,12 +32,13 @@ static bool run_cluster(unsigned first_block) {
   const int threads = emulator::cluster_size * blockDim.x;
   // NaN, so that a read of unwritten memory shows.
   std::memset(emulator::shared_by_rank, 0xff, emulator::cluster_size * sizeof emulator::shared_by_rank[0]);
-  for (int thread = 0; thread < threads; ++thread) {
-    finished[thread] = false;
-    getcontext(&fibers[thread]);
-    fibers[thread].uc_stack = {stacks[thread], 0, sizeof stacks[thread]};
-    fibers[thread].uc_link = &scheduler;
-    makecontext(&fibers[thread], run_thread, 0);
+  ucontext_t first;
+  getcontext(&first);
+  for (fiber = 0; fiber < threads; ++fiber) {
+    finished[fiber] = false;
+    first.uc_stack = {stacks[fiber], 0, sizeof stacks[fiber]};
+    makecontext(&first, run_thread, 0);
+    start_fiber(first);
   }
   while (std::count(finished, finished + threads, false)) {
     const long before = progress;
@@ -34,7 +49,7 @@ static bool run_cluster(unsigned first_block) {
         seen = progress;
         for (fiber = first; fiber < first + 32; ++fiber) {
           threadIdx.x = fiber % blockDim.x;
-          if (!finished[fiber]) swapcontext(&scheduler, &fibers[fiber]);
+          if (!finished[fiber]) emulator::yield(scheduler, fibers[fiber]);
         }
       }
     }
@@ -45,15 +60,14 @@ static bool run_cluster(unsigned first_block) {
 
 extern "C" int params_size() { return sizeof params; }
 
-extern "C" bool launch(const char* map_bytes, const char* param_bytes, int x, int y, int z, int threads, int cluster) {
+extern "C" bool launch(void* function, const char* map_bytes, const char* param_bytes, int ctas, int threads,
+                       int cluster) {
 #ifdef HAS_MAPS
   std::memcpy(&maps, map_bytes, sizeof maps);
 #endif
   std::memcpy(&params, param_bytes, sizeof params);
-  gridDim = {unsigned(x), unsigned(y), unsigned(z)}, blockDim.x = threads, emulator::cluster_size = cluster;
-  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-      for (unsigned block = 0; block < gridDim.x; block += cluster)
-        if (!run_cluster(block)) return false;
+  kernel = function, gridDim = {unsigned(ctas), 1, 1}, blockDim.x = threads, emulator::cluster_size = cluster;
+  for (unsigned block = 0; block < gridDim.x; block += cluster)
+    if (!run_cluster(block)) return false;
   return true;
 }

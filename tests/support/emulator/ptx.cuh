@@ -12,6 +12,7 @@
 #include <cstring>
 #include <numeric>
 #include <type_traits>
+#include <utility>
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -32,14 +33,21 @@ inline Index threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 constexpr int kLargestCluster = 8, kMostThreads = 2048;
-inline ucontext_t scheduler, fibers[kMostThreads];
+using Context = void* [5];
+inline Context scheduler, fibers[kMostThreads];
 inline int cluster_size, fiber;  // the running one, counted across the cluster
 inline long progress;            // stops growing in a deadlock
 alignas(1024) inline char shared_by_rank[kLargestCluster][227 * 1024];
 inline char* shared;  // the running CTA's
 
+// swapcontext would make a system call each time.
+[[gnu::noinline]] inline void resume(Context& other) { __builtin_longjmp(other, 1); }
+[[gnu::noinline]] inline void yield(Context& own, Context& other) {
+  if (!__builtin_setjmp(own)) resume(other);
+}
+
 template <class F> void block_until(F ready) {
-  while (!ready()) swapcontext(&fibers[fiber], &scheduler);
+  while (!ready()) yield(fibers[fiber], scheduler);
   ++progress;
 }
 
@@ -92,6 +100,7 @@ inline int lane() { return threadIdx.x % 32; }
 inline float __uint_as_float(u32 x) { return std::bit_cast<float>(x); }
 inline u32 __float_as_uint(float x) { return std::bit_cast<u32>(x); }
 inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
+inline int atomicMax(int* largest, int x) { return std::exchange(*largest, max(*largest, x)); }
 inline void __syncwarp() { emulator::exchange(0); }
 template <class T> T __shfl_sync(u32, T x, int source) { return emulator::exchange(x)[source & 31]; }
 template <class T> T __shfl_xor_sync(u32, T x, int mask) { return emulator::exchange(x)[lane() ^ mask]; }
@@ -106,6 +115,18 @@ inline int __reduce_max_sync(u32, int x) {
   return *std::max_element(all, all + 32);
 }
 
+inline int __reduce_min_sync(u32, int x) {
+  const int* all = emulator::exchange(x);
+  return *std::min_element(all, all + 32);
+}
+
+inline u32 __ballot_sync(u32, bool x) {
+  const bool* all = emulator::exchange(x);
+  u32 lanes = 0;
+  for (int i = 0; i < 32; ++i) lanes |= u32(all[i]) << i;
+  return lanes;
+}
+
 inline u32 __reduce_add_sync(u32, u32 x) {
   const u32* all = emulator::exchange(x);
   return std::accumulate(all, all + 32, 0u);
@@ -117,6 +138,7 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   return chosen;
 }
 
+inline u32 __umulhi(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline int __clzll(u64 x) { return std::countl_zero(x); }
 inline int __ffsll(u64 x) { return x ? std::countr_zero(x) + 1 : 0; }
 
@@ -166,6 +188,11 @@ inline float cvt_tf32(float x) {
   return std::isnan(x) ? x : truncate_to_tf32(__uint_as_float(bits + 0xfff + (bits >> 13 & 1)));
 }
 
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  const float2 x = unpack<bf16>(a), y = unpack<bf16>(b), z = unpack<bf16>(c);
+  return pack<bf16>({std::fma(x.x, y.x, z.x), std::fma(x.y, y.y, z.y)});
+}
+
 inline u32 mul_bf16x2(u32 a, u32 b) {
   const float2 x = unpack<bf16>(a), y = unpack<bf16>(b);
   return pack<bf16>({x.x * y.x, x.y * y.y});
@@ -205,6 +232,7 @@ inline void mbarrier_wait(MBarrier& barrier, int parity) {
 
 // cluster.cuh
 
+inline u32 cluster_ctarank() { return emulator::fiber / blockDim.x; }
 inline void fence_mbarrier_init() {}
 
 inline void barrier_cluster_sync() {
@@ -223,6 +251,10 @@ inline void st_async(float& to, float value, MBarrier& landed, int rank) {
 template <int kBytes> void cp_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
 inline void cp_async_wait_all() {}
 template <class T> T ld_volatile(const T* from) { return *from; }
+inline void st_global(uint4* to, const uint4& x, bool predicate) {
+  if (predicate) *to = x;
+}
+
 template <class T> T ld_global(const T* from) { return *from; }
 
 // tma.cuh

@@ -53,7 +53,7 @@ def _run_plain_rows(core: Core, x: Tokens, batch: Any) -> None:
             slots=slots[rows],
             cu_seqlens=batch.non_spec_query_start_loc[rows],
             has_state=batch.has_initial_state[rows],
-            checkpoints=_checkpoints(batch.checkpoint, rows, core.checkpoint_alignment),
+            checkpoints=_checkpoints(batch.checkpoint, rows),
         )
     else:
         _zero_from(x, decodes)
@@ -61,14 +61,10 @@ def _run_plain_rows(core: Core, x: Tokens, batch: Any) -> None:
         core.run(decode, x.between(0, decodes), slots=slots[:decodes])
 
 
-def _checkpoints(wanted: Any, rows: slice, alignment: int | None) -> Checkpoints | None:
+def _checkpoints(wanted: Any, rows: slice) -> Checkpoints | None:
     if wanted is None:
         return None
-    # A prefill would skip such a checkpoint, and vLLM would then serve its slot's stale state from the prefix cache.
-    if alignment is None or any(offset % alignment for offset in wanted.offsets):
-        raise ValueError(f"checkpoint offsets {wanted.offsets} do not keep to the layer's alignment, {alignment}")
-    slots, positions = wanted.state_indices[rows, None], wanted.checkpoint_offsets[rows, None]
-    return Checkpoints(slots, every=alignment, positions=positions)
+    return Checkpoints(wanted.state_indices[rows, None], positions=wanted.checkpoint_offsets[rows, None])
 
 
 def _zero_from(x: Tokens, first: int) -> None:

@@ -42,7 +42,6 @@ class Core:
     conv: ShortConv
     gates: Gates
     norm: GatedNorm
-    checkpoint_alignment: int | None
     _bound: dict[Hashable, BoundCall[Any]] = field(default_factory=dict, init=False)
 
     def run(self, call: Callable[..., Any], x: Tokens, tolerate: Fault | None = None, **rows: Any) -> None:
@@ -61,7 +60,6 @@ def core_of(
     *,
     lower_bound: float | None,
     channels_first: bool,
-    alignment: int | None,
 ) -> Core:
     """Asked for on each call, because vLLM may give a layer another cache or other weights at any time."""
     conv = layer.conv1d
@@ -74,7 +72,6 @@ def core_of(
             ShortConv(taps, bias),
             Gates(A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound),
             GatedNorm(norm_weight, eps=norm.eps, activation=norm.activation),
-            alignment,
         )
 
-    return kept(make, Core, tuple(cache), weights, (lower_bound, channels_first, alignment, norm.eps, norm.activation))
+    return kept(make, Core, tuple(cache), weights, (lower_bound, channels_first, norm.eps, norm.activation))

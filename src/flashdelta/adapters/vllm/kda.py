@@ -6,13 +6,12 @@ from typing import Any
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 
-from ...spec.snapshots import CHECKPOINT_GRAIN
 from .core import Tokens
 from .takeover import Takeover
 
 
 class KDATakeover(Takeover):
-    _CHECKPOINT_ALIGNMENT = CHECKPOINT_GRAIN
+    _CHECKPOINT_ALIGNMENT = 16
 
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
         alignment = self._checkpoint_alignment

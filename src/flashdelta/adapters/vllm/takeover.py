@@ -58,10 +58,10 @@ class Takeover(GatedDeltaNetAttention):
         if len(x.out) > self._warm_tokens:
             parts = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
             one_slot = [torch.zeros(1, *shape, dtype=dtype, device=x.out.device) for shape, dtype in parts]
-            warm_up(self._core(one_slot, norm, lower_bound), x, max_rows=self._max_rows, num_spec=self.num_spec)
+            core, saves = self._core(one_slot, norm, lower_bound), self._checkpoint_alignment is not None
+            warm_up(core, x, max_rows=self._max_rows, num_spec=self.num_spec, saves_checkpoints=saves)
             self._warm_tokens = len(x.out)
         x.out.zero_()
 
     def _core(self, cache: Sequence[Tensor], norm: Any, lower_bound: float | None) -> Core:
-        layout, alignment = is_conv_state_dim_first(), self._checkpoint_alignment
-        return core_of(self, cache, norm, lower_bound=lower_bound, channels_first=layout, alignment=alignment)
+        return core_of(self, cache, norm, lower_bound=lower_bound, channels_first=is_conv_state_dim_first())

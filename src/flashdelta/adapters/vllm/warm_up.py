@@ -10,7 +10,7 @@ from ...spec.snapshots import Checkpoints
 from .core import Core, Tokens
 
 
-def warm_up(core: Core, x: Tokens, *, max_rows: int, num_spec: int) -> None:
+def warm_up(core: Core, x: Tokens, *, max_rows: int, num_spec: int, saves_checkpoints: bool) -> None:
     """Compile each kernel that serving can need, and reach its peak of memory, so that vLLM leaves room for it.
 
     Shapes alone choose kernels and size their scratch memory. So every row here is null, and one slot is pool enough.
@@ -29,9 +29,8 @@ def warm_up(core: Core, x: Tokens, *, max_rows: int, num_spec: int) -> None:
             core.run(verify, drafts, slots=table, accepted=zeros(rows) + 1, cu_seqlens=zeros(rows + 1))
         prompts: dict[str, Any] = {"slots": zeros(rows), "cu_seqlens": zeros(rows + 1), "has_state": zeros(rows).bool()}
         core.run(prefill, x, **prompts)
-        if core.checkpoint_alignment:
-            checkpoints = Checkpoints(zeros(rows, 1), every=core.checkpoint_alignment, positions=zeros(rows, 1))
-            core.run(prefill, x, **prompts, checkpoints=checkpoints)
+        if saves_checkpoints:
+            core.run(prefill, x, **prompts, checkpoints=Checkpoints(zeros(rows, 1), positions=zeros(rows, 1)))
 
     warmup(one_of_each)
     one_of_each()

@@ -9,6 +9,7 @@ from ...spec.problem import Phase, Problem, Sizer
 from ..device import Device
 from ..interface import Backend
 from .program import Program
+from .routes import routed
 from .runner import Programs
 from .sizes import every_size, most_workspace
 from .views import Views
@@ -26,8 +27,20 @@ class GpuBackend(Backend):
         """The parts that its core kernel can do itself."""
 
     @abstractmethod
+    def add_call(self, program: Program, views: Views, device: Device) -> None:
+        """Add the launches for the rows of one route."""
+
+    def has_step(self, views: Views) -> bool:
+        """Whether it could decode the rows of this prefill."""
+        return True
+
     def program(self, views: Views, device: Device) -> Program:
         """The launches of one call. Nothing is compiled yet."""
+        program = Program()
+        for part in routed(program, views, has_step=self.has_step(views)):
+            with program.reusing_scratch():
+                self.add_call(program, part, device)
+        return program
 
     def unfused_parts(self, views: Views) -> frozenset[Part]:
         """The parts of this call that need kernels of their own, because they cannot or may not be fused."""

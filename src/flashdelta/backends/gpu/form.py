@@ -31,6 +31,9 @@ class Sizes(NamedTuple):
     norm_eps: float
     tolerated: int
     uses: int  # see `slot_uses`
+    longest_draft: int
+    route: int
+    hands_over_decodes: int
 
     @classmethod
     def of(cls, views: Views) -> Self:
@@ -40,13 +43,18 @@ class Sizes(NamedTuple):
             *(problem.key_heads, problem.value_heads, int(options.null_zero), views.slot_count, problem.table_width),
             *(problem.snapshots, options.snapshot_every, *views.snapshot_range, problem.capacity),
             *(problem.scale, float(options.lower_bound or 0), options.norm_eps),
-            *(options.tolerated, slot_uses(views)),
+            *(options.tolerated, slot_uses(views), problem.longest_draft),
+            *(int(views.route), int(views.hands_over_decodes)),
         )
 
 
 def slot_uses(views: Views) -> int:
     """How many places each row may name: its source, its target, and those of its saved states. 0 if none can clash."""
     problem = views.problem
+    if views.route:  # the prefill that hands rows over checks them all
+        return 0
+    if problem.longest_draft:
+        return 2 + max(problem.snapshots, problem.table_width)
     if views.pointer["snapshot_slots"] is not None:
         return 2 + (problem.snapshots if problem.table_width or problem.options.phase == "prefill" else 1)
     stores = problem.options.phase != "verify" or problem.capacity > 0
@@ -70,6 +78,7 @@ class Form:
     rolling: bool
     newest_first: bool
     staged: bool  # snapshots go to scratch memory, by row and column
+    is_routed: bool  # its rows are handed over by a prefill
     window: int  # of the convolution: its width less one
 
     @classmethod
@@ -83,5 +92,6 @@ class Form:
             rolling=problem.drafts is DraftMode.ROLLING,
             newest_first=problem.drafts is DraftMode.NEWEST_FIRST,
             staged=not options.fuse_snapshots,
+            is_routed=bool(views.route),
             window=max(problem.conv_width - 1, 0),
         )

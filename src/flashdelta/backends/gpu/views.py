@@ -15,7 +15,7 @@ from .launch import MAILBOX, Pointer, Strides
 
 _VECTOR_BYTES = 16
 _ABSENT = Strides((0, 0))
-_SCRATCH_TENSORS = ("convolved", "unnormed", "staged", "jobs", "second_pass", "chunks", "chunk_slots")
+_SCRATCH_TENSORS = ("convolved", "unnormed", "staged", "jobs", "second_pass", "chunks", "token_slots", "claims")
 
 # The pointers or the strides of a call, as one kernel parameter.
 Bundle = namedtuple("Bundle", (*Operands._fields, *_SCRATCH_TENSORS, "mailbox"))  # type: ignore[misc]
@@ -34,6 +34,8 @@ class Views:
     slot_count: int
     snapshot_range: tuple[int, int]  # the first live slot of the snapshots' pool, and its size
     key_major: bool  # a state's value axis is the contiguous one
+    route: int = 0  # of the rows that are this call's: see `routes.py`
+    hands_over_decodes: bool = False
 
     def of(self, problem: Problem) -> Self:
         """At other counts of rows and tokens."""

@@ -21,8 +21,6 @@ class Sm90Backend(GpuBackend):
             return f"it needs an H100 or H200 (sm_90), and the device is {device.arch}"
         if device.interpreted:
             return "it cannot run in Triton's interpreter"
-        if request.phase == "prefill" and not device.triton:
-            return "its prefill needs Triton, which is not installed"
         return _shape_refusal(request) or _nvrtc_fault(device)
 
     def slowdown(self, refusal: str, device: Device) -> str | None:
@@ -30,29 +28,35 @@ class Sm90Backend(GpuBackend):
         return f"flashdelta is using Triton in place of its faster CUDA kernels: {refusal}" if is_curable else None
 
     def fuses(self, phase: Phase) -> frozenset[Part]:
-        return frozenset({"snapshots"}) if phase == "prefill" else PARTS
+        return PARTS
 
-    def program(self, views: Views, device: Device) -> Program:
-        """A fused step is one CUDA kernel, and imports no Triton. Other calls have Triton kernels around their core."""
+    def has_step(self, views: Views) -> bool:
+        return not views.key_major and views.problem.value_heads <= LARGEST_CLUSTER * views.problem.key_heads
+
+    def add_call(self, program: Program, views: Views, device: Device) -> None:
+        """A call with its fusions on imports no Triton."""
+        from .prefill import add_prefill
         from .step import add_step
 
-        is_prefill, unfused = views.problem.options.phase == "prefill", self.unfused_parts(views)
-        if not (is_prefill or unfused):
-            add_step(program := Program(), views, device)
-            return program
+        add_core = add_prefill if views.problem.options.phase == "prefill" else add_step
+        if not (unfused := self.unfused_parts(views)):
+            add_core(program, views, device)
+            return
         if not device.triton:
             raise BackendError("fusions that are switched off run as Triton kernels, and Triton is not installed")
         from ..triton.unfused import surround
-        from .prefill import add_prefill
 
-        return surround(add_prefill if is_prefill else add_step, unfused, views, device)
+        surround(program, add_core, unfused, views, device)
 
 
 def _shape_refusal(request: Request) -> str | None:
     if request.key_dim != 128 or request.value_dim != 128:
         return f"it needs K = V = 128, and the call has K = {request.key_dim}, V = {request.value_dim}"
     if request.phase == "prefill":
-        return "its prefill needs bf16 or fp16 activations" if request.dtype == torch.float32 else None
+        if request.dtype == torch.float32:
+            return "its prefill needs bf16 or fp16 activations"
+        if not request.has_drafts:
+            return None
     if request.layout != "vk":
         return "its step needs states in the [V, K] layout"
     if request.group > LARGEST_CLUSTER:

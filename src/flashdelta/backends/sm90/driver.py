@@ -1,4 +1,4 @@
-"""Loads and launches a CUDA kernel, which takes its tensor maps, if any, and a struct that starts with pointers."""
+"""Loads and launches CUDA kernels, which take a struct that starts with pointers, and then any tensor maps."""
 
 import ctypes
 import functools
@@ -7,7 +7,6 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -31,71 +30,66 @@ class TensorShape(NamedTuple):
     box_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
-    """A kernel, `fused_NAME` in the source `NAME.cu`, with its grid and parameters."""
-
-    source: str
-    macros: nvrtc.Macros
-    grid: tuple[int, int, int]
+class Kernel(NamedTuple):
+    name: str
+    ctas: int
     threads: int
-    params: Struct
-    maps: Sequence[tuple[Pointer, TensorShape] | None] = ()
-    tokens: int = 0  # in each mapped tensor
     shared_bytes: int = 0
     cluster: int = 1
 
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Some kernels of one source, which run in order with the same parameters."""
+
+    source: str
+    macros: nvrtc.Macros
+    kernels: Sequence[Kernel]
+    params: Struct
+    maps: Sequence[tuple[Pointer, TensorShape] | None] = ()
+    tokens: int = 0  # in each mapped tensor
+
     @property
     def numbers(self) -> tuple[Any, ...]:
-        return self.grid, tuple(self.params.values), self.tokens
+        return tuple(kernel.ctas for kernel in self.kernels), tuple(self.params.values), self.tokens
 
     def load(self) -> Launcher:
         """A launch with the last one's counts only fills in addresses."""
-        function = _load_function(self.source, self.macros, self.shared_bytes, torch.cuda.current_device())
-        configuration, pointers = self._configure(), self.params.pointers
+        pointers = self.params.pointers
         head = struct.Struct(f"{_MAP_BYTES}s" * len(self.maps) + f"{len(pointers)}P")
         tail = struct.Struct(self.params.format)
         buffer = ctypes.create_string_buffer(head.size + tail.size + 8)
         start = ctypes.addressof(buffer)
-        # Without maps, the first is the struct.
-        parameters = (ctypes.c_void_p * 2)(start, start + len(self.maps) * _MAP_BYTES)
+        parameters = (ctypes.c_void_p * 2)(start + len(self.maps) * _MAP_BYTES, start)
+        configurations = [_configure(kernel) for kernel in self.kernels]
+        module = _load_module(self.source, self.macros, torch.cuda.current_device())
+        calls = [
+            (ctypes.c_void_p(configuration.getPtr()), _function(module, kernel), parameters, None)
+            for kernel, configuration in zip(self.kernels, configurations, strict=True)
+        ]
         # The last address is always 0, and stands in for absent pointers.
         pick = operator.itemgetter(*(-1 if pointer is None else pointer.index for pointer in pointers))
         mapped = [(each[0].index, _map_encoder(each[1])) if each else (0, None) for each in self.maps]
-        launch_kernel = _entry_point("cuLaunchKernelEx")
-        arguments = ctypes.c_void_p(configuration.getPtr()), ctypes.c_void_p(int(function)), parameters, None
-        last_numbers, last_stream = None, 0
+        launch_kernel, last_numbers, last_stream = _entry_point("cuLaunchKernelEx"), None, 0
         lock = threading.Lock()  # the driver releases the GIL while it reads the buffer
 
         def launch(addresses: Sequence[int], stream: int, numbers: Any) -> None:
             nonlocal last_numbers, last_stream
-            maps = (
-                [encode(addresses[index], numbers[2]) if encode else b"" for index, encode in mapped] if mapped else ()
-            )
+            maps = [encode(addresses[at], numbers[2]) if encode else b"" for at, encode in mapped] if mapped else ()
             with lock:
-                if numbers is not last_numbers:
-                    configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = numbers[0]
+                if numbers is not last_numbers or stream != last_stream:
+                    for configuration, ctas in zip(configurations, numbers[0], strict=True):
+                        configuration.gridDimX = ctas
+                        if stream != last_stream:
+                            configuration.hStream = stream
                     tail.pack_into(buffer, head.size, *numbers[1])
-                    last_numbers = numbers
-                if stream != last_stream:
-                    configuration.hStream = last_stream = stream
+                    last_numbers, last_stream = numbers, stream
                 head.pack_into(buffer, 0, *maps, *pick(addresses))
-                if status := launch_kernel(*arguments):
-                    _checked((cuda.CUresult(status),))
+                for arguments, ctas in zip(calls, numbers[0], strict=True):
+                    if ctas and (status := launch_kernel(*arguments)):
+                        _checked((cuda.CUresult(status),))
 
         return launch
-
-    def _configure(self) -> Any:
-        overlap, cluster, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
-        overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = self.cluster, 1, 1
-        configuration = cuda.CUlaunchConfig()
-        configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = self.threads, 1, 1
-        configuration.sharedMemBytes = self.shared_bytes
-        configuration.attrs, configuration.numAttrs = [overlap, cluster], 1 + (self.cluster > 1)
-        return configuration
 
 
 def version() -> tuple[int, int]:
@@ -104,14 +98,31 @@ def version() -> tuple[int, int]:
     return major, rest // 10
 
 
+def _configure(kernel: Kernel) -> Any:
+    overlap, cluster, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
+    overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = kernel.cluster, 1, 1
+    configuration = cuda.CUlaunchConfig()
+    configuration.gridDimY = configuration.gridDimZ = 1
+    configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = kernel.threads, 1, 1
+    configuration.sharedMemBytes = kernel.shared_bytes
+    configuration.attrs, configuration.numAttrs = [overlap, cluster], 1 + (kernel.cluster > 1)
+    return configuration
+
+
 @functools.cache
-def _load_function(source: str, macros: nvrtc.Macros, shared_bytes: int, device_index: int) -> Any:
-    """Load a kernel into the current context, which must be that device's."""
-    module = _checked(cuda.cuModuleLoadData(nvrtc.cached_binary(source, macros)))
-    function = _checked(cuda.cuModuleGetFunction(module, f"fused_{Path(source).stem}".encode()))
+def _load_module(source: str, macros: nvrtc.Macros, device_index: int) -> Any:
+    """Load a source into the current context, which must be that device's."""
+    return _checked(cuda.cuModuleLoadData(nvrtc.cached_binary(source, macros)))
+
+
+def _function(module: Any, kernel: Kernel) -> ctypes.c_void_p:
+    function = _checked(cuda.cuModuleGetFunction(module, kernel.name.encode()))
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _checked(cuda.cuFuncSetAttribute(function, limit, shared_bytes))
-    return function
+    _checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+    return ctypes.c_void_p(int(function))
 
 
 @functools.lru_cache(maxsize=256)

@@ -55,9 +55,9 @@ class Struct:
             field = f"{array}[{len(operands)}]" if array else name
             self._declarations.append(f"{const}{self.element_types[name]}* {field};")
 
-    def add_pointer(self, c_type: str, name: str, pointer: Pointer | None) -> None:
-        """A pointer to something that is not an operand."""
-        self._add_addresses(pointer)
+    def add_pointer(self, c_type: str, name: str, *pointers: Pointer | None) -> None:
+        """A pointer to something that is not an operand, or an array of them."""
+        self._add_addresses(*pointers)
         self._declarations.append(f"{c_type}* {name};")
 
     def add_strides(self, c_type: str, axes: int, names: str, *, array: str = "") -> None:
@@ -74,6 +74,13 @@ class Struct:
         self._declarations += [f"{c_type} {name};" for name in values]
         self.format += f"{len(values)}{_FORMATS[c_type]}"
         self.values += values.values()
+
+    def add_divisors(self, **divisors: int) -> None:
+        self._declarations += [f"Divisor {name};" for name in divisors]
+        self.format += f"{2 * len(divisors)}I"
+        for divisor in divisors.values():
+            shift = divisor.bit_length() - 1
+            self.values += -(-(2 ** (31 + shift)) // divisor), shift
 
     def add_struct(self, c_type: str, name: str, inner: "Struct") -> None:
         """A struct of 32-bit numbers, which needs no padding."""

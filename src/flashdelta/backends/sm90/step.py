@@ -6,10 +6,9 @@ from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.program import Program
 from ..gpu.views import Views
 from . import LARGEST_CLUSTER, variant
-from .driver import Launch
+from .driver import Kernel, Launch
 from .params import Struct
 
-_GRID_AXIS = 65535
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
 
 
@@ -17,6 +16,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     problem, form = views.problem, Form.of(views)
     has_norm, has_journal = (p is not None for p in views.pointers("norm_weight records"))
     has_conv = any(views.pointers("conv_weight history"))
+    has_claims = views.pointer["claims"] is not None
     group = problem.value_heads // problem.key_heads
     ctas = _ctas_per_head(views, device, most=LARGEST_CLUSTER // (group if has_conv else 1))
     warps = 8 if ctas == 1 else 4
@@ -24,32 +24,23 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "VERIFY": form.verifies,
         "COMMIT": problem.options.phase == "commit",
         "ONE_TOKEN": form.one_token,
-        "TABLE": form.has_table,
-        "ROLLING": form.rolling,
+        "CLAIMS": has_claims,
         "JOURNAL": has_journal,
-        "NORM": has_norm,
         "STOCHASTIC": views.pointer["rounding_seed"] is not None,
-        "CONV_WIDTH": problem.conv_width * has_conv,
         "CTAS_PER_HEAD": ctas,
         "THREADS": 32 * warps,
     }
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
-    planes = spans + cdiv(spare_workers(views), problem.value_heads * ctas * warps)
-    for number in range(cdiv(planes, _GRID_AXIS)):
-        first_plane = number * _GRID_AXIS
-        params = _params(views, form, first_plane, spans)
-        launch = Launch(
-            "step.cu",
-            variant.macros(params, **switches),
-            grid=(group * ctas, problem.key_heads, least(planes - first_plane, _GRID_AXIS)),
-            threads=32 * warps,
-            params=params,
-            cluster=group * ctas if has_conv else ctas if has_norm or has_journal else 1,
-        )
-        program.steps.append(launch)
+    cluster = group * ctas if has_conv else ctas if has_norm or has_journal else 1
+    grid = spans * problem.value_heads * ctas + cdiv(spare_workers(views), cluster * warps) * cluster
+    params = _params(views, form, spans)
+    kernels = [Kernel("fused_step", grid, 32 * warps, cluster=cluster)]
+    if has_claims and not views.route:
+        kernels.insert(0, Kernel("step_claims", 1, 1024))
+    program.steps.append(Launch("step.cu", variant.macros(params, **switches), kernels, params))
 
 
-def _params(views: Views, form: Form, first_plane: int, spans: int) -> Struct:
+def _params(views: Views, form: Form, spans: int) -> Struct:
     """The kernel's `Params`. It calls a row a sequence, because a state has rows too."""
     problem, n = views.problem, Sizes.of(views)
     is_short = all(stride < 2**32 for strides in views.strides.values() for stride in strides.values)
@@ -61,6 +52,8 @@ def _params(views: Views, form: Form, first_plane: int, spans: int) -> Struct:
     params.add_operands("conv_weight conv_bias history norm_weight norm_gate snapshots snapshot_history")
     params.add_operands("records marks journal_inputs rounding_seed")
     params.add_pointer("u64", "mailbox", views.pointer["mailbox"])
+    params.add_pointer("Claim", "claims", views.pointer["claims"])
+    params.add_divisors(by_heads=n.heads, by_group=n.heads // n.key_heads)
 
     params.add_strides("Strides", 2, "q k v", array="vector_strides")
     params.add_strides("Strides", 2, "g beta w out norm_gate source target")
@@ -70,8 +63,7 @@ def _params(views: Views, form: Form, first_plane: int, spans: int) -> Struct:
 
     params.add_numbers(
         "i32",
-        first_sequence=first_plane,
-        early_sequences=_early_rows(views),
+        early_sequences=0 if views.route else _early_rows(views),
         sequences=n.rows,
         tokens=n.tokens,
         sequence_length=n.row_length,
@@ -91,7 +83,7 @@ def _params(views: Views, form: Form, first_plane: int, spans: int) -> Struct:
     params.add_numbers("u32", channels=problem.channels, capacity=n.capacity)
     params.add_numbers("f32", norm_eps=n.norm_eps)
     variant.add_scalars(params)
-    params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans)
+    params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans, route=n.route)
     return params
 
 

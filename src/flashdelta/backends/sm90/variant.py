@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ...spec.drafts import DraftMode
 from .nvrtc import Macros
 from .params import Struct, element_type
 
@@ -25,6 +26,10 @@ def macros(params: Struct, mapped: Iterable[str] = (), /, **own: int | str) -> M
         "RAW_BETA": options.raw_beta,
         "ALIGNED_STATES": all(p is None or p.alignment == 16 for p in views.pointers("source target snapshots")),
         "SNAPSHOTS": problem.snapshots > 0,
+        "TABLE": problem.table_width > 0,
+        "ROLLING": problem.drafts is DraftMode.ROLLING,
+        "NORM": views.pointer["norm_weight"] is not None,
+        "CONV_WIDTH": problem.conv_width * any(views.pointers("conv_weight history")),
         **own,
     }
     return tuple((name, value if isinstance(value, str) else str(int(value))) for name, value in values.items())

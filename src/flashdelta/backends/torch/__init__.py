@@ -14,6 +14,7 @@ from .commit import Commit
 from .drafts import Drafts
 from .faults import find_faults
 from .host_schedule import HostSchedule
+from .mixed import Mixed
 from .schedule import Schedule
 
 # Token-heads in flight at once. It bounds the scratch: a CPU wants it in cache, other devices want few launches.
@@ -59,14 +60,16 @@ def _runner(x: Operands, problem: Problem, *, on_host: bool) -> Runner:
     return run
 
 
-def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | HostSchedule | Drafts | Commit:
+def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | HostSchedule | Drafts | Commit | Mixed:
     phase, window = problem.options.phase, _CPU_WINDOW if on_host else _DEVICE_WINDOW
     if phase == "commit":
         return Commit(problem, window=window, on_host=on_host)
-    if phase == "verify" or x.records is not None:
+    if phase == "verify" or (phase == "decode" and x.records is not None):
         return Drafts(problem, window=window, on_host=on_host)
     advance = chunked.advance if phase == "prefill" else recurrent.advance
-    step = problem.longest_chunk(chunked.CHUNK) if phase == "prefill" else 1
-    if on_host:
-        return HostSchedule(x, problem, advance=advance, step=step, window=window)
-    return Schedule(problem, advance=advance, step=step, window=window)
+    step = chunked.CHUNK if phase == "prefill" else 1
+    kind = functools.partial(HostSchedule, x) if on_host else Schedule
+    schedule = kind(problem, advance=advance, step=step, window=window)
+    if x.is_draft is None:
+        return schedule
+    return Mixed(schedule, Drafts(problem.as_step("verify"), window=window, on_host=on_host))

@@ -16,13 +16,15 @@ from .stores import store, swap_layout
 class Carry(NamedTuple):
     """In fp32: `[rows, HV, K, V]` states, and with a convolution its last inputs, `[rows, W - 1, C]`.
 
-    16-bit states are rounded by what they were as they were loaded, and by their latest key, `[rows, HV, K]`.
+    16-bit states are rounded by what they were as they were loaded, and by their latest key, `[rows, HV, K]`. Over a
+    journal they are also rounded by their decay since, `[rows, HV, K or 1, 1]`.
     """
 
     states: Tensor
     window: Tensor | None
     resumed: Tensor | None
     key: Tensor | None
+    log2_kept: Tensor | None = None
 
     @classmethod
     def load(cls, x: Operands, problem: Problem, rows: Rows, *, on_host: bool) -> Self:
@@ -49,6 +51,10 @@ class Carry(NamedTuple):
             key = key.view_as(self.key)
             self.key.copy_(key if rows is None else torch.where(rows[:, None, None], key, self.key))
 
+    def note_decay(self, log2_decay: Tensor) -> None:
+        if self.log2_kept is not None:
+            self.log2_kept.add_(log2_decay[..., None])
+
     def write_back(self, x: Operands, problem: Problem, rows: Rows, mask: Tensor, *, on_host: bool) -> None:
         self.rounded(x, x.target, None)._store(x.target, x.history, problem, (rows.write_slot,), mask, on_host)
 
@@ -64,7 +70,10 @@ class Carry(NamedTuple):
             return self._replace(states=dither_all(self.states, destination.dtype, x.rounding_seed, token))
         if self.resumed is None or self.key is None or self.resumed.dtype != destination.dtype:
             return self
-        return self._replace(states=dither_unmoved(self.states, self.resumed, self.key))
+        resumed = (
+            self.resumed if self.log2_kept is None else (self.resumed * self.log2_kept.exp2()).to(destination.dtype)
+        )
+        return self._replace(states=dither_unmoved(self.states, resumed, self.key))
 
     def _store(
         self,

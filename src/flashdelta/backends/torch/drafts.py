@@ -46,9 +46,9 @@ class Drafts:
     def run(self, x: Operands) -> None:
         problem = self.problem
         rows, inputs, out = Rows.of(x, problem), Inputs.of(x, problem), with_two_token_axes(x.out, problem)
-        length = problem.row_tokens
-        if length is None:
-            length = int(rows.length.max()) if self.on_host else min(problem.tokens, problem.longest_row)
+        length = min(problem.tokens if problem.row_tokens is None else problem.row_tokens, problem.longest_row)
+        if problem.row_tokens is None and self.on_host:
+            length = int(rows.length.max())
         states_kept = 1 if x.parents is None else 1 + length
         size = max(1, self.window // (problem.value_heads * max(length, states_kept * STATE_TOKENS)))
         # The last token takes the outputs of padding.
@@ -101,6 +101,7 @@ class Drafts:
         problem, rows = self.problem, group.rows
         trail, defers = _trail(group, carry), entries.can_defer()
         for index, token in enumerate(self._walk(x, group, carry, trail, out)):
+            carry.note_decay(token.terms[2])
             entries.record(entries.pending + index, token.terms, _newest(token), defers & group.real[:, index])
         window = None if trail is None else conv.window_after(trail, rows.length, problem.conv_width - 1)
         carry._replace(window=window).write_back(x, problem, rows, rows.stores & ~defers, on_host=self.on_host)

@@ -53,7 +53,7 @@ def groups_of(x: Operands, problem: Problem, *, step: int, window: int) -> Itera
         for part in (slice(index, index + size) for index in range(0, len(live), size)):
             members = live[part]
             rows = None if masked is None else masked.take(as_index(members))
-            stops = set() if rows is None else checkpoints.possible_positions(x, problem, rows, length, on_host=True)
+            stops = set() if rows is None else checkpoints.stops(x, problem, rows, length)
             span = max(1, window // (len(members) * heads * step)) * step
             windows = list(itertools.pairwise(sorted({*range(0, length, span), *stops, length})))
             places = as_index([row - first for row in members])
@@ -61,7 +61,9 @@ def groups_of(x: Operands, problem: Problem, *, step: int, window: int) -> Itera
 
 
 def depend_on_values(x: Operands, problem: Problem) -> bool:
-    return bool(problem.snapshots) or not (x.cu_seqlens is x.slots is x.write_slots is x.has_state is None)
+    return bool(problem.snapshots) or not (
+        x.cu_seqlens is x.slots is x.write_slots is x.has_state is x.is_draft is None
+    )
 
 
 def _stretches(rows: HostRows, problem: Problem) -> Iterator[tuple[int, Stretch]]:

@@ -25,7 +25,7 @@ class HostRows(NamedTuple):
     @classmethod
     def of(cls, x: Operands, problem: Problem) -> Self:
         """Only `Rows` knows what becomes of bad values, so it takes every call that may have one."""
-        if problem.table_width:
+        if problem.table_width or x.is_draft is not None:
             return cls.listing(Rows.of(x, problem))
         count, size, first_live = problem.rows, x.target.size(0), int(problem.options.null_zero)
         reads = list(range(count)) if x.slots is None else x.slots.tolist()

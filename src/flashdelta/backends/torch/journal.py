@@ -43,12 +43,15 @@ class Entries:
         problem, slot, states, window = self.problem, self.rows.read_slot, carry.states, carry.window
         key_dim, vectors = problem.key_dim, problem.key_dim + problem.value_dim
         decays = 1 if problem.rule == "gdn" else key_dim
+        if carry.resumed is not None:
+            carry = carry._replace(log2_kept=states.new_zeros(*states.shape[:2], decays, 1))
         for index in self.path.any(0).nonzero().flatten().tolist() if self.on_host else range(self.path.size(1)):
             # A record of zeros changes nothing.
             record = torch.where(self.path[:, index, None, None], self.records[slot, :, index], 0.0)[..., None]
             decay_(states, *split_factor(record[:, :, vectors : vectors + decays]))
             states.addcmul_(record[:, :, :key_dim], record[:, :, key_dim:vectors].mT)
             carry.note_key(record[:, :, :key_dim, 0], self.path[:, index])
+            carry.note_decay(record[:, :, vectors : vectors + decays, 0])
         if window is None or self.inputs is None:
             return carry
         path_first = (~self.path).int().argsort(dim=1, stable=True)

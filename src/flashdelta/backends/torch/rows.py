@@ -42,7 +42,7 @@ class Rows(NamedTuple):
             read, first = read[number, column * ~bad[Fault.ACCEPTED]], read[:, 0]
             # To a verify the first slot is otherwise just one snapshot's, which may be skipped.
             home = first if problem.drafts is DraftMode.ROLLING else read
-            write = first if options.phase == "decode" else home
+            write = home if options.phase == "verify" else first
         bad[Fault.SLOT] = (read >= size) | (home >= size)
         if x.write_slots is None:
             bad[Fault.SLOT] |= write >= size
@@ -53,6 +53,8 @@ class Rows(NamedTuple):
         stays = is_empty & (read == write) & (home == write) & options.pooled
         if x.cu_seqlens is not None and (x.marks is not None or x.has_state is not None):
             is_padding = is_padding | stays & _gives_way(number, torch.stack((read, write)), stays, is_padding, size)
+        if x.is_draft is not None:
+            is_padding = is_padding | draft_rows(x)
         if x.marks is not None:
             drafts = -x.marks[read.clamp(0, size - 1), 0, 0] * resumes
             if x.accepted is None:
@@ -78,6 +80,12 @@ class Rows(NamedTuple):
 
     def accepted(self, x: Operands, default: int) -> Tensor:
         return _accepted(x, self.number, default)
+
+
+def draft_rows(x: Operands) -> Tensor:
+    """The rows of a prefill that run as a verify. An empty one never does."""
+    assert x.is_draft is not None
+    return x.is_draft & (x.q.numel() > 0 if x.cu_seqlens is None else x.cu_seqlens.diff() != 0)
 
 
 def _accepted(x: Operands, number: Tensor, default: int) -> Tensor:

@@ -21,7 +21,7 @@ class Schedule:
 
     Attributes:
         advance: Runs a window of tokens, updates the states in place and returns the unscaled output.
-        step: The tokens that `advance` takes at once. Rows are cut only at multiples of it.
+        step: The tokens that `advance` takes at once. Rows are cut at multiples of it, and at checkpoints.
         window: The token-heads to hand to `advance` in one call.
     """
 
@@ -34,10 +34,10 @@ class Schedule:
     def run(self, x: Operands) -> None:
         problem = self.problem
         rows, inputs, out = Rows.of(x, problem), Inputs.of(x, problem), with_two_token_axes(x.out, problem)
-        if problem.row_tokens is not None:
+        if problem.row_tokens is not None and x.snapshot_positions is None:
             self._run_batch(x, rows, inputs, out)
         else:
-            self._run_packed_by_pieces(x, rows, inputs, out)
+            self._run_by_pieces(x, rows, inputs, out)
 
     def run_padded(self, x: Operands, length: int, group: int) -> None:
         """Packed rows of up to `length` tokens advance side by side on the host, `group` at a time."""
@@ -64,7 +64,7 @@ class Schedule:
             members = rows.take(batch)
             null = (members.length == 0)[:, None, None, None]
             carry = Carry.load(x, problem, members, on_host=False)
-            stops = checkpoints.possible_positions(x, problem, members, length, on_host=False)
+            stops = checkpoints.stops(x, problem, members, length)
             for start, end in itertools.pairwise(sorted({*range(0, length, span), *stops, length})):
                 result, carry = self._advance(x, inputs.at(batch, slice(start, end)), carry)
                 out[batch, start:end] = result.masked_fill_(null, 0.0)
@@ -73,33 +73,44 @@ class Schedule:
                     checkpoints.save(x, problem, members, position, carry, on_host=False)
             carry.write_back(x, problem, members, members.stores, on_host=False)
 
-    def _run_packed_by_pieces(self, x: Operands, rows: Rows, inputs: Inputs, out: Tensor) -> None:
-        """Without reading the offsets, run as many one-step pieces as any offsets could need."""
+    def _run_by_pieces(self, x: Operands, rows: Rows, inputs: Inputs, out: Tensor) -> None:
+        """Without reading offsets or positions, run as many pieces of up to a step as any could need."""
         problem = self.problem
         whole = Carry.load(x, problem, rows, on_host=False)
         staged = out.new_zeros(problem.tokens + 1, *out.shape[2:])  # its last token takes the masked outputs
-        for row, offsets, real in zip(*self._pieces(rows), strict=True):
-            positions = rows.start[row] + offsets
+        length = max(1, out.size(1))
+        for row, positions, real in zip(*self._pieces(x, rows), strict=True):
             carry = Carry._make(None if part is None else part[row] for part in whole)
-            result, carry = self._advance(x, inputs.at(slice(None), positions * real), carry, real[None])
+            owned = (positions * real)[None]
+            result, carry = self._advance(x, inputs.at(owned // length, owned % length), carry, real[None])
             for part, advanced in zip(whole, carry, strict=True):
                 if part is not None and advanced is not None:
                     part[row] = torch.where(real[0], advanced, part[row])
             staged[torch.where(real, positions, problem.tokens)] = result[0].to(out.dtype)
             if problem.snapshots:
-                checkpoints.save(x, problem, rows.take(row), offsets[-1:] + 1, carry, on_host=False)
-        out.copy_(staged[:-1])
+                done = (positions[0] + real.sum() - rows.start[row]) * real[0]
+                checkpoints.save(x, problem, rows.take(row), done, carry, on_host=False)
+        out.copy_(staged[:-1].view(out.shape))
         whole.write_back(x, problem, rows, rows.stores, on_host=False)
 
-    def _pieces(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        """Each piece's row, its tokens' offsets in that row, and which of those the row owns. Spare pieces own none."""
-        tokens, step, device = self.problem.tokens, self.step, rows.start.device
-        counts = (rows.length + step - 1) // step
-        ends = counts.cumsum(0)
-        piece = torch.arange(min(tokens, tokens // step + len(counts)), device=device)[:, None]
-        row = torch.searchsorted(ends, piece, right=True).clamp_max_(len(counts) - 1)
-        offsets = (piece - (ends - counts)[row]) * step + torch.arange(step, device=device)
-        return row, offsets, offsets < rows.length[row]
+    def _pieces(self, x: Operands, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """Each piece's row, a step of tokens from its first, and which of those it owns. Spare pieces own none."""
+        problem, tokens, device = self.problem, self.problem.tokens, rows.start.device
+        token = torch.arange(tokens, device=device)
+        owner = torch.searchsorted((rows.start + rows.length).cummax(0).values, token, right=True)
+        owner.clamp_max_(problem.rows - 1)
+        offset = token - rows.start[owner]
+        is_cut = torch.cat((offset % self.step == 0, offset.new_zeros(1, dtype=torch.bool)))
+        if problem.snapshots:
+            saved = checkpoints.positions_of(x, problem, rows, problem.snapshots)
+            is_inside = (saved > 0) & (saved < rows.length[:, None])
+            is_cut.index_fill_(0, torch.where(is_inside, rows.start[:, None] + saved, tokens).flatten(), True)
+        is_first = is_cut[:-1] & (offset >= 0) & (offset < rows.length[owner])
+        most = min(tokens, tokens // self.step + problem.rows * (1 + problem.snapshots))
+        firsts = torch.cat((torch.where(is_first, token, tokens).sort().values, token.new_full((1,), tokens)))
+        first, following = firsts[:most, None], firsts[1 : most + 1, None]
+        row, positions = owner[first.clamp_max(tokens - 1)], first + torch.arange(self.step, device=device)
+        return row, positions, positions < torch.minimum(following, rows.start[row] + rows.length[row])
 
     def _advance(self, x: Operands, inputs: Inputs, carry: Carry, real: Tensor | None = None) -> tuple[Tensor, Carry]:
         """Return the output, `[rows, T, HV, V]`, and the carry after the `real` tokens. States change in place."""

@@ -27,8 +27,8 @@ class TritonBackend(GpuBackend):
     def fuses(self, phase: Phase) -> frozenset[Part]:
         return frozenset({"snapshots"}) if phase == "prefill" else PARTS
 
-    def program(self, views: Views, device: Device) -> Program:
+    def add_call(self, program: Program, views: Views, device: Device) -> None:
         from .core import add_core
         from .unfused import surround
 
-        return surround(add_core, self.unfused_parts(views), views, device)
+        surround(program, add_core, self.unfused_parts(views), views, device)

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from ..gpu import routes
 from .arithmetic import store
 
 ROW_BLOCK = tl.constexpr(256)
+CLAIM_FIELDS = tl.constexpr(routes.CLAIM_FIELDS)
 
 
 @triton.jit
@@ -28,17 +30,45 @@ def row_tokens(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tensor) -> tl.tupl
     trailing padding. A valid row's own tokens are `[start, end)`. The rest of a span is padding.
     """
     start, end, valid = row_offsets(x, s, n, row, row < n.rows)
-    first = start
-    if x.cu_seqlens is not None:
-        earlier_ends = tl.zeros([ROW_BLOCK], tl.int32)
-        for block in range(0, row, ROW_BLOCK):
-            earlier = block + tl.arange(0, ROW_BLOCK)
-            ends = row_offsets(x, s, n, earlier, earlier < row)[1]
-            earlier_ends = tl.maximum(earlier_ends, ends)
-        first = tl.max(earlier_ends)
+    if x.cu_seqlens is None:
+        if x.claims is not None:  # one-token rows of a prefill are not back to back
+            length, start = end - start, tl.load(x.claims + row * CLAIM_FIELDS + 1)
+            end = start + length
+        first = start
+    else:
+        first = claimed_before(x, s, n, row)
         valid &= start >= first
         end = tl.where(row < n.rows, tl.maximum(first, end), n.tokens)
     return first, start, end, valid
+
+
+@triton.jit
+def claimed_before(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """The end of the tokens of the earlier rows."""
+    if x.claims is not None:
+        return tl.load(x.claims + row * CLAIM_FIELDS)
+    else:
+        earlier_ends = tl.zeros([ROW_BLOCK], tl.int32)
+        for block in range(0, row, ROW_BLOCK):
+            earlier = block + tl.arange(0, ROW_BLOCK)
+            earlier_ends = tl.maximum(earlier_ends, row_offsets(x, s, n, earlier, earlier < row)[1])
+        return tl.max(earlier_ends)
+
+
+@triton.jit
+def is_own_row(x: tl.tuple, n: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """Whether this kernel runs it, and not another of the same call."""
+    return tl.load(x.claims + row * CLAIM_FIELDS + 2) == n.route
+
+
+@triton.jit
+def is_draft_row(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """Whether one or many rows of a prefill have drafts."""
+    if x.is_draft is None:
+        return row < 0
+    else:
+        start, end = row_offsets(x, s, n, row, row < n.rows)[:2]
+        return tl.load(x.is_draft + row * s.is_draft[0], end > start, 0) != 0
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Every kernel. Importing this hashes them in a fixed order, which has to come before any is compiled."""
 
 from .chain import chain_kernel
+from .claims import claims_kernel
 from .conv import conv_kernel
 from .launch import settle_cache_keys
 from .norm import norm_kernel
@@ -14,5 +15,5 @@ from .window import window_kernel
 
 settle_cache_keys(
     *(schedule_kernel, split_kernel, prepare_kernel, scan_kernel, chain_kernel),
-    *(recurrence_kernel, conv_kernel, norm_kernel, scatter_kernel, window_kernel),
+    *(recurrence_kernel, conv_kernel, norm_kernel, scatter_kernel, window_kernel, claims_kernel),
 )

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ...spec.problem import MAX_DRAFTS
-from .addressing import at, is_empty_row, row_tokens
+from .addressing import at, is_draft_row, is_empty_row, is_own_row, row_tokens
 from .reports import ACCEPTED, OFFSETS, PARENTS, PENDING_DRAFTS, SLOT, TOO_LONG, WRITE_SLOT, first_of
 
 _MAX_DRAFTS = tl.constexpr(MAX_DRAFTS)
@@ -67,7 +67,8 @@ def slots_of(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, FORM: tl.c
         stays &= home == target
     faults = first_of(faults, is_outside, SLOT)
     if not FORM.verifies:
-        faults = first_of(faults, target >= n.slot_count, SLOT if x.write_slots is None else WRITE_SLOT)
+        is_target_outside = (target >= n.slot_count) & ~is_draft_row(x, s, n, index)
+        faults = first_of(faults, is_target_outside, SLOT if x.write_slots is None else WRITE_SLOT)
     has_state = is_row if x.has_state is None else tl.load(x.has_state + index * s.has_state[0], is_row, 0) != 0
     return Slots(home, source, target, accepted, is_named, faults, has_state, stays)
 
@@ -91,6 +92,8 @@ def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.ten
     home, slot, target, accepted, is_named, faults, has_state, stays = own
     if x.cu_seqlens is not None and (x.marks is not None or x.has_state is not None):
         is_named &= ~_gives_way(x, s, n, index, own, FORM)
+    if x.claims is not None:
+        is_named &= is_own_row(x, n, index)
     has_slots = is_named & (faults == 0)
     resumes = has_slots & has_state
 
@@ -131,6 +134,8 @@ def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.ten
     if FORM.rolling:
         history, offset = tl.where(resumes, home, -1), accepted - 1
     faults = tl.where(is_named & ~is_empty_row(x, s, n, index), faults, 0)
+    if FORM.is_routed:  # the prefill has zeroed all that it did not run
+        first = start
     length = end - start
     return Row(index, first, start, length, live, faults, home, source, target, history, offset, path, first_record)
 

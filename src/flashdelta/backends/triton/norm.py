@@ -31,13 +31,20 @@ class Norm:
 
 @triton.jit
 def normalise(
-    x: tl.tuple, s: tl.tuple, n: tl.tuple, first: tl.tensor, end: tl.tensor, head: tl.tensor, NORM: tl.constexpr
+    x: tl.tuple,
+    s: tl.tuple,
+    n: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    head: tl.tensor,
+    shift: tl.tensor,
+    NORM: tl.constexpr,
 ) -> None:
-    """Up to `NORM_TOKENS` tokens of one head."""
+    """Up to `NORM_TOKENS` tokens of one head. In `unnormed` they lie `shift` tokens later."""
     tokens, values = first + tl.arange(0, NORM_TOKENS)[:, None], tl.arange(0, NORM.values)[None, :]
     is_value = within(values, NORM.value_dim, NORM.values)
     mask = (tokens < end) & is_value
-    raw = tl.load(at(x.unnormed, s.unnormed, tokens, head) + values, mask, 0.0).to(tl.float32)
+    raw = tl.load(at(x.unnormed, s.unnormed, tokens + shift, head) + values, mask, 0.0).to(tl.float32)
     gate = tl.load(at(x.norm_gate, s.norm_gate, tokens, head) + values, mask, 0.0).to(tl.float32)
     weight = tl.load(x.norm_weight + values, is_value, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(raw * raw, axis=1, keep_dims=True) / NORM.value_dim + n.norm_eps)
@@ -56,4 +63,4 @@ def norm_launch(views: Views) -> Launch:
 @triton.jit
 def norm_kernel(x: tl.tuple, s: tl.tuple, n: tl.tuple, NORM: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     follow_previous_kernel(OVERLAP)
-    normalise(x, s, n, tl.program_id(0) // n.heads * NORM_TOKENS, n.tokens, tl.program_id(0) % n.heads, NORM)
+    normalise(x, s, n, tl.program_id(0) // n.heads * NORM_TOKENS, n.tokens, tl.program_id(0) % n.heads, 0, NORM)

@@ -83,11 +83,13 @@ def _add_chunks(program: Program, call: _Prefill, schedule: Schedule, lanes: int
     problem, heads = views.problem, views.problem.value_heads
     records = schedule.chunk_count * heads
     prepared = [program.scratch(dtype, records, size) for dtype, size in _record(call)]
-    reflecting = program.scratch(torch.int32, heads, schedule.chunk_count) if variant.may_reflect else None
+    has_stepwise = variant.may_reflect or tiles.saves_inside
+    stepwise = program.scratch(torch.int32, heads, schedule.chunk_count) if has_stepwise else None
+    tables = schedule.chunks, schedule.snapshot_slots if tiles.saves_inside else None
     prepare = Launch(
         prepare_kernel,
         grid=(records, 1),
-        pointers=(*views.pointers("q k g beta A_log dt_bias"), schedule.chunks, *prepared, reflecting, MAILBOX),
+        pointers=(*views.pointers("q k g beta A_log dt_bias"), *tables, *prepared, stepwise, MAILBOX),
         arguments=(
             *views.strides_of("q k g beta"),
             *(heads, heads // problem.key_heads, problem.scale, float(problem.options.lower_bound or 0)),
@@ -99,7 +101,7 @@ def _add_chunks(program: Program, call: _Prefill, schedule: Schedule, lanes: int
     program.steps.append(prepare)
     # A transition matrix has K rows where a state has V.
     value_tiles = cdiv(max(problem.value_dim, problem.key_dim if lanes else 0), tiles.scan.size)
-    scan = functools.partial(_scan_launch, call, schedule, (*relays, *prepared, reflecting), value_tiles)
+    scan = functools.partial(_scan_launch, call, schedule, (*relays, *prepared, stepwise), value_tiles)
     add_passes(program, views, device, schedule, chunk=tiles.chunk, lanes=lanes, run_jobs=scan)
 
 

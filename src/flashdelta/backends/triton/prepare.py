@@ -15,9 +15,9 @@ import triton.language as tl
 from .addressing import at, within
 from .arithmetic import dot, operand, remainder, scaled, store, unbiased
 from .launch import follow_previous_kernel
-from .reflection import reflects
 from .reports import POSITIVE_DECAY, report
 from .rule import at_least, erase_gate, inverse_norm, log2_decay, sum_of_squares
+from .stepwise import reflects
 
 # Pairs inside a block of 8 tokens share an anchor in its middle, so one factor of each pair is above 1. Flooring
 # the gates at 2^-24 holds that factor to 2^96, and adds at most 2^-24 to a decay that should be smaller still.
@@ -98,10 +98,11 @@ def prepare_kernel(
     A_log: tl.tensor,
     dt_bias: tl.tensor,
     chunks: tl.tensor,
+    snapshot_slots: tl.tensor,
     tiles: tl.tensor,
     mixers: tl.tensor,
     weights: tl.tensor,
-    reflecting: tl.tensor,
+    stepwise: tl.tensor,
     mailbox: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
@@ -186,10 +187,14 @@ def prepare_kernel(
         strength = erase_gate(tl.load(at(beta, beta_strides, start + steps, head), is_token, 0.0), VARIANT)
     if A_log is None and not VARIANT.bounded:
         report(mailbox, tolerated, tl.where(mildest > 0, POSITIVE_DECAY, 0), first_chunk + chunk - start // C)
+    is_stepwise = tl.full([], False, tl.int1)
     if VARIANT.may_reflect:
         erasures = tl.sum(tl.where(i == j, erased, 0.0), axis=1) if VARIANT.channel_gates else strength * key_squares
-        is_reflecting = reflects(erasures * key_norm * key_norm, 0.0 if VARIANT.channel_decay else mildest)
-        tl.store(reflecting + head * (tl.num_programs(0) // heads) + chunk, is_reflecting.to(tl.int32))
+        is_stepwise = reflects(erasures * key_norm * key_norm, 0.0 if VARIANT.channel_decay else mildest)
+    if snapshot_slots is not None:
+        is_stepwise |= tl.max(tl.load(snapshot_slots + start + steps, steps < length - 1, -1)) >= 0
+    if stepwise is not None:
+        tl.store(stepwise + head * (tl.num_programs(0) // heads) + chunk, is_stepwise.to(tl.int32))
     lower = tl.where(j < i, erased * (strength * key_norm)[:, None] * key_norm[None, :], 0.0)
     inverse = _inverse(lower, i, j, VARIANT) * key_norm[:, None] * strength[None, :]
     mixer = mixers + i * C + j

@@ -13,8 +13,8 @@ from ..device import Device
 from ..gpu.counts import cdiv
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.views import Views
-from .addressing import at, load_state, store_state, within
-from .arithmetic import store
+from .addressing import at, is_own_row, load_state, store_state, within
+from .arithmetic import narrow, store
 from .conv import Channels, channels_of, convolved, earlier_inputs, input_at, save_inputs
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, lineage, locate, parent_of, snapshot_place
@@ -137,13 +137,27 @@ def _record(x: tl.tuple, s: tl.tuple, tile: tl.tuple, index: tl.tensor, VARIANT:
 
 @triton.jit
 def _write_back(
-    x: tl.tuple, s: tl.tuple, tile: tl.tuple, state: tl.tensor, key: tl.tensor, VARIANT: tl.constexpr
+    x: tl.tuple,
+    s: tl.tuple,
+    tile: tl.tuple,
+    state: tl.tensor,
+    key: tl.tensor,
+    log2_kept: tl.tensor,
+    VARIANT: tl.constexpr,
 ) -> None:
     row, head, values = tile[:3]
     # Loading this again is cheaper than holding it.
     resumed = load_state(x.source, s.source, tl.where(row.target >= 0, row.source, -1), head, values, VARIANT)
+    if x.records is not None:
+        resumed = narrow(resumed.to(tl.float32) * tl.exp2(log2_kept), resumed.dtype)
     state = rounded(state, x.target, resumed, key, x.rounding_seed, OWN_STATE, head, values, VARIANT)
     store_state(x.target, s.target, row.target, head, values, state, VARIANT)
+
+
+@triton.jit
+def _unnormed_shift(n: tl.tuple, row: Row, FORM: tl.constexpr) -> tl.tensor:
+    """See `with_unnormed`."""
+    return row.index * n.longest_row - row.start if FORM.is_routed else 0
 
 
 @triton.jit
@@ -155,6 +169,7 @@ def _run_tokens(
     state: tl.tensor,
     resumed: tl.tensor,
     key: tl.tensor,
+    log2_kept: tl.tensor,
     is_last: tl.tensor,
     VARIANT: tl.constexpr,
     FORM: tl.constexpr,
@@ -164,6 +179,8 @@ def _run_tokens(
     is_key, is_value = parts[1].mask, parts[2].mask
     is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
     out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
+    if x.norm_weight is not None and FORM.is_routed:
+        out = at(out, out_strides, _unnormed_shift(n, row, FORM), 0)
     for padding in range(row.first, row.start):
         store(at(out, out_strides, padding, head) + values, tl.zeros(values.shape, tl.float32), is_value)
     root = state
@@ -184,13 +201,14 @@ def _run_tokens(
             saved = rounded(state, x.snapshots, resumed, key, x.rounding_seed, step, head, values, VARIANT)
             store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, saved, VARIANT)
         if x.records is not None:
+            log2_kept += decay
             is_recorded = row.live & (row.first_record >= 0)
             key_at, update_at, decay_at = _record(x, s, tile, row.first_record + step, VARIANT)
             tl.store(update_at, update, is_value & is_recorded)
             tl.store(key_at, key, is_key & is_recorded & is_last)  # earlier tiles leave these for later ones to fold
             tl.store(decay_at, decay, is_decay & is_recorded & is_last)
     if not FORM.verifies:
-        _write_back(x, s, tile, state, key, VARIANT)
+        _write_back(x, s, tile, state, key, log2_kept, VARIANT)
 
 
 @triton.jit
@@ -215,18 +233,20 @@ def _run_tile(
     tile, is_key, is_value = (row, head, values, parts, earlier), parts[1].mask, parts[2].mask
     is_decay = is_key if VARIANT.channel_decay else tl.full([], True, tl.int1)
 
+    log2_kept = tl.zeros(is_decay.shape, tl.float32)
     if x.records is not None:
         for index in range(n.capacity):
             if (row.path >> index) & 1 != 0:
                 keys, updates, decays = _record(x, s, tile, index, VARIANT)
-                state = decayed(state, tl.load(decays, is_decay, 0.0))
+                decay = tl.load(decays, is_decay, 0.0)
+                state, log2_kept = decayed(state, decay), log2_kept + decay
                 key = tl.load(keys, is_key, 0.0)
                 state += tl.load(updates, is_value, 0.0)[:, None] * key[None, :]
         tl.debug_barrier()  # the records are overwritten below
         if FORM.verifies:
-            _write_back(x, s, tile, state, key, VARIANT)
+            _write_back(x, s, tile, state, key, log2_kept, VARIANT)
     if x.q is not None:
-        _run_tokens(x, s, n, tile, state, resumed, key, is_last, VARIANT, FORM, SHARE)
+        _run_tokens(x, s, n, tile, state, resumed, key, log2_kept, is_last, VARIANT, FORM, SHARE)
 
 
 @triton.jit
@@ -260,7 +280,11 @@ def recurrence_kernel(
     heads = n.heads // n.key_heads if SHARE.whole_group else 1
     first_tile = tl.program_id(0) * TILES * heads
     first_head = first_tile // SHARE.tiles % n.heads
-    row = locate(x, s, n, first_tile // SHARE.tiles // n.heads, first_head, FORM)
+    index = first_tile // SHARE.tiles // n.heads
+    if FORM.is_routed:  # noqa: SIM102 (the first test is made at compile time)
+        if not is_own_row(x, n, index):
+            return
+    row = locate(x, s, n, index, first_head, FORM)
     report(x.mailbox, n.tolerated, tl.where(first_head == 0, row.faults, 0), row.index)
 
     for offset in range(heads):
@@ -272,7 +296,7 @@ def recurrence_kernel(
             tl.debug_barrier()
         if x.norm_weight is not None:
             for token in range(row.first, row.start + row.length, NORM_TOKENS):
-                normalise(x, s, n, token, row.start + row.length, head, NORM)
+                normalise(x, s, n, token, row.start + row.length, head, _unnormed_shift(n, row, FORM), NORM)
         if x.marks is not None:
             _mark(x, s, row, head, FORM)
         if x.history is not None:

@@ -12,9 +12,9 @@ from .arithmetic import dot, operand, remainder, store
 from .jobs import EMPTY, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
 from .launch import follow_previous_kernel
 from .prepare import record_addresses
-from .reflection import next_reflecting, run_tokens
 from .rounding import rounded
 from .rule import write_gate
+from .stepwise import next_stepwise, run_token
 
 
 @triton.jit
@@ -104,21 +104,19 @@ def _rounded(
 @triton.jit
 def _save(
     state: tl.tensor,
-    chunk: tl.tensor,
+    done: tl.tensor,
     job: tl.tuple,
     place: tl.tuple,
     given: tl.tuple,
     saved: tl.tuple,
-    C: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
-    """Store the checkpoint after a chunk, if it has one."""
-    _, start, length, head, _, _, first_output = job[:7]
+    """Store the checkpoint after so many tokens, if there is one."""
+    _, start, _, head, _, _, first_output = job[:7]
     snapshots, strides, slots = saved
-    may_save = ((chunk + 1) * C <= length) & (start + chunk * C >= first_output)
-    slot = tl.load(slots + start // C + chunk + 1, may_save, -1)
+    slot = tl.load(slots + start + done - 1, start + done > first_output, -1)
     if slot >= 0:
-        state = _rounded(state, snapshots, (chunk + 1) * C, job, place, given, VARIANT)
+        state = _rounded(state, snapshots, done, job, place, given, VARIANT)
         store_state(snapshots, strides, slot, head, place[2], state, VARIANT)
 
 
@@ -144,7 +142,7 @@ def _run_chunks(
         for chunk in tl.range(first, end, num_stages=TILES.stages):
             state = _advance(state, chunk, job, place, tensors, strides, prepared, w, True, C, VARIANT)
             if saved[0] is not None:
-                _save(state, chunk, job, place, given, saved, C, VARIANT)
+                _save(state, tl.minimum((chunk + 1) * C, job[2]), job, place, given, saved, VARIANT)
     elif end > first:
         for chunk in tl.range(first, end - 1, num_stages=TILES.stages):
             state = _advance(state, chunk, job, place, tensors, strides, prepared, w, False, C, VARIANT)
@@ -174,7 +172,7 @@ def scan_kernel(
     tiles: tl.tensor,
     mixers: tl.tensor,
     weights: tl.tensor,
-    reflecting: tl.tensor,
+    stepwise: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -222,17 +220,17 @@ def scan_kernel(
     given, saved = (source, source_strides, k, k_strides), (snapshots, snapshot_strides, snapshot_slots)
     run = job, place, tensors, strides, prepared, w, given, saved
     chunks = tl.cdiv(length, C)
-    flags = reflecting + head * chunk_count + first_chunk if VARIANT.may_reflect else None
-    end = next_reflecting(flags, tl.zeros_like(chunks), chunks) if VARIANT.may_reflect else chunks
-    if VARIANT.may_reflect and end < chunks:  # a branch of its own, or its invariants would take the others' registers
+    flags = None if stepwise is None else stepwise + head * chunk_count + first_chunk
+    end = chunks if stepwise is None else next_stepwise(flags, tl.zeros_like(chunks), chunks)
+    if stepwise is not None and end < chunks:  # a branch of its own, or its invariants would take the others' registers
         gates, first = (g, g_strides, beta, beta_strides, A_log, dt_bias, lower_bound, scale), tl.zeros_like(chunks)
         while first < chunks:
             state = _run_chunks(state, first, end, *run, VARIANT, TILES, True)
-            if end < chunks:
-                state = run_tokens(state, end * C, (end + 1) * C, job, place, tensors, strides, w, gates, VARIANT)
+            for step in tl.range(end * C, tl.minimum((end + 1) * C, length), num_stages=1):
+                state = run_token(state, step, job, place, tensors, strides, w, gates, VARIANT)
                 if snapshots is not None:
-                    _save(state, end, job, place, given, saved, C, VARIANT)
-            first, end = end + 1, next_reflecting(flags, end + 1, chunks)
+                    _save(state, step + 1, job, place, given, saved, VARIANT)
+            first, end = end + 1, next_stepwise(flags, end + 1, chunks)
     else:
         state = _run_chunks(state, 0, chunks, *run, VARIANT, TILES, ANY_STATE_IS_STORED)
 

@@ -15,7 +15,7 @@ from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.launch import Pointer, Strides
 from ..gpu.program import Program
 from ..gpu.views import Views
-from .addressing import ROW_BLOCK, at, row_offsets
+from .addressing import ROW_BLOCK, at, claimed_before, row_offsets
 from .jobs import EMPTY, JOB_FIELDS, WHOLE, Jobs, new_jobs, store_job
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, locate
@@ -23,9 +23,10 @@ from .reports import report
 from .sharing import find_shared_slots
 from .tiling.setting import padded
 
+_PADDING_TOKENS = tl.constexpr(32)
 _POINTERS = (
-    "jobs second_pass chunks chunk_slots out cu_seqlens slots write_slots has_state target snapshots snapshot_slots "
-    "snapshot_positions mailbox"
+    "jobs second_pass chunks token_slots out cu_seqlens slots write_slots has_state target snapshots snapshot_slots "
+    "snapshot_positions accepted is_draft claims mailbox"
 )
 
 
@@ -35,7 +36,7 @@ class Schedule:
     second_pass: Jobs  # all spare
     chunks: Pointer | None  # [chunk_count, (first token, tokens)]
     chunk_count: int
-    snapshot_slots: Pointer | None  # of each whole chunk, by the token after it divided by the chunk length
+    snapshot_slots: Pointer | None  # for the state after each token, or -1
     is_window: bool = False  # it covers only some of the call's chunks
     first_chunk: int = 0
 
@@ -54,14 +55,17 @@ def add_schedule(
     jobs, second_pass = new_jobs(program, problem, lanes)
     chunk_count = problem.tokens // chunk + problem.rows
     chunks = program.scratch(torch.int32, chunk_count + 1, 2) if list_chunks else None
-    snapshot_slots = program.scratch(torch.int32, problem.tokens // chunk + 1) if problem.snapshots else None
-    tables = {"jobs": jobs.table, "second_pass": second_pass.table, "chunks": chunks, "chunk_slots": snapshot_slots}
+    snapshot_slots = program.scratch(torch.int32, problem.tokens) if problem.snapshots else None
+    tables = {"jobs": jobs.table, "second_pass": second_pass.table, "chunks": chunks, "token_slots": snapshot_slots}
     pointers, strides = views.replaced(**{name: (table, Strides((0,))) for name, table in tables.items()}).bundle(
         _POINTERS
     )
     spans, shape = problem.rows + 1, _Shape(chunk, problem.value_dim, padded(problem.value_dim))
-    grid = spans + spare_workers(views), least(heads, cdiv(2 * device.multiprocessors, spans))
-    arguments = strides, Sizes.of(views), lanes, Form.of(views), shape
+    shares = least(heads, cdiv(2 * device.multiprocessors, spans))
+    trailing = 0 if problem.row_tokens is not None else cdiv(2 * device.multiprocessors, shares)
+    trailing = least(trailing, cdiv(problem.tokens, _PADDING_TOKENS.value))
+    grid = spans + trailing + spare_workers(views), shares
+    arguments = strides, Sizes.of(views), lanes, trailing, Form.of(views), shape
     program.steps.append(Launch(schedule_kernel, grid, pointers, arguments, warps=4))
     return Schedule(jobs, second_pass, chunks, chunk_count, snapshot_slots)
 
@@ -98,19 +102,38 @@ def _list_chunks(x: tl.tuple, row: Row, C: tl.constexpr) -> None:
 
 
 @triton.jit
-def _list_checkpoints(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, C: tl.constexpr) -> None:
-    for block in range(C, row.length + 1, ROW_BLOCK * C):
-        position = block + tl.arange(0, ROW_BLOCK) * C
-        column = position // n.snapshot_every - 1
-        if x.snapshot_positions is not None:
-            column = tl.full([ROW_BLOCK], -1, tl.int32)
-            for candidate in range(n.snapshots):
-                listed = tl.load(at(x.snapshot_positions, s.snapshot_positions, row.index, candidate))
-                column = tl.where(listed == position, candidate, column)
-        wanted = (position % n.snapshot_every == 0) & (column >= 0) & (column < n.snapshots)
-        slot = tl.load(at(x.snapshot_slots, s.snapshot_slots, row.index, column), wanted, -1)
-        slot = tl.where((slot >= n.first_snapshot_slot) & (slot < n.snapshot_slot_count), slot, -1)
-        tl.store(x.chunk_slots + (row.start + position) // C, slot.to(tl.int32), position <= row.length)
+def _checkpoint_slot(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, column: tl.tensor) -> tl.tensor:
+    is_column = (column >= 0) & (column < n.snapshots)
+    slot = tl.load(at(x.snapshot_slots, s.snapshot_slots, row.index, column), is_column, -1)
+    return tl.where((slot >= n.first_snapshot_slot) & (slot < n.snapshot_slot_count), slot, -1).to(tl.int32)
+
+
+@triton.jit
+def _list_checkpoints(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row) -> None:
+    before = x.token_slots + row.start - 1
+    for block in range(1, row.length + 1, 4 * ROW_BLOCK):
+        positions, slots = block + tl.arange(0, 4 * ROW_BLOCK), -1
+        if x.snapshot_positions is None:
+            columns = tl.where(positions % n.snapshot_every == 0, positions // n.snapshot_every - 1, -1)
+            slots = _checkpoint_slot(x, s, n, row, columns)
+        tl.store(before + positions, slots, positions <= row.length)
+    if x.snapshot_positions is not None:
+        tl.debug_barrier()
+        for column in range(n.snapshots):  # in order, so that the last to name a position gets it
+            position = tl.load(at(x.snapshot_positions, s.snapshot_positions, row.index, column))
+            is_due = (position > 0) & (position <= row.length)
+            tl.store(before + position, _checkpoint_slot(x, s, n, row, column), is_due)
+
+
+@triton.jit
+def _zero_output(
+    x: tl.tuple, s: tl.tuple, n: tl.tuple, first: tl.tensor, end: tl.tensor, stride: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    values = tl.arange(0, SHAPE.values)[None, :]
+    for block in range(first, end, stride):
+        tokens = block + tl.arange(0, _PADDING_TOKENS)[:, None]
+        for head in range(tl.program_id(1), n.heads, tl.num_programs(1)):
+            tl.store(at(x.out, s.out, tokens, head) + values, 0.0, (tokens < end) & (values < SHAPE.value_dim))
 
 
 @triton.jit
@@ -119,6 +142,7 @@ def schedule_kernel(
     s: tl.tuple,
     n: tl.tuple,
     lanes: tl.tensor,
+    trailing: tl.tensor,
     FORM: tl.constexpr,
     SHAPE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -126,18 +150,18 @@ def schedule_kernel(
     follow_previous_kernel(OVERLAP)
     C: tl.constexpr = SHAPE.chunk
     index = tl.program_id(0)
-    if index > n.rows:
+    if index > n.rows + trailing:
         if tl.program_id(1) == 0:
-            find_shared_slots(x, s, n, index - n.rows - 1, FORM)
+            find_shared_slots(x, s, n, index - n.rows - trailing - 1, FORM)
+        return
+    if index > n.rows:  # most of a captured graph's buffer may be trailing padding, so many programs share it
+        first = claimed_before(x, s, n, n.rows) + (index - n.rows - 1) * _PADDING_TOKENS
+        _zero_output(x, s, n, first, n.tokens, trailing * _PADDING_TOKENS, SHAPE)
         return
     rank = index if x.cu_seqlens is None else _rank(x, s, n, index)
     row = locate(x, s, n, index, 0, FORM)
-
-    values = tl.arange(0, SHAPE.values)[None, :]
-    for block in range(row.first, row.start, 32):
-        padding = block + tl.arange(0, 32)[:, None]
-        for head in range(tl.program_id(1), n.heads, tl.num_programs(1)):
-            tl.store(at(x.out, s.out, padding, head) + values, 0.0, (padding < row.start) & (values < SHAPE.value_dim))
+    if index < n.rows:
+        _zero_output(x, s, n, row.first, row.start, _PADDING_TOKENS, SHAPE)
     if tl.program_id(1) > 0:
         return
 
@@ -155,5 +179,5 @@ def schedule_kernel(
         _clear_jobs(x.second_pass, 0, lanes * n.heads + 1)
     if x.chunks is not None:
         _list_chunks(x, row, C)
-    if x.chunk_slots is not None:
-        _list_checkpoints(x, s, n, row, C)
+    if x.token_slots is not None:
+        _list_checkpoints(x, s, n, row)

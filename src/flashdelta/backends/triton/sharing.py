@@ -1,4 +1,4 @@
-"""Spare programs compare the slots that rows name, while the others work. `csrc/step/sharing.cuh` has the same rules.
+"""Spare programs compare the slots that rows name, while the others work. `csrc/sharing.cuh` has the same rules.
 
 A *use* is one place that one row may name: its source, its target, or that of one of its saved states. Uses are
 numbered by place and then by row, so that most tiles of a wide table hold no write, and end at once.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..gpu import form
-from .addressing import at, is_empty_row, row_offsets
+from .addressing import at, is_draft_row, is_empty_row, row_offsets
 from .locate import slots_of
 from .reports import SAVED_SLOT, SHARED_SLOT, report
 
@@ -24,22 +24,30 @@ def _uses(x: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, FORM: tl.const
     row, place = tl.where(use < n.rows * n.uses, use % n.rows, n.rows), use // n.rows
     named = slots_of(x, s, n, row, FORM)
     start, end, is_live = row_offsets(x, s, n, row, row < n.rows)
-    is_live &= named.is_named & ~named.stays & (named.faults == 0) & (end - start <= n.longest_row)
+    is_draft = is_draft_row(x, s, n, row)
+    is_live &= named.is_named & ~named.stays & (named.faults == 0)
+    is_live &= end - start <= tl.where(is_draft, n.longest_draft, n.longest_row)
     stores = is_live & (named.target >= n.first_live_slot) & (not FORM.verifies or x.marks is not None)
+    stores &= ~(is_draft & FORM.has_table)
     loads = is_live & named.has_state & (stores | ~is_empty_row(x, s, n, row))
     slot = tl.where(loads & (place == _SOURCE), named.source, tl.where(stores & (place == _TARGET), named.target, -1))
     is_outside = place < 0
     if x.snapshot_slots is not None:
-        column, is_saved = place - _SAVED, is_live & (place >= _SAVED)
-        every = tl.cast(1 if FORM.verifies else n.snapshot_every, tl.int64)
-        position = (column + 1) * every
+        column, is_saved = place - _SAVED, is_live & ~is_draft & (place >= _SAVED)
+        is_saved &= FORM.verifies | (column < n.snapshots)
+        position = (column + 1) * tl.cast(1 if FORM.verifies else n.snapshot_every, tl.int64)
         if x.snapshot_positions is not None:
             position = tl.load(at(x.snapshot_positions, s.snapshot_positions, row, column), is_saved, 0).to(tl.int64)
-        is_saved &= (position > 0) & (position <= end - start) & (position % every == 0)
+        is_saved &= (position > 0) & (position <= end - start)
         saved = tl.load(at(x.snapshot_slots, s.snapshot_slots, row, column), is_saved, -1)
         is_outside = saved >= n.snapshot_slot_count
         is_own = FORM.has_table if FORM.verifies else x.snapshots.to(tl.int64) == x.target.to(tl.int64)
         slot = tl.where((saved >= n.first_snapshot_slot) & ~is_outside, tl.where(is_own, saved, -2 - saved), slot)
+    if x.is_draft is not None and FORM.has_table:
+        is_saved = is_live & is_draft & (place >= _SAVED) & (place - _SAVED < end - start)
+        saved = tl.load(at(x.slots, s.slots, row, place - _SAVED), is_saved, -1)
+        is_outside |= saved >= n.slot_count
+        slot = tl.where((saved >= n.first_live_slot) & (saved < n.slot_count), saved, slot)
     return row, place, slot.to(tl.int32), is_outside
 
 
@@ -60,7 +68,7 @@ def find_shared_slots(x: tl.tuple, s: tl.tuple, n: tl.tuple, worker: tl.tensor, 
             # A row may write the slot that it resumes from, but not with a checkpoint.
             is_rival = (other_place != place) & (other_place != _SOURCE)
             if not FORM.verifies:
-                is_rival |= (other_place == _SOURCE) & (place != _TARGET)
+                is_rival |= (other_place == _SOURCE) & (place != _TARGET) & ~is_draft_row(x, s, n, row)
             is_real = ~is_empty_row(x, s, n, tl.where(matches, row, n.rows))
             is_real |= ~is_empty_row(x, s, n, tl.where(matches, other_row, n.rows))
             found = tl.where(matches & is_real & (is_rival | (other_row != row)), SHARED_SLOT, found)

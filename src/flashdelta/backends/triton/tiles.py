@@ -1,5 +1,6 @@
 """A call's tile sizes and launch settings. `tiling` holds the rules and tables behind them."""
 
+import math
 from dataclasses import dataclass
 
 from ..device import Device
@@ -7,6 +8,8 @@ from ..gpu.views import Views
 from .tiling.rule import Extras, checkpointing_scan, chunk_length, needs_spill_guard, resident_scans, ruled_setting
 from .tiling.setting import Kernel, Use
 from .tiling.table import setting_in_force, tuned_setting
+
+_SHORTEST_CHUNK = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,7 @@ class PrefillTiles:
     prepare: ChunkTiles
     scan: ChunkTiles
     resident_scans: int  # scan programs that one multiprocessor runs at full speed
+    saves_inside: bool  # a checkpoint may fall inside a chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +45,11 @@ def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
     prepare, scan = (choose(use, problem.rows * problem.value_heads, device) for use in uses)
     if problem.snapshots:
         scan = checkpointing_scan(uses[1], scan)
-    chunk = problem.longest_chunk(chunk_length(uses[1], device))
-    return PrefillTiles(chunk, ChunkTiles(chunk, *prepare), ChunkTiles(chunk, *scan), resident_scans(scan, device))
+    chunk, every = chunk_length(uses[1], device), problem.options.snapshot_every
+    if is_on_grid := every > 0 and every % _SHORTEST_CHUNK == 0:
+        chunk = math.gcd(chunk, every)
+    tiles = ChunkTiles(chunk, *prepare), ChunkTiles(chunk, *scan)
+    return PrefillTiles(chunk, *tiles, resident_scans(scan, device), problem.snapshots > 0 and not is_on_grid)
 
 
 def step_tiles(views: Views, device: Device, *, whole_head: bool) -> StepTiles:

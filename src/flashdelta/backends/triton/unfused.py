@@ -10,6 +10,7 @@ from ..gpu.launch import Step, Strides
 from ..gpu.program import Program
 from ..gpu.views import Views
 from . import kernels  # noqa: F401 - every program with a Triton kernel is built here
+from .claims import claims_launch
 from .conv import conv_launch
 from .norm import norm_launch
 from .scatter import scatter_launch
@@ -18,12 +19,14 @@ AddCore = Callable[[Program, Views, Device], None]
 _CONV_TENSORS = ("conv_weight", "conv_bias", "history", "snapshot_history", "journal_inputs")
 
 
-def surround(add_core: AddCore, unfused: frozenset[Part], views: Views, device: Device) -> Program:
-    """A program in which `add_core` sees only what it has to do itself."""
-    program, problem = Program(), views.problem
+def surround(program: Program, add_core: AddCore, unfused: frozenset[Part], views: Views, device: Device) -> None:
+    """`add_core` sees only what it has to do itself."""
+    problem = views.problem
     is_prefill = problem.options.phase == "prefill"
     after: list[Step] = []
 
+    if views.pointer["claims"] is not None and not views.route:
+        program.steps.append(claims_launch(views))
     if "conv" in unfused:
         views = _convolve_first(program, views, device, views.dtype("q") if is_prefill else torch.float32)
     if "norm" in unfused:
@@ -40,15 +43,18 @@ def surround(add_core: AddCore, unfused: frozenset[Part], views: Views, device: 
 
     add_core(program, views, device)
     program.steps += after
-    return program
 
 
 def with_unnormed(program: Program, views: Views) -> Views:
-    """Find room for the output before its norm. Only a bf16 prefill may round it; in fp16 it could overflow."""
+    """Find room for the output before its norm. Only a bf16 prefill may round it; in fp16 it could overflow.
+
+    Rows that a prefill hands over are few of its tokens, so theirs goes by row.
+    """
     problem, dtype = views.problem, views.dtype("out")
-    if dtype == torch.float32 or (dtype == torch.bfloat16 and problem.options.phase == "prefill"):
+    if not views.route and (dtype == torch.float32 or (dtype == torch.bfloat16 and problem.options.phase == "prefill")):
         return views.replaced(unnormed=views.tensor("out"))
-    pointer = program.scratch(torch.float32, problem.tokens, problem.value_heads, problem.value_dim)
+    tokens = problem.rows * problem.longest_row if views.route else problem.tokens
+    pointer = program.scratch(torch.float32, tokens, problem.value_heads, problem.value_dim)
     strides = Strides.dense((problem.value_heads * problem.value_dim, problem.value_dim), problem.value_dim)
     return views.replaced(unnormed=(pointer, strides))
 

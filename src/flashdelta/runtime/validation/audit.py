@@ -69,6 +69,7 @@ class _Audit:
         self.resumes = _listed(x.has_state, [True] * problem.rows)
         self.accepted = _listed(x.accepted, [int(problem.table_width > 0)] * problem.rows)
         self.parents, self.positions = _listed(x.parents, []), _listed(x.snapshot_positions, [])
+        self.draft_rows = _listed(x.is_draft, [False] * problem.rows)
         self.saved_slots = _listed(x.snapshot_slots, numbers)
         self.pending = [] if x.marks is None else x.marks[:, 0, 0].tolist()
         self.reads: list[_Use] = []
@@ -101,6 +102,13 @@ class _Audit:
 
     def is_empty(self, row: int) -> bool:
         return self.x.cu_seqlens is not None and self.offsets[row] == self.offsets[row + 1]
+
+    def is_draft(self, row: int) -> bool:
+        """In a prefill."""
+        return self.draft_rows[row] and self.offsets[row] != self.offsets[row + 1]
+
+    def verifies(self, row: int) -> bool:
+        return self.options.phase == "verify" or self.is_draft(row)
 
     def is_in_table(self, row: int) -> bool:
         return 1 <= self.accepted[row] <= self.problem.table_width
@@ -137,15 +145,17 @@ class _Audit:
             named.append(home)
             if home.slot < self.options.null_zero:
                 yield Fault.NONE, f"{home} is null, but a rolling history is kept in the row's first slot"
-        for use in named if self.options.stores_before_tokens else (*named, self.target(row)):
+        if not (self.options.stores_before_tokens or self.is_draft(row)):
+            named.append(self.target(row))
+        for use in named:
             if use.slot >= size:
                 fault = Fault.SLOT if use.argument == "slots" else Fault.WRITE_SLOT
                 yield fault, f"{use} is {use.slot}, outside the pool of {size} slots"
 
     def bad_drafts(self, row: int, length: int) -> Iterator[tuple[Fault, str]]:
-        if length > (room := self.problem.longest_row):
+        if length > (room := self.problem.longest_draft if self.is_draft(row) else self.problem.longest_row):
             yield Fault.TOO_LONG, f"cu_seqlens gives row {row} {length} tokens, but there is room for {room}"
-        for token, parent in enumerate(self.parents[row][1:length] if self.parents else (), 1):
+        for token, parent in enumerate(self.parents[row][1:length] if self.parents and self.verifies(row) else (), 1):
             if not -1 <= parent < token:
                 yield Fault.PARENTS, f"parents[{row}, {token}] is {parent}; it must be -1 or an earlier token"
         if not (self.pending and self.resumes[row] and (drafts := -self.pending[self.slots[row]]) > 0):
@@ -158,7 +168,7 @@ class _Audit:
     def add_uses(self, row: int, length: int) -> Iterator[Finding]:
         """Note the slots of a row that is not null."""
         x, options, source, target = self.x, self.options, self.source(row), self.target(row)
-        stores = options.phase != "verify" or x.marks is not None
+        stores = not self.verifies(row) or x.marks is not None
         sources = [source, self.columns(row)[0]] if self.problem.drafts is DraftMode.ROLLING else [source]
         stays = all(use.slot == target.slot for use in sources)
         is_idle = self.is_empty(row) and (stays or not stores or target.slot < options.null_zero)
@@ -166,20 +176,13 @@ class _Audit:
             self.reads += sources
         if stores and not is_idle and target.slot >= options.null_zero:
             self.writes.append(target)
-        if x.snapshots is None:
-            return
-        if options.phase == "prefill":
-            saves = yield from self.checkpoints(row, length)
-        elif self.problem.table_width:
-            saves = self.columns(row)[:length]
-        else:
+        if self.verifies(row) and self.problem.table_width:
+            yield from _add_saves(self.columns(row)[:length], x.target, options.null_zero, self.writes)
+        elif x.snapshots is not None and not self.is_draft(row):
             saves = [_Use(self.saved_slots[row], "snapshots.rows", row)][:length]
-        for save in saves:
-            if save.slot >= len(x.snapshots):
-                message = f"{save} is {save.slot}, outside the {len(x.snapshots)} that there are"
-                yield Finding(Fault.SAVED_SLOT, (row,), message)
-            elif save.slot >= options.snapshot_null_zero:
-                (self.writes if self.problem.table_width else self.saves).append(save)
+            if options.phase == "prefill":
+                saves = yield from self.checkpoints(row, length)
+            yield from _add_saves(saves, x.snapshots, options.snapshot_null_zero, self.saves)
 
     def checkpoints(self, row: int, length: int) -> Generator[Finding, None, list[_Use]]:
         every, saves = self.options.snapshot_every, []
@@ -188,8 +191,8 @@ class _Audit:
             if position == 0 or slot < self.options.snapshot_null_zero:
                 continue
             entry = f"checkpoints.positions[{row}, {column}] is {position}"
-            if position < 0 or position % every:
-                yield Finding(Fault.NONE, (row,), f"{entry}, which is not a positive multiple of {every}")
+            if position < 0:
+                yield Finding(Fault.NONE, (row,), f"{entry}, which is negative")
             elif position > length:
                 yield Finding(Fault.NONE, (row,), f"{entry}, past the row's {length} tokens")
             else:
@@ -215,6 +218,15 @@ class _Audit:
         if self.options.phase == "prefill" and self.x.saves_to_own_pool():
             for save, use in _matches(self.saves, self.reads + self.writes):
                 yield from finding(save, use, f"{save} is {save.slot}, which {use} names too")
+
+
+def _add_saves(saves: list[_Use], states: Tensor, null_zero: bool, noted: list[_Use]) -> Iterator[Finding]:
+    for save in saves:
+        if save.slot >= len(states):
+            message = f"{save} is {save.slot}, outside the {len(states)} that there are"
+            yield Finding(Fault.SAVED_SLOT, (save.row,), message)
+        elif save.slot >= null_zero:
+            noted.append(save)
 
 
 def _listed(tensor: Tensor | None, default: list[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from ...spec.drafts import DraftMode
 from ...spec.operands import OPERANDS, PUBLIC_NAMES, Operands
 from ...spec.pool import check_layout, check_matrices, matrix_shape
 from ...spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Options, Problem, Rule
-from .serving import check_serving, conv_width, draft_mode, longest_row, snapshot_count, table_width
+from .serving import check_serving, conv_width, draft_mode, longest_draft, longest_row, snapshot_count, table_width
 from .shapes import expect_shape
 
 _REQUIRED = ("q", "k", "v", "g", "beta")
@@ -67,6 +67,7 @@ def validate(x: Operands, options: Options) -> Problem:
         snapshots=snapshot_count(x, options),
         capacity=0 if x.records is None else x.records.size(2),
         longest_row=longest_row(x, options, tokens, row_tokens),
+        longest_draft=longest_draft(x, options),
     )
     _check_state(x, problem)
     check_serving(x, problem)

@@ -21,7 +21,7 @@ def conv_width(x: Operands) -> int:
 
 
 def table_width(x: Operands, options: Options) -> int:
-    if x.slots is None or x.slots.ndim != 2 or options.phase == "prefill":
+    if x.slots is None or x.slots.ndim != 2 or (options.phase == "prefill" and x.is_draft is None):
         return 0
     if not 1 <= x.slots.size(1) <= MAX_DRAFTS:
         raise ValueError(f"slots has {x.slots.size(1)} columns; a slot table has from 1 to {MAX_DRAFTS}")
@@ -58,19 +58,29 @@ def longest_row(x: Operands, options: Options, tokens: int, row_tokens: int | No
     """The most tokens that one row may have. A batch that is known to exceed it is refused."""
     if options.phase != "verify":
         return tokens
+    limits = _draft_limits(x, 0 if options.newest_first else snapshot_count(x, options))
+    for reason, limit in limits.items():
+        if row_tokens is not None and row_tokens > limit:
+            raise ValueError(f"q has {row_tokens} tokens a row, but {reason} at most {limit}")
+    return min(limits.values())
+
+
+def longest_draft(x: Operands, options: Options) -> int:
+    """The most tokens that a prefill's row of drafts may have."""
+    return 0 if x.is_draft is None else min(_draft_limits(x, table_width(x, options)).values())
+
+
+def _draft_limits(x: Operands, snapshots: int) -> dict[str, int]:
     limits = {"a verify takes": MAX_DRAFTS}
-    if x.snapshots is not None and not options.newest_first:
-        limits["the snapshots have room for"] = snapshot_count(x, options)
+    if snapshots:
+        limits["the snapshots have room for"] = snapshots
     if x.records is not None:
         limits["the journal has room for"] = x.records.size(2)
     if x.parents is not None:
         if x.parents.ndim != 2 or not 1 <= x.parents.size(1) <= MAX_DRAFTS:
             raise ValueError(f"parents must have shape [N, M], M from 1 to {MAX_DRAFTS}, got {list(x.parents.shape)}")
         limits["parents covers"] = x.parents.size(1)
-    for reason, limit in limits.items():
-        if row_tokens is not None and row_tokens > limit:
-            raise ValueError(f"q has {row_tokens} tokens a row, but {reason} at most {limit}")
-    return min(limits.values())
+    return limits
 
 
 def check_serving(x: Operands, problem: Problem) -> None:
@@ -92,6 +102,14 @@ def check_serving(x: Operands, problem: Problem) -> None:
 
 
 def _check_drafts(x: Operands, problem: Problem) -> None:
+    if x.is_draft is not None:
+        if problem.drafts is DraftMode.NONE:
+            raise ValueError("is_draft needs a slot table (slots of shape [N, M]) or a Journal as state")
+        if x.write_slots is not None:
+            raise ValueError("write_slots cannot be combined with is_draft")
+        expect_shape("is_draft", x.is_draft, [problem.rows], "one per sequence")
+    elif x.parents is not None and problem.options.phase == "prefill":
+        raise ValueError("parents needs is_draft in a prefill")
     if x.accepted is not None and problem.drafts is DraftMode.NONE:
         table = "" if problem.options.phase == "prefill" else "a slot table (slots of shape [N, M]) or "
         raise ValueError(f"accepted needs {table}a Journal as state")
@@ -138,7 +156,7 @@ def _check_conv(x: Operands, weight: Tensor, problem: Problem) -> None:
         _check_history("state.history", x.history, [len(x.source), channels], entries)
         if x.records is not None and x.history is not None:
             expect_shape("state.history", x.history, [len(x.source), channels, window], "exact, for a journal")
-    if x.snapshots is not None and not problem.table_width:
+    if x.snapshots is not None and (options.phase == "prefill" or not problem.table_width):
         name = "checkpoints.pool.history" if options.phase == "prefill" else "snapshots.history"
         _check_history(name, x.snapshot_history, [*x.snapshots.shape[:-3], channels], window)
 

@@ -1,7 +1,10 @@
 """What a workload's results should be, by the checks' oracle, and how far a contender's are from them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm, silu
 
 from ...api import commit, decode
 from ...runtime.dispatch import select_backend
@@ -34,6 +37,38 @@ class PrefillAnswer:
         out, state = call()
         out_error = worst_error(out.reshape(self._out.shape).split(self._lengths), self._out.split(self._lengths))
         return out_error, worst_error(state.reshape(self._state.shape), self._state)
+
+
+class LayerPrefillAnswer:
+    """A layer's right results: a prefill's, between a convolution and a norm that share no kernel with a contender."""
+
+    def __init__(self, x: Inputs) -> None:
+        assert x.conv and x.norm and x.norm.gate is not None and x.history is not None
+        self._lengths, self._slots, self._pools = list(x.workload.lengths), x.rotation[0], (x.state, x.history)
+        self._initial = states, histories = x.state[self._slots], x.history[self._slots]
+        tokens = x.workload.tokens
+
+        rows = x.mixed_qkv()[:tokens].split(self._lengths)
+        streams = [torch.cat([history.T, row]) for history, row in zip(histories, rows, strict=True)]
+        convolved = torch.cat([_convolve(stream, x.conv.weight) for stream in streams])
+        columns = convolved.split([t[0].numel() for t in (x.q, x.k, x.v)], dim=1)
+        q, k, v = (part.unflatten(1, t.shape[1:]) for part, t in zip(columns, (x.q, x.k, x.v), strict=True))
+        bare = replace(x, workload=replace(x.workload, spare_rows=0), q=q, k=k, v=v, state=states, conv=None, norm=None)
+        w = None if x.w is None else x.w[:tokens]
+        out, final = _recurrent_answer(replace(bare, g=x.g[:tokens], beta=x.beta[:tokens], w=w))
+
+        gate = (silu if x.norm.activation == "silu" else torch.sigmoid)(x.norm.gate[:tokens].float())
+        self._out = rms_norm(out, out.shape[-1:], x.norm.weight, x.norm.eps) * gate
+        self._final = final, torch.stack([stream[-histories.size(-1) :].T for stream in streams]).float()
+
+    def errors(self, contender: Contender, call: Call) -> tuple[float, float]:
+        """As for a prefill. The state's error covers the convolution's history too."""
+        for pool, initial in zip(self._pools, self._initial, strict=True):
+            pool[self._slots] = initial
+        out = call()[0].reshape(-1, *self._out.shape[1:])[: len(self._out)]
+        written = [row for pool in self._pools for row in pool[self._slots]]
+        state_error = worst_error(written, [row for final in self._final for row in final])
+        return worst_error(out.split(self._lengths), self._out.split(self._lengths)), state_error
 
 
 class StepAnswer:
@@ -88,8 +123,22 @@ class StepAnswer:
             x.journal.reset()
 
 
-def answer_of(x: Inputs) -> PrefillAnswer | StepAnswer:
-    return StepAnswer(x) if x.workload.is_step else PrefillAnswer(x)
+Answer = PrefillAnswer | LayerPrefillAnswer | StepAnswer
+
+
+def answer_of(x: Inputs) -> Answer:
+    if x.workload.is_step:
+        return StepAnswer(x)
+    return LayerPrefillAnswer(x) if x.workload.layer else PrefillAnswer(x)
+
+
+def _convolve(stream: Tensor, weight: Tensor) -> Tensor:
+    """In fp32. `stream` is a row's history and then its tokens, `[W - 1 + T, C]`."""
+    tokens = len(stream) - weight.size(1) + 1
+    total = stream.new_zeros(tokens, len(weight), dtype=torch.float32)
+    for start, tap in enumerate(weight.float().T):
+        total += stream[start : start + tokens] * tap
+    return silu(total)
 
 
 def _recurrent_answer(x: Inputs) -> tuple[Tensor, Tensor]:

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...api import decode, prefill, verify
 from ...spec.fusions import Fusions
 from ..checking.cases import side_by_side
 from .inputs import Inputs
 
-# A prefill takes no argument and returns the output and the final states.
+# A prefill takes no argument and returns the output and the final states, or for a layer the pool.
 # A step takes its slots and returns the output and the pool.
 Call = Callable[..., tuple[Tensor, Tensor]]
 
@@ -23,7 +24,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Contender:
-    """One column of the results. `prefill`, `decode` and `verify` do all set-up that is not timed, and return the call.
+    """One column of the results. Each of its functions does all set-up that is not timed, and returns the call.
 
     Attributes:
         backend: Our back end, or `None` for a rival.
@@ -35,6 +36,7 @@ class Contender:
     prefill: Callable[[Inputs], Call] | None = None
     decode: Callable[[Inputs], Call] | None = None
     verify: Callable[[Inputs], Call] | None = None
+    layer_prefill: Callable[[Inputs], Call] | None = None
     backend: str | None = None
     omits_norm: bool = False
     unfused: str = ""
@@ -45,10 +47,10 @@ class Contender:
         return self.backend is not None
 
     def prepare(self, x: Inputs) -> Call:
-        phase = x.workload.kind if x.workload.is_step else "prefill"
+        phase = x.workload.kind if x.workload.is_step else "layer_prefill" if x.workload.layer else "prefill"
         prepare: Callable[[Inputs], Call] | None = getattr(self, phase)
         if prepare is None:
-            raise Unsupported(f"it has no {phase} call")
+            raise Unsupported(f"it has no {phase.replace('_', ' ')} call")
         if self.unfused and not getattr(x.workload, self.unfused):
             raise Unsupported(f"the case has no {self.unfused}")
         return prepare(x)
@@ -58,9 +60,10 @@ def flashdelta(backend: str = "auto", *, batch_invariant: bool = False) -> Conte
     """The native API on one back end."""
     name = "flashdelta" if backend == "auto" else f"flashdelta:{backend}"
     prompt, step = partial(_prefill, backend, batch_invariant), partial(_step, backend, None)
+    layer = partial(_layer_prefill, backend, batch_invariant)
     if batch_invariant:
-        return Contender(f"{name}+invariant", prompt, backend=backend)
-    return Contender(name, prompt, step, step, backend)
+        return Contender(f"{name}+invariant", prompt, layer_prefill=layer, backend=backend)
+    return Contender(name, prompt, step, step, layer, backend)
 
 
 def fusion_arms(backend: str, parts: Sequence[str]) -> list[Contender]:
@@ -79,6 +82,13 @@ def _prefill(backend: str, batch_invariant: bool, x: Inputs) -> Call:
     offsets = x.offsets() if x.workload.packed else None
     call = partial(prefill, *x.batched, gates=x.gates, state=x.state, cu_seqlens=offsets, backend=backend)
     return partial(call, batch_invariant=batch_invariant)
+
+
+def _layer_prefill(backend: str, batch_invariant: bool, x: Inputs) -> Call:
+    inputs, out = [*side_by_side(x.activations[:3]), *x.activations[3:]], x.v.new_empty(x.v.shape)
+    slots = pad(x.rotation[0], (0, x.workload.spare_rows))
+    call = partial(prefill, *inputs, gates=x.gates, state=x.pool, slots=slots, cu_seqlens=x.offsets(), out=out)
+    return partial(call, conv=x.conv, norm=x.norm, batch_invariant=batch_invariant, backend=backend)
 
 
 def _step(backend: str, fusions: Fusions | None, x: Inputs) -> Call:

@@ -1,7 +1,8 @@
 """A workload's tensors, in the forms that the contenders take."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from .workloads import CONV_WIDTH, DTYPES, Workload
 # Steps rotate through this much state, so that no step finds its own in a cache.
 _ROTATION_BYTES = {"cuda": 400_000_000, "cpu": 64_000_000}
 _BIAS_SHIFT = {"normal": 0, "strong": 6, "nodecay": -12, "repeated": -12}
+# Fitted to Qwen3.6-35B-A3B, whose heads' decay rates span four orders of magnitude.
+_TRAINED_A_LOG_MEAN, _TRAINED_A_LOG_DEVIATION, _TRAINED_DT_BIAS = 0.4, 2.3, -3.1
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,9 @@ class Inputs:
 
     Attributes:
         beta: Logits, except for GDN-2, whose `beta` and `w` are activated.
-        state: The initial states, or a step's pool, whose slot 0 is spare because some engines reserve it.
+        state: The initial states, or a pool, whose slot 0 is spare because some engines reserve it.
         rotation: The int32 slots of successive steps: `[rows]` for decode, and a table `[rows, width]` for verify,
-            which resumes from its last column. No two steps share a slot.
+            which resumes from its last column. No two steps share a slot. A layer's prefill has one entry.
         history: The pool's convolution inputs, laid out as vLLM's are, and rolling where there are snapshots.
     """
 
@@ -49,9 +52,11 @@ class Inputs:
     @classmethod
     def draw(cls, workload: Workload, device: torch.device, *, rotate: bool = True, layout: Layout = "vk") -> Self:
         """Without `rotate`, the pool has room for one step, which is enough for a check. `layout` is that in memory."""
-        rotation = _rotation(workload, device, rotate) if workload.is_step else []
+        rotation = _rotation(workload, device, rotate) if workload.pooled else []
+        activation: Literal["silu", "sigmoid"] = "sigmoid" if workload.layer and workload.rule != "gdn" else "silu"
         case = make_case(
             workload.rule,
+            shape=(workload.tokens + workload.spare_tokens,),
             lengths=workload.lengths,
             heads=(workload.key_heads, workload.value_heads),
             dims=(workload.key_dim, workload.value_dim),
@@ -61,11 +66,11 @@ class Inputs:
             state_dtype=DTYPES[workload.state_dtype] if workload.is_step else torch.float32,
             state_scale=1 if workload.is_step else 0.1,
             layout=layout,
-            pool_slots=1 + len(rotation) * workload.tokens if workload.is_step else workload.rows,
+            pool_slots=1 + sum(map(torch.numel, rotation)) if workload.pooled else workload.rows,
             conv=CONV_WIDTH * workload.conv,
             bias=False,
             entries=CONV_WIDTH - 2 + (workload.width if workload.snapshots else 1),
-            norm="silu" if workload.norm else None,
+            norm=activation if workload.norm else None,
             dense=True,
             device=str(device),
         )
@@ -77,10 +82,12 @@ class Inputs:
         if workload.flavour == "repeated":
             k = k[0] + 0.02 * k
             beta.fill_(4.0 if w is None else 0.98)  # the same strength, as a logit or activated
-        parameters = case["gates"].A_log, case["gates"].dt_bias + _BIAS_SHIFT[workload.flavour]
+        parameters = _decay_parameters(case["gates"].A_log, case["gates"].dt_bias, workload.flavour)
         pool = case["state"]
         state = pool.tensor if layout == "vk" else pool.tensor.mT
-        norm = GatedNorm(case["norm"].weight.float(), case["norm"].gate) if workload.norm else None
+        norm = (
+            GatedNorm(case["norm"].weight.float(), case["norm"].gate, activation=activation) if workload.norm else None
+        )
         x = cls(workload, q, k, v, g, beta, w, *parameters, state, rotation, case.get("conv"), norm, pool.history)
         journal = Journal(x.pool, rule=workload.rule, capacity=workload.journal) if workload.journal else None
         return replace(x, journal=journal)
@@ -101,7 +108,8 @@ class Inputs:
 
     @property
     def pool(self) -> StatePool:
-        return StatePool(self.state, history=self.history, rolling=self.workload.conv and self.workload.snapshots)
+        rolling = self.workload.conv and self.workload.snapshots
+        return StatePool(self.state, history=self.history, rolling=rolling, null_zero=self.workload.layer)
 
     def mixed_qkv(self) -> Tensor:
         return torch.cat([t.flatten(1) for t in (self.q, self.k, self.v)], dim=1)
@@ -126,7 +134,8 @@ class Inputs:
         )
 
     def offsets(self, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.tensor(offsets(self.workload.lengths), dtype=dtype, device=self.q.device)
+        lengths = self.workload.lengths + (0,) * self.workload.spare_rows
+        return torch.tensor(offsets(lengths), dtype=dtype, device=self.q.device)
 
     def log_decay(self) -> Tensor:
         """The activated `g` in fp32, for rivals that cannot activate it themselves."""
@@ -141,10 +150,18 @@ class Inputs:
         return self.beta.float().sigmoid() * (2 if self.workload.neg_eigval else 1)
 
 
+def _decay_parameters(A_log: Tensor, dt_bias: Tensor, flavour: str) -> tuple[Tensor, Tensor]:
+    if flavour != "trained":
+        return A_log, dt_bias + _BIAS_SHIFT[flavour]
+    # Even quantiles, in the order of the random draw, give even a few heads the whole spread.
+    deviations = torch.special.ndtri((A_log.argsort() + 0.5) / len(A_log))
+    return _TRAINED_A_LOG_MEAN + _TRAINED_A_LOG_DEVIATION * deviations, torch.full_like(dt_bias, _TRAINED_DT_BIAS)
+
+
 def _rotation(workload: Workload, device: torch.device, rotate: bool) -> list[Tensor]:
     touched = workload.state_bytes * (workload.width if workload.snapshots else 1)
-    steps = min(max(_ROTATION_BYTES[device.type] // touched, 4), 128) if rotate else 1
-    order = 1 + torch.randperm(steps * workload.tokens, dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    steps = min(max(_ROTATION_BYTES[device.type] // touched, 4), 128) if rotate and workload.is_step else 1
     table = (workload.rows, workload.width) if workload.kind == "verify" else (workload.rows,)
+    order = 1 + torch.randperm(steps * math.prod(table), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     # Each step gets its own allocation: views at differing alignments would compile differing kernels.
     return [slots.to(device, copy=True) for slots in order.view(steps, *table)]

@@ -12,7 +12,7 @@ import torch
 
 from ...backends.interface import BackendError
 from ..workers import WorkerError, Workers
-from .answers import PrefillAnswer, StepAnswer, answer_of
+from .answers import Answer, answer_of
 from .contenders import Call, Contender, Unsupported
 from .inputs import Inputs
 from .results import Row
@@ -51,7 +51,7 @@ def measure(workload: Workload, contenders: Sequence[Contender], options: RunOpt
                 if workload.kind == "verify":
                     row.states_per_row = _states_per_row(x, contender)
                 if row.status == "ok" and is_timed:
-                    sweep = Sweep(sweep_calls(x, call), options.device)
+                    sweep = Sweep(sweep_calls(x, call), options.device, spaced=workload.layer and workload.is_step)
                     if allocation := sweep.allocation():
                         row.peak_mb, row.scratch_mb = (size / 1e6 for size in allocation)
                     passed.append((row, contender, sweep))
@@ -105,7 +105,7 @@ def _states_per_row(x: Inputs, contender: Contender) -> float:
     return x.workload.width
 
 
-def _checked_call(contender: Contender, x: Inputs, answer: PrefillAnswer | StepAnswer, row: Row) -> Call:
+def _checked_call(contender: Contender, x: Inputs, answer: Answer, row: Row) -> Call:
     start = time.perf_counter()
     call = contender.prepare(x)
     errors = answer.errors(contender, call)

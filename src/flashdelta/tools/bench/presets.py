@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .workloads import FLAVOURS, Workload
+from .workloads import Workload
 
 _MIXED = (1300, 547, 2048, 963, 271, 3063)
 
@@ -63,7 +63,7 @@ _ACCURACY = [
         Workload("accuracy", "kda", (4096,), 32, 32),
         Workload("accuracy", "gdn2", (4096,), 16, 16, packed=False),
     )
-    for flavour in FLAVOURS
+    for flavour in ("normal", "repeated", "strong", "nodecay")
 ]
 
 # One layer of each model, without tensor parallelism. Models that share a geometry appear once.
@@ -81,6 +81,49 @@ _MODEL_PROMPTS = [
 ]
 _MODELS = [*_MODEL_PROMPTS, *(replace(workload, kind="decode", lengths=(1,) * 32) for workload in _MODEL_PROMPTS)]
 
+_QWEN_35B = Workload("prefill", "gdn", (8192,), 16, 32).as_layer()
+_QWEN_27B = replace(_QWEN_35B, value_heads=48)
+_KIMI_K3 = Workload("prefill", "kda", (8192,), 96, 96, bounded=True).as_layer()
+_OLMO = Workload("prefill", "gdn", (8192,), 30, 30, 96, 192, neg_eigval=True, model="Olmo-Hybrid-7B").as_layer()
+_CHAT = replace(_QWEN_35B, lengths=tuple(20 + (37 * row) % 181 for row in range(64)), batch="chat")
+
+
+def _step(layer: Workload, batch: int) -> Workload:
+    return replace(layer, kind="decode", lengths=(1,) * batch)
+
+
+_LAYER = [
+    *(replace(_QWEN_35B, lengths=(tokens,)) for tokens in (512, 1024, 2048, 8192)),
+    *(replace(_QWEN_35B, flavour=flavour) for flavour in ("trained", "nodecay")),
+    *(replace(_QWEN_35B, lengths=lengths) for lengths in (_MIXED, (1024,) * 8)),
+    replace(_QWEN_35B, lengths=(1,) * 200 + (1500, 6492), batch="busy"),
+    _CHAT,
+    *(replace(_QWEN_35B, lengths=(1024,), spare_tokens=8192 - 1024, spare_rows=rows) for rows in (0, 255)),
+    replace(_QWEN_35B, value_heads=16),
+    _QWEN_27B,
+    replace(_QWEN_35B, key_heads=4, value_heads=16),
+    replace(_QWEN_35B, lengths=(32768,), key_heads=2, value_heads=8),
+    _OLMO,
+    replace(_KIMI_K3, key_heads=32, value_heads=32, bounded=False),
+    _KIMI_K3,
+    replace(_KIMI_K3, lengths=(16384,), key_heads=12, value_heads=12),
+    *(_step(_QWEN_35B, batch) for batch in (1, 8, 32, 128)),
+    *(_step(_OLMO, batch) for batch in (1, 32)),
+    *(_step(replace(_KIMI_K3, key_heads=24, value_heads=24, bounded=False), batch) for batch in (1, 32)),
+    _step(_KIMI_K3, 32),
+]
+
+# The rows of the chart.
+HEADLINES = {
+    "Qwen3.5-35B, one 8k prompt": _QWEN_35B,
+    "Qwen3.5-35B, 64 short prompts": _CHAT,
+    "Qwen3.5-27B, one 8k prompt": _QWEN_27B,
+    "Kimi-K3, one 8k prompt": _KIMI_K3,
+    "Qwen3.5-35B, decode at batch 1": _step(_QWEN_35B, 1),
+    "Qwen3.5-35B, decode at batch 128": _step(_QWEN_35B, 128),
+    "Kimi-K3, decode at batch 32": _step(_KIMI_K3, 32),
+}
+
 _CPU_PROMPTS = [
     Workload("prefill", "gdn", (2048,), 16, 16, packed=False, dtype="float32"),
     Workload("prefill", "kda", (512,), 16, 16, packed=False, dtype="float32"),
@@ -89,6 +132,7 @@ _CPU_PROMPTS = [
 _CPU = [*_CPU_PROMPTS, *(replace(workload, kind="decode", lengths=(1,) * 8) for workload in _CPU_PROMPTS)]
 
 PRESETS = {
+    "layer": _LAYER,
     "prefill": _PREFILL,
     "step": [*_GDN_DECODE, *_SNAPSHOTS],
     "fused": _FUSED,
@@ -99,4 +143,4 @@ PRESETS = {
     "models": _MODELS,
     "cpu": _CPU,
 }
-DEFAULT_PRESETS = {"cuda": ["prefill", "step", "fused", "replay", "deferred", "channel"], "cpu": ["cpu"]}
+DEFAULT_PRESETS = {"cuda": ["layer", "prefill", "step", "fused", "replay", "deferred", "channel"], "cpu": ["cpu"]}

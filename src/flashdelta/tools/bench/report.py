@@ -95,7 +95,8 @@ def _summary(results: Results) -> Table:
             rival = best_rival(rows)
             for row in rows:
                 if row.ours and row.us and not row.unfused and rival and rival.us:
-                    speedups.setdefault((kind, RULES[row.rule], row.contender), []).append(rival.us / row.us)
+                    call = f"layer {kind}" if row.is_layer else kind
+                    speedups.setdefault((call, RULES[row.rule], row.contender), []).append(rival.us / row.us)
     lines = [
         [*group, str(len(ratios)), f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x"]
         for group, ratios in speedups.items()

@@ -64,6 +64,10 @@ class Row:
         return self.graph_us or self.eager_us
 
     @property
+    def is_layer(self) -> bool:
+        return "layer" in self.case.split("/")
+
+    @property
     def broken(self) -> bool:
         return self.status in ("wrong", "failed")
 

@@ -15,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 MIN_ROUNDS = 2
 MIN_PAIRED_ROUNDS = 10
 _MAX_ROUNDS = 25
+_SPACER_ELEMENTS = 1024
 
 
 class Timing(NamedTuple):
@@ -35,14 +36,23 @@ def synchronize(device: torch.device) -> None:
 
 
 class Sweep:
-    """Calls that run back to back and are timed together. Building one warms them up and captures their graph."""
+    """Calls that run back to back and are timed together. Building one warms them up and captures their graph.
 
-    def __init__(self, calls: Sequence[Callable[[], object]], device: torch.device) -> None:
+    A kernel may start before the one ahead of it ends, which a model's steps cannot do to each other. In the graph of
+    a `spaced` sweep, each call therefore follows a small PyTorch kernel, whose own time is taken off.
+    """
+
+    def __init__(self, calls: Sequence[Callable[[], object]], device: torch.device, *, spaced: bool = False) -> None:
         self._calls, self._device = calls, device
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._spacers: Sweep | None = None
         self._run()
         if device.type == "cuda":
-            self._graph = _capture(self._run)
+            if spaced:
+                spacer = torch.zeros(_SPACER_ELEMENTS, device=device).neg_
+                self._spacers = Sweep([spacer] * len(calls), device)
+                calls = [each for call in calls for each in (spacer, call)]
+            self._graph = _capture(calls)
             self._graph.replay()
             synchronize(device)  # a kernel that faults must do so here, and not while others are being timed
 
@@ -56,7 +66,8 @@ class Sweep:
         eager_us = (time.perf_counter() - start) * per_call_us
         if self._graph is None:
             return Timing(eager_us)
-        return Timing(eager_us, (queued - start) * per_call_us, _replay_seconds(self._graph) * per_call_us)
+        graph_us = _replay_seconds(self._graph) * per_call_us - (self._spacers.sample().us if self._spacers else 0)
+        return Timing(eager_us, (queued - start) * per_call_us, graph_us)
 
     def stages(self) -> dict[str, float]:
         """Microseconds per call in each kernel, in launch order; on a CPU, in each torch operation."""
@@ -131,14 +142,15 @@ def _keeping_garbage() -> Iterator[None]:
         gc.enable()
 
 
-def _capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+def _capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
     """Unlike `torch.cuda.graph`, this keeps the allocator's cache, and restores the stream after any failure."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()), _keeping_garbage():  # freeing an earlier graph would spoil this one
         graph.capture_begin()
         try:
-            run()
+            for call in calls:
+                call()
         except BaseException:
             with contextlib.suppress(RuntimeError):  # it would only hide the cause
                 graph.capture_end()

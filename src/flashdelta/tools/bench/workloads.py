@@ -1,7 +1,7 @@
 """What a benchmark case runs: its shape, its name and the bytes that it must move."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 
@@ -11,7 +11,7 @@ Kind = Literal["prefill", "decode", "verify", "accuracy"]
 TIMED_KINDS: tuple[Kind, ...] = ("prefill", "decode", "verify")
 RULES: dict[Rule, str] = {"gdn": "GDN", "kda": "KDA", "gdn2": "GDN-2"}
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-FLAVOURS = ("normal", "repeated", "strong", "nodecay")
+FLAVOURS = ("normal", "repeated", "strong", "nodecay", "trained")
 CONV_WIDTH = 4
 FUSIONS = ("conv", "norm", "snapshots")
 
@@ -26,12 +26,17 @@ class Workload:
         lengths: The tokens of each sequence; all ones for decode.
         bounded: The decay gate is the bounded sigmoid, not the softplus.
         flavour: `strong` has fast decay only, `nodecay` almost none, and `repeated` adds near-equal keys to that.
+            `trained` spreads the heads' decays as a checkpoint does.
         packed: Sequences are passed with `cu_seqlens`, not as a `[B, T]` batch.
         state_dtype: The dtype of a step's pool. Prefill reads and writes fp32 states.
-        conv: The step begins with the short convolution.
-        norm: The step ends with the gated norm.
+        conv: The call begins with the short convolution.
+        norm: The call ends with the gated norm.
+        layer: A prefill or a decode as an engine makes it: with both of those, over a pool, and after other work.
+        spare_tokens: Tokens of a layer's prefill that follow its last row, as in a graph's buffer.
+        spare_rows: Empty rows of a layer's prefill, which follow the others and have the null slot.
         journal: The capacity of our journal, or 0 for none. Rivals have none, and write every state.
         model: The model that has this geometry, if the case stands for one.
+        batch: A name for the `lengths`.
     """
 
     kind: Kind
@@ -49,8 +54,12 @@ class Workload:
     state_dtype: str = "float32"
     conv: bool = False
     norm: bool = False
+    layer: bool = False
+    spare_tokens: int = 0
+    spare_rows: int = 0
     journal: int = 0
     model: str = ""
+    batch: str = ""
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
@@ -62,9 +71,16 @@ class Workload:
         if self.kind == "verify" and (self.ragged or self.width > (self.journal or MAX_DRAFTS)):
             raise ValueError(f"a verify case has rows of one length, at most {self.journal or MAX_DRAFTS} tokens")
 
+    def as_layer(self) -> Self:
+        return replace(self, layer=True, conv=True, norm=True)
+
     @property
     def is_step(self) -> bool:
         return self.kind in ("decode", "verify")
+
+    @property
+    def pooled(self) -> bool:
+        return self.is_step or self.layer
 
     @property
     def width(self) -> int:
@@ -100,12 +116,15 @@ class Workload:
         if self.is_step:
             parts = {"conv": self.conv, "norm": self.norm, f"journal{self.journal}": self.journal}
             shape = [f"b{self.rows}", f"w{self.width}", heads, "" if size == "d128" else size, self.state_dtype]
-            shape.append("+".join(part for part, present in parts.items() if present))
+            shape.append("" if self.layer else "+".join(part for part, present in parts.items() if present))
         else:
-            shape = [f"mixed{self.tokens}" if self.ragged else f"{self.rows}x{self.lengths[0]}", heads, size]
+            batch = self.batch or (f"mixed{self.tokens}" if self.ragged else f"{self.rows}x{self.lengths[0]}")
+            batch += f"-in-{self.tokens + self.spare_tokens}" if self.spare_tokens else ""
+            batch += f"+{self.spare_rows}empty" if self.spare_rows else ""
+            shape = [batch, heads, size]
         flavour = "" if self.flavour == "normal" else self.flavour
         dtype = "" if self.dtype == "bfloat16" else f"{self.dtype}-in"
-        return "/".join(filter(None, [self.rule + gate, *shape, flavour, dtype, self.model]))
+        return "/".join(filter(None, [self.rule + gate, *shape, "layer" * self.layer, flavour, dtype, self.model]))
 
     @property
     def state_bytes(self) -> int:
@@ -113,12 +132,17 @@ class Workload:
 
     @property
     def floor_bytes(self) -> int:
-        """Each input read once and each output written once. A step counts only its states."""
-        if self.is_step:
+        """Each input read once and each output written once. Only a layer's step counts more than its states."""
+        if self.is_step and not self.layer:
             return self.state_bytes + self.state_bytes * (self.width if self.snapshots else 1) // self.period
         gates = {"gdn": 2, "kda": self.key_dim + 1, "gdn2": 2 * self.key_dim + self.value_dim}[self.rule]
         per_token = 2 * self.key_heads * self.key_dim + self.value_heads * (2 * self.value_dim + gates)
-        return self.tokens * per_token * DTYPES[self.dtype].itemsize + 2 * self.state_bytes
+        elements = self.tokens * per_token
+        if self.layer:
+            norm_gates = self.tokens * self.value_heads * self.value_dim
+            channels = 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+            elements += norm_gates + 2 * self.rows * channels * (CONV_WIDTH - 1)
+        return elements * DTYPES[self.dtype].itemsize + 2 * self.state_bytes
 
     @property
     def tolerance(self) -> float:

@@ -185,7 +185,9 @@ def make_case(
         case["norm"] = GatedNorm(weight.to(dtype), gate.to(dtype), eps=1e-5, activation=norm)
     for name, value in {"cu_seqlens": cu_seqlens, **arguments}.items():
         if isinstance(value, list):
-            value = torch.tensor(value, dtype=torch.bool if name == "has_state" else torch.int32, device=device)
+            value = torch.tensor(
+                value, dtype=torch.bool if name in ("has_state", "is_draft") else torch.int32, device=device
+            )
         if value is not None:
             case[name] = value
     return case
@@ -302,6 +304,14 @@ def with_checkpoints(
         pool = StatePool(states, layout=layout, null_zero=null_zero, history=history)
     checkpoints = Checkpoints(indices(case, slots), every=every, positions=indices(case, positions), pool=pool)
     return case | {"checkpoints": checkpoints}
+
+
+def due_checkpoints(checkpoints: Checkpoints, row: int, length: int) -> list[tuple[int, int]]:
+    """The position and the slot of each that a row of this length reaches."""
+    spaced = itertools.count(checkpoints.every, checkpoints.every)
+    positions = spaced if checkpoints.positions is None else checkpoints.positions[row].tolist()
+    saves = zip(positions, checkpoints.slots[row].tolist(), strict=False)
+    return [(position, slot) for position, slot in saves if 0 < position <= length]
 
 
 def side_by_side(tensors: Sequence[Tensor], token_axes: int = 1) -> list[Tensor]:

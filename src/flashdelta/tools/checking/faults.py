@@ -7,9 +7,9 @@ from typing import Any
 from ...reference import row_spans
 from ...spec.faults import Fault
 from ...spec.problem import MAX_DRAFTS
-from .cases import Case, ModelledJournal, pool_of
+from .cases import Case, ModelledJournal, due_checkpoints, pool_of
 
-_LISTS = ("cu_seqlens", "slots", "write_slots", "has_state", "accepted", "parents")
+_LISTS = ("cu_seqlens", "slots", "write_slots", "has_state", "accepted", "parents", "is_draft")
 
 
 def faults_of(phase: str, case: Case) -> set[tuple[Fault, int]]:
@@ -26,9 +26,10 @@ def faults_of(phase: str, case: Case) -> set[tuple[Fault, int]]:
         own = {name: values[row] for name, values in lists.items()}
         own.setdefault("slots", row)
         if not is_empty[row]:
-            found |= {(fault, row) for fault in _row_faults(phase, case, row, span, own)}
+            its_phase = "verify" if own.get("is_draft") and span else phase
+            found |= {(fault, row) for fault in _row_faults(its_phase, case, row, span, own)}
             resumes = own.get("has_state", True) and span is not None
-            drafts = phase == "prefill" and isinstance(state, ModelledJournal) and state.drafts.get(own["slots"])
+            drafts = its_phase == "prefill" and isinstance(state, ModelledJournal) and state.drafts.get(own["slots"])
             if resumes and drafts and counts.setdefault(own["slots"], own.get("accepted")) != own.get("accepted"):
                 found.add((Fault.ACCEPTED, row))  # forks of one slot disagree
     return found
@@ -48,7 +49,7 @@ def _row_faults(phase: str, case: Case, row: int, span: range | None, own: dict[
     if table and not 1 <= accepted <= len(table):
         yield Fault.ACCEPTED
     if pool is not None:
-        if max(named) >= len(pool) or (table and phase == "decode" and table[0] >= len(pool)):
+        if max(named) >= len(pool) or (table and phase != "verify" and table[0] >= len(pool)):
             yield Fault.SLOT
         if own.get("write_slots", -1) >= len(pool):
             yield Fault.WRITE_SLOT
@@ -57,11 +58,9 @@ def _row_faults(phase: str, case: Case, row: int, span: range | None, own: dict[
         yield Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
     if phase == "verify":
         yield from _draft_faults(case, row, length, table, own.get("parents"))
-    if (checkpoints := case.get("checkpoints")) is not None:
-        valid, size = range(checkpoints.every, length + 1, checkpoints.every), len(checkpoints.pool or pool)
-        positions = valid if checkpoints.positions is None else checkpoints.positions[row].tolist()
-        if any(at in valid and slot >= size for at, slot in zip(positions, checkpoints.slots[row], strict=False)):
-            yield Fault.SAVED_SLOT
+    elif (checkpoints := case.get("checkpoints")) is not None:
+        size = len(checkpoints.pool or pool)
+        yield from (Fault.SAVED_SLOT for _, slot in due_checkpoints(checkpoints, row, length) if slot >= size)
 
 
 def _draft_faults(case: Case, row: int, length: int, table: Any, parents: Any) -> Iterator[Fault]:

@@ -51,8 +51,7 @@ def _hostile_values(name: str, indices: Tensor, case: Case) -> list[int]:
     elif name == "parents":
         near = [-2, 1, 2, MAX_DRAFTS]
     elif name == "checkpoints.positions":
-        every = case["checkpoints"].every
-        near = [-every, 1, (tokens // every + 1) * every]
+        near = [-1, 1, tokens + 1]
     elif name == "snapshots.rows":
         near = [-1, len(case["snapshots"].states)]
     else:

@@ -11,7 +11,7 @@ from ...reference import reference, row_spans
 from ...spec.journal import Journal
 from ...spec.pool import StatePool
 from ...spec.problem import MAX_DRAFTS
-from .cases import Case, ModelledJournal, map_tokens, pool_of, take_tokens, token_inputs
+from .cases import Case, ModelledJournal, due_checkpoints, map_tokens, pool_of, take_tokens, token_inputs
 
 _ARITHMETIC = ("gates", "scale", "l2norm", "conv", "norm")
 
@@ -102,6 +102,10 @@ class Expectation:
                 self.states.copy_(case["state"])
         if self.pool is not None and "cu_seqlens" in case:
             spans = [None if self._gives_way(row) else span for row, span in enumerate(spans)]
+        for row, is_draft in enumerate(self._listed("is_draft", ())):
+            if is_draft and (span := spans[row]):
+                self._verify(row, span)
+                spans[row] = None
         if self.journal is not None and phase == "prefill":
             spans = self._settle(spans)
             self.journal = None
@@ -235,12 +239,8 @@ class Expectation:
         if checkpoints is None:
             return {}
         name, pool = ("pool", self.pool) if checkpoints.pool is None else ("checkpoints", checkpoints.pool)
-        slots, valid = checkpoints.slots[row].tolist(), range(checkpoints.every, length + 1, checkpoints.every)
-        positions = valid if checkpoints.positions is None else checkpoints.positions[row].tolist()
-        saves = dict(zip(positions, slots, strict=False))
-        return {
-            position: (name, slot) for position, slot in saves.items() if position in valid and _is_live(pool, slot)
-        }
+        saves = dict(due_checkpoints(checkpoints, row, length))
+        return {position: (name, slot) for position, slot in saves.items() if _is_live(pool, slot)}
 
     def _defer(self, row: int, span: range) -> bool:
         """Whether a decode's tokens only go to the journal."""

@@ -141,6 +141,8 @@ class _Schedule:
 
     def run(self) -> None:
         actions = [self.prefill, self.decode, self.verify, self.reuse, *([self.commit] if self.journal else [])]
+        if self.model.packed and (self.journal or self.has_table):
+            actions.append(self.mixed)
         if not self.backend.interpreted:
             actions += self.draw.choices([*actions, self.decode, self.verify, self.verify], k=6)
         self.draw.shuffle(actions)
@@ -153,11 +155,7 @@ class _Schedule:
         """The next piece of some prompts. A new request starts from nothing or from a checkpoint."""
         draw, every, batch = self.draw, self.model.every, self.batch(self.requests)
         lengths = self.lengths(18 if self.backend.interpreted else draw.choice([5, 5, 40, 40, 70, 140]))
-        if self.backend.name != "torch" and self.model.options["dtype"] != torch.float32:
-            # The limit for bf16 products is for a run of tokens. One token's output may cancel to little more than the
-            # rounding errors of its terms, so at least one live row is made a run.
-            live = max(batch, key=self.is_live)
-            lengths = [n + _RUN * (r is live or not self.model.packed) for r, n in zip(batch, lengths, strict=True)]
+        lengths = self.with_a_run(batch, lengths)
         shared, *spare = draw.sample(self.cache, _CACHE_SLOTS)
         reads, writes, has_state = [], [], []
         for request in batch:
@@ -174,12 +172,24 @@ class _Schedule:
         if draw.random() < 0.5:
             saved = draw.sample(spare + [-1] * 2 * len(batch), 2 * len(batch))
             slots = [saved[row :: len(batch)] for row in range(len(batch))]
-            positions = [[draw.choice([0, 7, every, every, 2 * every, 3 * every]) for _ in row] for row in slots]
+            positions = [[draw.choice([0, 1, 7, every, 2 * every - 1, 3 * every]) for _ in row] for row in slots]
             self.log.append(f"  checkpoints {slots} at {positions}")
-            case = with_checkpoints(case, slots, every=every, positions=positions)
+            case = with_checkpoints(case, slots, positions=positions)
         self.check("prefill", case)
         for request in batch:
             request.states = 1
+
+    def mixed(self) -> None:
+        """Prompts, one-token rows and drafts."""
+        draw, model, batch = self.draw, self.model, self.batch(self.requests)
+        lengths = self.with_a_run(batch, [draw.choice([0, 1, 1, model.drafts, 18]) for _ in batch])
+        is_draft = [length <= model.drafts and draw.random() < 0.6 for length in lengths]
+        routing = self.routing(batch) | {"is_draft": is_draft}
+        if model.tree:
+            routing["parents"] = self.parents(batch)
+        self.check("prefill", self.case("prefill", lengths, **routing))
+        for request, length, has_drafts in zip(batch, lengths, is_draft, strict=True):
+            request.states = length if length and has_drafts and self.has_table else 1
 
     def decode(self) -> None:
         batch, longest = self.batch(self.requests), self.draw.choice([1, 1, 2 if self.backend.interpreted else 5])
@@ -195,7 +205,7 @@ class _Schedule:
         lengths = self.paired(batch, lengths) if model.drafts > 1 else lengths
         routing = self.routing(batch)
         if model.tree:
-            routing["parents"] = [[draw.randint(-1, token - 1) for token in range(model.drafts)] for _ in batch]
+            routing["parents"] = self.parents(batch)
         case, newest_first = self.case("verify", lengths, **routing), model.form == "newest_first"
         if not self.has_table and not self.journal:
             rows = draw.sample(range(len(batch) + 1), len(batch))
@@ -248,6 +258,19 @@ class _Schedule:
             return [draw.randint(1, longest)] * rows
         return [draw.choice([longest, draw.randint(1, longest), draw.randint(0, longest)]) for _ in range(rows)]
 
+    def with_a_run(self, batch: list[_Request], lengths: list[int]) -> list[int]:
+        """The limit for bf16 products is for a run of tokens, so at least one live row of a prefill is made one.
+
+        One token's output may cancel to little more than the rounding errors of its terms.
+        """
+        if self.backend.name == "torch" or self.model.options["dtype"] == torch.float32:
+            return lengths
+        live = max(batch, key=self.is_live)
+        return [n + _RUN * (r is live or not self.model.packed) for r, n in zip(batch, lengths, strict=True)]
+
+    def parents(self, batch: list[_Request]) -> list[list[int]]:
+        return [[self.draw.randint(-1, token - 1) for token in range(self.model.drafts)] for _ in batch]
+
     def paired(self, batch: list[_Request], lengths: list[int]) -> list[int]:
         """Lengths for a step whose fp32 outputs would all be those of first tokens.
 
@@ -292,6 +315,5 @@ class _Schedule:
         if name == "sm90" and "parents" in case:  # Triton takes it, as it does under dispatch
             kernel = type(kernel)(Backend("triton", device), phase, kernel.errors)
         case = with_wide_indices(case) if self.model.wide_indices else case
-        options = {} if phase == "prefill" else {"fusions": self.model.fusions}
         tolerance = kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE if self.is_strong else HALF_TOLERANCE)
-        kernel.check(case, tolerance=tolerance + replay_slack(case), **options)
+        kernel.check(case, tolerance=tolerance + replay_slack(case), fusions=self.model.fusions)

@@ -136,11 +136,11 @@ def _hostile(phase: Phase, make: Callable[[], Case], kernel: Kernel) -> None:
 
 def _checkpoints() -> Case:
     case = usual_case("kda", lengths=[40, 35, 50], write_slots=[4, 5, 6], pool_slots=13, **LAYER)
-    return with_checkpoints(case, slot_table(3, 2, first=7), positions=[[16, 32]] * 3)
+    return with_checkpoints(case, slot_table(3, 2, first=7), positions=[[14, 32]] * 3)
 
 
 def _drafts(rule: Rule, **options: Any) -> Case:
-    return usual_case(rule, lengths=[4, 2, 3], pool_slots=13, **LAYER, **options)
+    return usual_case(rule, pool_slots=13, **LAYER, **{"lengths": [4, 2, 3]} | options)
 
 
 def _side_buffer() -> Case:
@@ -168,6 +168,7 @@ _BY_RULE: dict[str, Callable[[Rule, Kernel], None]] = {
 _TABLE = {"slots": slot_table(3, 4), "accepted": [1, 4, 2]}
 _HOSTILE_LAYERS: dict[str, tuple[Phase, Callable[[], Case]]] = {
     "prefill-checkpoints": ("prefill", _checkpoints),
+    "prefill-mixed": ("prefill", partial(_drafts, "gdn", lengths=[4, 40, 1], is_draft=[True, False, False], **_TABLE)),
     "decode": ("decode", partial(_drafts, "gdn", write_slots=[4, 5, 6])),
     "decode-journal": ("decode", partial(_drafts, "kda", journal=8)),
     "verify-table": ("verify", partial(_drafts, "gdn", rolling=True, entries=6, **_TABLE)),

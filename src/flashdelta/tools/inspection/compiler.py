@@ -1,5 +1,6 @@
 """Compiles a program's launches for a card. It runs in a process of `workers.compilers`."""
 
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -22,12 +23,12 @@ def compile_steps(steps: Iterable[Step], device: Device) -> tuple[list[Usage], l
     for launch in distinct.values():
         name = kernel_name(launch)
         try:
-            usage = _measure_triton(name, launch, device) if isinstance(launch, Launch) else _measure_cuda(name, launch)
+            found = [_measure_triton(name, launch, device)] if isinstance(launch, Launch) else _measure_cuda(launch)
         except Exception as error:  # each of Triton's stages raises a type of its own
             faults.append(f"{name} does not compile: {type(error).__name__}: {error}")
             continue
-        usages.append(usage)
-        if (needed := usage.shared_bytes) > device.shared_memory:
+        usages += found
+        if (needed := max(usage.shared_bytes for usage in found)) > device.shared_memory:
             faults.append(f"{name} needs {needed} bytes of shared memory, and the card has {device.shared_memory}")
     return usages, faults
 
@@ -48,13 +49,28 @@ def _measure_triton(name: str, launch: Launch, device: Device) -> Usage:
     return Usage("triton", name, launch.warps, launch.stages, kernel.metadata.shared, code)
 
 
-def _measure_cuda(name: str, launch: Any) -> Usage:
+def _measure_cuda(launch: Any) -> list[Usage]:
     from ...backends.sm90.nvrtc import cached_binary  # it needs cuda-bindings, which the other targets do not
 
     cubin = cached_binary(launch.source, launch.macros)
-    resources = _run_tool("cuobjdump", "-res-usage", cubin)
-    code = read_nvidia(_run_tool("nvdisasm", "--print-code", cubin), resources)
-    return Usage("sm90", name, launch.threads // 32, None, launch.shared_bytes + static_shared_bytes(resources), code)
+    resources = _by_function(r"Function (\w+):", _run_tool("cuobjdump", "-res-usage", cubin))
+    assembly = _by_function(r"\.section\s+\.text\.(\w+)", _run_tool("nvdisasm", "--print-code", cubin))
+    return [
+        Usage(
+            "sm90",
+            name,
+            threads // 32,
+            None,
+            shared + static_shared_bytes(resources[name]),
+            read_nvidia(assembly[name], resources[name]),
+        )
+        for name, (threads, shared) in {kernel.name: kernel[2:4] for kernel in launch.kernels}.items()
+    ]
+
+
+def _by_function(heading: str, text: str) -> dict[str, str]:
+    parts = re.split(heading, text)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
 def _run_tool(tool: str, flag: str, cubin: bytes) -> str:

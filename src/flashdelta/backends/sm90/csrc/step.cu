@@ -9,6 +9,21 @@
 #include "step/sharing.cuh"
 #include "step/tokens.cuh"
 
+// Runs first, where there are too many sequences for each CTA to read the offsets of all the earlier ones.
+extern "C" __global__ void __launch_bounds__(1024, 1) step_claims(const __grid_constant__ Params params) {
+  if constexpr (kClaims && kHas<Offset>) {
+    struct Ends { int by_warp[2][32]; }& ends = static_shared_memory<Ends>();
+    griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
+    for (int base = 0, claimed = 0; base <= params.sequences; base += 1024) {
+      const int sequence = base + threadIdx.x;
+      const Offsets own = offsets_of(params, sequence);
+      const int first = running_max(own.end, claimed, ends.by_warp[base / 1024 % 2], threadIdx.x / 32);
+      if (sequence <= params.sequences) params.claims[sequence] = {first, own.start, kOwn};
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     fused_step(const __grid_constant__ Params params) {
   Shared& shared = static_shared_memory<Shared>();
@@ -18,6 +33,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   if (place.sequence >= params.first_spare_sequence) return find_shared_slots(params, place);
+  if (kClaims && params.claims[place.sequence].route != params.route) return;
 
   const Indices indices = fetch_indices(params, place);
   const Span span = span_of(params, place.sequence);
@@ -41,9 +57,10 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
 
   State state = widen(stored);
   const Held resumed(stored);
+  TotalDecay decayed;
   for (;;) {
     if (kClustered && !has_more) barrier_cluster_sync();
-    fold(state, place, shared, records);
+    fold(state, decayed, place, shared, records);
     if (!has_more) break;
     __syncthreads();
     records = fetch_records(params, place, seq, shared, path);
@@ -51,16 +68,16 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     has_more = sync_has_records(path);
   }
   Record& folded = shared.records[max(records, 1) - 1];
-  if (kVerify && kJournal) store_state(state, {folded.key, folded.decay}, params, place, seq);
+  if (kVerify && kJournal) store_state(state, {folded.key, folded.decay}, decayed, params, place, seq);
   write_marks(params, place, seq);
   if (kCommit) return save_inputs(params, place, seq, shared, {}, true);
 
   for (int tile_index = 0;; ++tile_index) {
     const bool is_last = kOneToken || tile.first + tile.count == seq.length;
-    run_tokens(state, resumed, params, place, seq, shared, tile);
+    run_tokens(state, decayed, resumed, params, place, seq, shared, tile);
     Token& token = shared.tokens[max(tile.count, 1) - 1];
     const Latest latest = {tile.count ? token.key() : folded.key, tile.count ? token.decay : folded.decay};
-    if (!kVerify && is_last) store_state(state, latest, params, place, seq);
+    if (!kVerify && is_last) store_state(state, latest, decayed, params, place, seq);
     save_inputs(params, place, seq, shared, tile, is_last);
     write_records(params, place, seq, shared, tile);
     finish_norm(params, place, seq, shared, tile, tile_index);

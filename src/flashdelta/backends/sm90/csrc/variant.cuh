@@ -13,6 +13,12 @@ using Output = OUT_TYPE;
 using Source = SOURCE_TYPE;
 using Target = TARGET_TYPE;
 using Snapshot = SNAPSHOTS_TYPE;
+using Tap = CONV_WEIGHT_TYPE;
+using ConvBias = CONV_BIAS_TYPE;
+using History = HISTORY_TYPE;
+using SavedHistory = SNAPSHOT_HISTORY_TYPE;
+using NormWeight = NORM_WEIGHT_TYPE;
+using NormGate = NORM_GATE_TYPE;
 using Stride = STRIDE;
 static_assert(kSame<K_TYPE, Input> && kSame<V_TYPE, Input>, "q, k and v are read as one type");
 
@@ -24,6 +30,9 @@ constexpr bool kActivatedDecay = !kBounded && !kSoftplus;
 constexpr bool kRawBeta = RAW_BETA;
 constexpr bool kAlignedStates = ALIGNED_STATES;
 constexpr bool kSnapshots = SNAPSHOTS;
+constexpr bool kNorm = NORM;
+constexpr bool kConv = CONV_WIDTH > 0;
+constexpr int kWindow = kConv ? CONV_WIDTH - 1 : 1;  // never zero, so that it can size arrays
 
 // Code that serves only some head sizes asserts them where it relies on them.
 constexpr int kKeyDim = KEY_DIM;
@@ -40,6 +49,12 @@ template <class T> DEVICE T shfl(T x, int source) { return __shfl_sync(kFullMask
 DEVICE float warp_sum(float x) {
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kFullMask, x, distance);
+  return x;
+}
+
+DEVICE float warp_max(float x) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) x = fmaxf(x, __shfl_xor_sync(kFullMask, x, distance));
   return x;
 }
 

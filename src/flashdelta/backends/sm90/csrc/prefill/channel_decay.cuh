@@ -23,10 +23,10 @@ class ChannelDecay {
       scratch_.biases[channel + lane()] = gate.bias(params_, head, channel + lane());
   }
 
-  DEVICE Decayed operator()(Tiles& tiles, ChunkInfo& info, const Job&) {
-    const DecayGate gate = scratch_.gate;
+  DEVICE Decayed operator()(KeyTiles& tiles, ChunkInfo& info, const Chunk&, int) {
+    const DecayGate& gate = scratch_.gate;
     Triangles products = {};
-    Squares key_squares = {}, query_squares = {};
+    TokenSquares key_squares = {}, query_squares = {};
     u32 mildest = 0;  // two fp16 gates
 #pragma unroll 1
     for (int channel = 0; channel < kKeyDim; channel += 16) {
@@ -62,7 +62,7 @@ class ChannelDecay {
       stmatrix(UpdateTile::row(tiles, channel), scaled(k, to_end));
     }
     if (const float2 most = unpack<f16>(mildest); kActivatedDecay && (most.x > 0.f || most.y > 0.f))
-      report(params_, kPositiveDecay, info.job.sequence());
+      report(params_, kPositiveDecay, info.job.sequence);
     return {products, key_squares.by_token(), query_squares.by_token()};
   }
 
@@ -72,7 +72,7 @@ class ChannelDecay {
   static constexpr float kBlockFloor = -24.f;
 
   // Each token's sum of squares, as the diagonal of x x^T.
-  struct Squares {
+  struct TokenSquares {
     FragC early, late;
 
     DEVICE void add(const FragA& x) {
@@ -109,7 +109,7 @@ class ChannelDecay {
     return gates;
   }
 
-  DEVICE FragA erasers(const FragA& k, Tiles& tiles, int channel) const {
+  DEVICE FragA erasers(const FragA& k, KeyTiles& tiles, int channel) const {
     if constexpr (!kChannelGates) return k;
     FragA e;
     if constexpr (kSame<Input, bf16> && kSame<Beta, bf16> && !kRawBeta) {

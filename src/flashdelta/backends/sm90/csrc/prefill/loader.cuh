@@ -1,8 +1,10 @@
-// The loader role: one thread that claims jobs, streams their chunks into the ring and their output back out. It runs
+// The loader role: one warp that claims jobs, streams their chunks into the rings and their output back out. It runs
 // ahead across jobs, so the next job's chunks are prepared while the scan finishes this one.
 #pragma once
 
-#include "stage.cuh"
+#include "forgetting.cuh"
+#include "locate.cuh"
+#include "output.cuh"
 #include "state.cuh"
 
 class Loader {
@@ -11,69 +13,135 @@ class Loader {
       : maps_(maps), params_(params), shared_(shared) {}
 
   DEVICE void run() {
-    // The longest jobs are listed first, so claiming them in order balances the card. An empty job follows the last,
-    // and its `token` counts the jobs claimed.
-    int* claimed = &params_.jobs[params_.job_count].token;
-    for (int index = blockIdx.x; index < params_.job_count; index = gridDim.x + atomicAdd(claimed, 1)) {
-      Job job = params_.jobs[index];
-      if (job.kind == kEmpty) continue;
-      const Source* source = source_of(params_, job);
-      if (kAlignedStates && source) cp_async_bulk_prefetch_l2(source, kKeyDim * kValueDim * sizeof(Source));
-      const int key_head = job.head / params_.group;
-      do {
-        post(job, key_head);
-        job.advance();
-      } while (job.remaining > 0);
+    invert_norm_weights(params_, shared_);
+    const Queue& queue = *params_.queue;
+    const int jobs = queue.jobs + queue.sequences * params_.heads;
+    int index = blockIdx.x;
+    // After the last job, each preparer gets a numbered stop, and these push the last chunks through the rings.
+    for (int stops = 0; stops < max(kStages, kPrepareWarps);) {
+      post_chunks(index < jobs ? job_at(index) : Job{kNoJob, stops});
+      if (index < jobs) index = claim();
+      else ++stops;
     }
-#pragma unroll 1
-    for (int warp = 0; warp < kPrepareWarps; ++warp) post({kEmpty}, 0);
-#pragma unroll 1
-    for (int stage = kPrepareWarps; stage < kStages; ++stage, stage_.advance()) reclaim();
-    cp_async_bulk_commit_and_wait();
+    for (; index < jobs + queue.paddings; index = claim()) zero_output(params_, params_.paddings[index - jobs]);
+    if (elect_sync()) cp_async_bulk_commit_and_wait();
   }
 
  private:
-  // Waits for the scan to finish with a stage, and sends off the output that it left there.
-  DEVICE void reclaim() {
-    mbarrier_wait(shared_.released[stage_.index], stage_.parity ^ 1);
-    const Job done = shared_.infos[stage_.index].job;
-    if (!done.has_boxed_output()) return;
-#pragma unroll
-    for (int channel = 0; channel < kValueDim; channel += ValueTile::kBoxChannels)
-      cp_async_bulk_tensor_store(ValueTile::at(shared_.tiles[stage_.index], 0, channel), maps_.out, done.token,
-                                 done.head, channel);
+  // Values are loaded so many chunks after their keys, because they need no preparing.
+  static constexpr int kValueLag = kStages - kValueStages;
+  // A state is prefetched so many chunks before the scan needs it. More would overflow the L2 when jobs are short.
+  static constexpr int kStateLead = 2;
+
+  // The longest jobs are listed first, so claiming them in order balances the card.
+  DEVICE int claim() const { return gridDim.x + shfl(lane() == 0 ? atomicAdd(&params_.queue->claimed, 1) : 0, 0); }
+
+  DEVICE Job job_at(int index) const {
+    const Queue& queue = *params_.queue;
+    if (index < queue.jobs) return params_.jobs[queue.first_job + index];
+    const Sequence seq = params_.sorted[queue.first_sequence + (index - queue.jobs) / params_.heads];
+    const int head = (index - queue.jobs) % params_.heads;
+    return {kResumed, seq.index, seq.start, head, 0, seq.length, seq.source, seq.target, -1, -1, seq.source};
   }
 
-  DEVICE void post(const Job& job, int key_head) {
-    reclaim();
-    shared_.infos[stage_.index].job = job;
-    MBarrier& loaded = shared_.loaded[loaded_.index];
-    if (job.remaining > 0) {
-      // A box outside its tensor arrives as zeros and costs no memory traffic.
-      const int query_token = job.has_output() ? job.token : -kChunk;
-      const int value_token = job.has_values() ? job.token : -kChunk;
-      mbarrier_arrive_expect_tx(loaded, sizeof(Tiles));
-      load<KeyTile>(maps_.k, job.token, key_head);
-      load<GateTile>(maps_.g, job.token, job.head);
-      load<EraseTile>(maps_.beta, job.token, job.head);
-      load<QueryTile>(maps_.q, query_token, key_head);
-      load<WriteTile>(maps_.w, value_token, job.head);
-      cp_async_bulk_commit_and_wait();
-      load<ValueTile>(maps_.v, value_token, job.head);
-    } else {
-      mbarrier_arrive(loaded);
+  // A job of no tokens still takes a stage. A chunk ends early at a checkpoint.
+  DEVICE void post_chunks(const Job& claimed) {
+    Job& job = shared_.claimed;
+    __syncwarp();
+    if (elect_sync()) job = claimed;
+    __syncwarp();
+    int position = job.kind == kWarmed ? warm_up_start(params_, job) : job.first;
+    if (job.kind == kWarmed && position > 0 && elect_sync()) job.source = job.partial_source = -1;
+    const int first_output = job.kind == kResumed || job.kind == kWarmed ? job.first : job.end;
+    const int key_head = job.head / params_.group;
+    Checkpoint checkpoint = first_output < job.end ? next_checkpoint(params_, job.sequence, job.first) : Checkpoint();
+    int flags = Chunk::kFirst;
+    do {
+      const int end = min(min(position + kChunk, job.end), checkpoint.position);
+      const bool is_saved = kSnapshots && end == checkpoint.position;
+      if (position >= first_output) flags |= Chunk::kHasOutput;
+      if (job.kind != kTransition) flags |= Chunk::kHasValues;
+      if (end == job.end || is_saved || params_.batch_invariant || (kConv && position < kLongestWindow))
+        flags |= Chunk::kCareful;
+      if (end == job.end) flags |= Chunk::kLast;
+      post(job, {job.start + position, end - position, flags, is_saved ? checkpoint.slot : -1}, key_head);
+      if (is_saved) checkpoint = next_checkpoint(params_, job.sequence, end);
+      position = end, flags = 0;
+    } while (position < job.end);
+  }
+
+  // Waits for the scan to finish with the oldest chunk, and refills its stage of each ring.
+  DEVICE void post(const Job& job, const Chunk& chunk, int key_head) {
+    mbarrier_wait(shared_.released[stage_.index], stage_.parity ^ 1);
+    ChunkInfo& info = shared_.infos[stage_.index];
+    const Chunk done = info.chunk;
+    const int done_head = info.job.head;
+    __syncwarp();
+    if (elect_sync()) {
+      info.job = job, info.chunk = chunk;
+      load_keys(chunk, job.head, key_head);
+      prefetch_state(shared_.infos[(stage_.index + kStateLead) % kStages]);
     }
+    if (posted_ < kValueLag) {
+      ++posted_;
+    } else {
+      if (sizeof(Handed) == 2 && done.has(Chunk::kHasOutput)) send_output(done, done_head);
+      __syncwarp();
+      if (elect_sync()) load_values(shared_.infos[(stage_.index + kValueStages) % kStages]);
+      values_.advance();
+    }
+    __syncwarp();
     stage_.advance(), loaded_.advance();
   }
 
-  template <class Tile> DEVICE void load(const TensorMap& map, int token, int head) {
-    if constexpr (Tile::kBytes > 0) {
-      Tiles& tiles = shared_.tiles[stage_.index];
+  DEVICE void load_keys(const Chunk& chunk, int head, int key_head) {
+    MBarrier& loaded = shared_.loaded[loaded_.index];
+    if (chunk.count == 0) return mbarrier_arrive(loaded);
+    KeyTiles& tiles = shared_.keys[stage_.index];
+    mbarrier_arrive_expect_tx(loaded, sizeof(KeyTiles));
+    load<KeyTile>(tiles, maps_.k, chunk.token, key_head, loaded);
+    load<GateTile>(tiles, maps_.g, chunk.token, head, loaded);
+    load<EraseTile>(tiles, maps_.beta, chunk.token, head, loaded);
+    // A box outside its tensor arrives as zeros and costs no memory traffic.
+    load<QueryTile>(tiles, maps_.q, chunk.has(Chunk::kHasOutput) ? chunk.token : -kChunk, key_head, loaded);
+  }
+
+  DEVICE void load_values(const ChunkInfo& info) {
+    const Chunk chunk = info.chunk;
+    const int head = info.job.head;
+    MBarrier& landed = shared_.landed[values_.index];
+    if (!kNorm) cp_async_bulk_commit_and_wait();
+    if (chunk.count == 0 || !chunk.has(Chunk::kHasValues)) return mbarrier_arrive(landed);
+    ValueTiles& tiles = shared_.values[values_.index];
+    const bool has_gates = chunk.has(Chunk::kHasOutput);
+    mbarrier_arrive_expect_tx(landed, ValueTile::kBytes + WriteTile::kBytes + (has_gates ? NormGateTile::kBytes : 0));
+    load<ValueTile>(tiles, maps_.v, chunk.token, head, landed);
+    load<WriteTile>(tiles, maps_.w, chunk.token, head, landed);
+    if (has_gates) load<NormGateTile>(tiles, maps_.norm_gate, chunk.token, head, landed);
+  }
+
+  template <class Tile, class Tiles>
+  static DEVICE void load(Tiles& tiles, const TensorMap& map, int token, int head, MBarrier& landed) {
 #pragma unroll
-      for (int channel = 0; channel < Tile::kChannels; channel += Tile::kBoxChannels)
-        cp_async_bulk_tensor_load(Tile::at(tiles, 0, channel), map, token, head, channel,
-                                  shared_.loaded[loaded_.index]);
-    }
+    for (int channel = 0; Tile::kBytes > 0 && channel < Tile::kChannels; channel += Tile::kBoxChannels)
+      cp_async_bulk_tensor_load(Tile::at(tiles, u32(-Tile::kHalo), channel), map, token - Tile::kHalo, head, channel,
+                                landed);
+  }
+
+  DEVICE void prefetch_state(const ChunkInfo& info) const {
+    if (!kAlignedStates || !info.chunk.has(Chunk::kFirst)) return;
+    if (const Source* source = source_of(params_, info.job))
+      cp_async_bulk_prefetch_l2(source, kKeyDim * kValueDim * sizeof(Source));
+  }
+
+  // A whole chunk that needs no scaling leaves by TMA.
+  DEVICE void send_output(const Chunk& chunk, int head) {
+    ValueTiles& tiles = shared_.values[values_.index];
+    if (kNorm || chunk.count < kChunk) return write_output(params_, tiles, shared_.squares[values_.index], chunk, head);
+    if (!elect_sync()) return;
+#pragma unroll
+    for (int channel = 0; channel < kValueDim; channel += ValueTile::kBoxChannels)
+      cp_async_bulk_tensor_store(ValueTile::at(tiles, 0, channel), maps_.out, chunk.token, head, channel);
   }
 
   const Maps& maps_;
@@ -81,4 +149,6 @@ class Loader {
   Shared& shared_;
   PipelineState<kStages> stage_;
   PipelineState<kLoadedBarriers> loaded_;
+  PipelineState<kValueStages> values_;
+  int posted_ = 0;  // up to the lag
 };

@@ -1,40 +1,48 @@
-// What the prefill is compiled for and launched with. `prefill.py` defines the macros.
+// What the prefill's kernels are compiled for and launched with. `prefill.py` defines the macros.
 #pragma once
 
+#include "../claims.cuh"
 #include "../faults.cuh"
+#include "../indices.cuh"
+#include "work.cuh"
+
+using Position = SNAPSHOT_POSITIONS_TYPE;
 
 constexpr bool kKeyMajor = KEY_MAJOR;
 constexpr bool kMayReflect = MAY_REFLECT;
+constexpr bool kNormSilu = NORM_SILU;
 constexpr int kChunk = CHUNK;
 constexpr int kBlocks = kChunk / 8;
 static_assert(kChunk == 16 || kChunk == 32, "a chunk is whole 16-token fragments, with at most a token for each lane");
+
+// Narrower convolutions are run as the widest, with leading taps of zero.
+constexpr int kMostTaps = 4, kLongestWindow = kMostTaps - 1;
+static_assert(kWindow <= kLongestWindow, "a window must fit the rows before a value tile");
 
 struct Maps {
   MAPS_FIELDS  // a TensorMap for each of `_MAPPED` in prefill.py
 };
 
-// Strides are in elements, by token (or slot) and by head.
+// Strides are in elements, by token, slot or sequence and then by head or column.
 struct Strides {
-  Stride outer, head;
-  DEVICE i64 operator()(int at_outer, int at_head) const { return at_outer * outer + at_head * head; }
+  Stride outer, inner;
+  DEVICE i64 operator()(int at_outer, int at_inner = 0) const { return at_outer * outer + at_inner * inner; }
 };
 
-enum JobKind { kEmpty, kWhole, kFirst, kResumed, kLocal, kTransition };
-
-// One head of a run of tokens as the schedule lists it, or what is left of it. See `triton/jobs.py`.
-struct alignas(16) Job {
-  int kind, token, remaining, head;
-  int source, target, first_output, chunk;
-  int origin;  // the slot that its sequence resumed from
-
-  __device__ bool has_output() const { return token >= first_output; }
-  __device__ bool has_values() const { return kind != kTransition; }
-  // A whole chunk of 16-bit output leaves by TMA, from the value tile. The scan stores any other itself.
-  __device__ bool has_boxed_output() const { return sizeof(Output) == 2 && remaining >= kChunk && has_output(); }
-  __device__ void advance() { token += kChunk, remaining -= kChunk, ++chunk; }
-  __device__ int sequence() const { return chunk - token / kChunk; }  // the schedule adds it to each chunk's number
-};
+struct HistoryStrides : Strides { Stride entry; };  // by slot, channel and entry
 
 struct Params {
   PARAMS_FIELDS  // from `_params` in prefill.py
 };
+
+DEVICE int chunks_in(int tokens) { return (tokens + kChunk - 1) / kChunk; }
+
+DEVICE float* partial_state(const Params& params, int index) {
+  static_assert(kKeyDim == kValueDim, "a transition, K x K, is scanned and stored as if it were a state");
+  return params.partial_states + index * (kValueDim * kKeyDim);
+}
+
+// The inputs before a sequence, for the convolution of one head's values: an entry of its window.
+DEVICE Input* value_window(const Params& params, int sequence, int head, int entry) {
+  return params.value_windows + ((i64(sequence) * params.heads + head) * kLongestWindow + entry) * kValueDim;
+}

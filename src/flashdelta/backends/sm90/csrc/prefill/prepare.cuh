@@ -7,7 +7,7 @@
 #include "reflection.cuh"
 #include "scalar_decay.cuh"
 
-template <class Tile> DEVICE void fill_tail(Tiles& tiles, int tokens, float value) {
+template <class Tile> DEVICE void fill_tail(KeyTiles& tiles, int tokens, float value) {
   if constexpr (Tile::kBytes > 0) {
     using T = typename Tile::Element;
     const u32 word = kSame<T, f32> ? __float_as_uint(value) : pack<T>({value, value});
@@ -20,25 +20,23 @@ template <class Tile> DEVICE void fill_tail(Tiles& tiles, int tokens, float valu
   }
 }
 
-// A tile's rows past a sequence's end hold the next one's tokens. Turn them into tokens that change nothing.
-DEVICE void blank_tail(Tiles& tiles, int tokens) {
+// A tile's rows past a chunk's end hold other tokens. Turn them into ones that change nothing.
+DEVICE void blank_tail(KeyTiles& tiles, int tokens) {
   fill_tail<KeyTile>(tiles, tokens, 0.f);
   fill_tail<QueryTile>(tiles, tokens, 0.f);
-  fill_tail<ValueTile>(tiles, tokens, 0.f);
   fill_tail<GateTile>(tiles, tokens, kActivatedDecay ? 0.f : __uint_as_float(0xff800000));
   fill_tail<EraseTile>(tiles, tokens, 0.f);
-  fill_tail<WriteTile>(tiles, tokens, 0.f);
   __syncwarp();
 }
 
 // Norms and write strengths are never multiplied into the tiles. They become weights that the scan applies in fp32.
 template <class Decay>
-DEVICE void prepare_chunk(const Params& params, Decay& decay, PreparerScratch& scratch, Tiles& tiles, ChunkInfo& info,
-                          const Job& job) {
-  const int token = job.token + min(lane_token(), job.remaining - 1);
-  const Beta beta = kChannelGates ? Beta{} : params.beta[params.beta_strides(token, job.head)];
-  if (job.remaining < kChunk) blank_tail(tiles, job.remaining);
-  const Decayed decayed = decay(tiles, info, job);
+DEVICE void prepare_chunk(const Params& params, Decay& decay, PreparerScratch& scratch, KeyTiles& tiles,
+                          ChunkInfo& info, const Chunk& chunk, int head) {
+  const int token = chunk.token + min(lane_token(), chunk.count - 1);
+  const Beta beta = kChannelGates ? Beta{} : params.beta[params.beta_strides(token, head)];
+  if (chunk.count < kChunk) blank_tail(tiles, chunk.count);
+  const Decayed decayed = decay(tiles, info, chunk, head);
 
   const float key_norm = params.scalars.inverse_norm(decayed.key_squares);
   const float query_norm = params.scalars.inverse_norm(decayed.query_squares) * params.scalars.scale;
@@ -74,7 +72,7 @@ DEVICE void prepare_chunk(const Params& params, Decay& decay, PreparerScratch& s
     fence_registers(weighted.block[i][j]);
   });
   // This test always passes. It stops the assembler from interleaving the two steps, which would spill.
-  if (params.job_count > 0) solve(weighted, info.mixer);
+  if (params.heads > 0) solve(weighted, info.mixer);
   fence_proxy_async();
 }
 
@@ -85,12 +83,13 @@ template <class Decay> DEVICE void prepare_chunks(const Params& params, Shared& 
   int head = -1;
   for (int stage = warp % kStages;; stage = (stage + kPrepareWarps) % kStages, loaded.advance(kPrepareWarps)) {
     mbarrier_wait(shared.loaded[loaded.index], loaded.parity);
-    const Job job = shared.infos[stage].job;
-    if (job.remaining > 0) {
-      if (job.head != head) decay.switch_head(head = job.head), __syncwarp();
-      prepare_chunk(params, decay, scratch, shared.tiles[stage], shared.infos[stage], job);
+    ChunkInfo& info = shared.infos[stage];
+    const bool stops = info.job.kind == kNoJob;
+    if (const Chunk chunk = info.chunk; chunk.count > 0) {
+      if (info.job.head != head) decay.switch_head(head = info.job.head), __syncwarp();
+      prepare_chunk(params, decay, scratch, shared.keys[stage], info, chunk, head);
     }
     mbarrier_arrive(shared.prepared[stage]);
-    if (job.kind == kEmpty) return;
+    if (stops) return;
   }
 }

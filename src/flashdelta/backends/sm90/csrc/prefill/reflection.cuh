@@ -1,15 +1,17 @@
 // Chunks whose tokens nearly reflect the state, which the scan runs a token at a time in fp32.
 //
 // With beta near 2 a token flips the state along its key, and so erases none of the rounding errors of bf16 products.
-// `triton/reflection.py` has the same test.
+// `triton/stepwise.py` has the same test.
 #pragma once
 
 #include "products.cuh"
 #include "state.cuh"
+#include "values.cuh"
 
 // Whether a chunk's negative eigenvalues come near -1, or fairly near in most of what it writes. The arguments are
 // per-token values.
 DEVICE bool reflects(float erasure, float log2_decay) {
+  if (__all_sync(kFullMask, erasure <= 1.f)) return false;
   const float survives = fmaxf(erasure - 1.f, 0.f) * ex2_approx(log2_decay);
   const float fourth = (survives * survives) * (survives * survives), sixteenth = (fourth * fourth) * (fourth * fourth);
   return (warp_sum(sixteenth) > 0.5f * (32 / kChunk)) | (warp_sum(fourth - 0.07f * erasure * erasure) > 0.f);
@@ -56,14 +58,25 @@ DEVICE float decay_change(float log2_factor) {
   return fabsf(x) < 0x1p-6f ? x + x * x * (1 / 2.f + x * (1 / 6.f)) : ex2_approx(log2_factor) - 1.f;
 }
 
-// The preparer has rounded the tiles of q, k and g, so those come from device memory again.
-DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles& tiles, int first_value) {
+// Calls visit(top, bottom) on one token's entries, in the lanes that hold them.
+template <class F> DEVICE void at_token(Tokens& x, int token, F visit) {
+  const int column = token - lane_column();
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    if (column == 8 * b) visit(x.block[b].top.x, x.block[b].bottom.x);
+    if (column == 8 * b + 1) visit(x.block[b].top.y, x.block[b].bottom.y);
+  }
+}
+
+// The preparer has rounded the tiles of q, k and g, so those come from device memory again. Each token's output
+// replaces its values in `x`.
+DEVICE void run_tokens(State& state, Tokens& x, const Params& params, const Job& job, const Chunk& chunk) {
   const DecayGate gate(params, job.head, 1.f);
   const Scalars& scalars = params.scalars;
-  const int key_head = job.head / params.group, value = first_value + lane_row();
+  const int key_head = job.head / params.group;
 #pragma unroll 1
-  for (int t = 0; t < min(job.remaining, kChunk); ++t) {
-    const int token = job.token + t;
+  for (int t = 0; t < chunk.count; ++t) {
+    const int token = chunk.token + t;
     const WarpVector key = WarpVector::load(params.k + params.k_strides(token, key_head));
     const WarpVector query = WarpVector::load(params.q + params.q_strides(token, key_head));
     const Gate* g = params.g + params.g_strides(token, job.head);
@@ -74,12 +87,10 @@ DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles
     });
     const WarpVector erase =
         WarpVector::of([&](int channel) { return scalars.erase_gate(to_float(beta[kChannelGates ? channel : 0])); });
-    const auto written = [&](int row) {
-      const float v = to_float(*reinterpret_cast<Input*>(ValueTile::at(tiles, t, row)));
-      if constexpr (!kChannelGates) return v * erase.pairs[0].x;
-      else return v * write_gate(to_float(*reinterpret_cast<Write*>(WriteTile::at(tiles, t, row))));
-    };
-    const float2 values = {written(value), written(value + 8)};
+    float2 held = {};
+    at_token(x, t, [&](float& top, float& bottom) { held = {top, bottom}; });
+    const int holder = lane() / 4 * 4 + t % 8 / 2;
+    const float2 values = float2{shfl(held.x, holder), shfl(held.y, holder)} * (kChannelGates ? 1.f : erase.pairs[0].x);
 
 #pragma unroll
     for (int b = 0; b < kKeyDim / 8; ++b)
@@ -95,10 +106,6 @@ DEVICE void run_tokens(State& state, const Params& params, const Job& job, Tiles
     }
 
     const float2 read = read_state(state, query) * (scalars.inverse_norm(query.squares()) * scalars.scale);
-    const int row = value + lane() % 2 * 8;
-    Output* at = job.has_boxed_output() ? reinterpret_cast<Output*>(ValueTile::at(tiles, t, row))
-                                        : params.out + params.out_strides(token, job.head) + row;
-    if (job.has_output() && lane() % 4 < 2) *at = from_float<Output>(lane() % 2 ? read.y : read.x);
+    at_token(x, t, [&](float& top, float& bottom) { top = read.x, bottom = read.y; });
   }
-  fence_proxy_async();
 }

@@ -13,9 +13,9 @@ class ScalarDecay {
     if (lane() == 0) scratch_.gate = gate, scratch_.biases[0] = gate.bias(params_, head, 0);
   }
 
-  DEVICE Decayed operator()(Tiles& tiles, ChunkInfo& info, const Job& job) {
+  DEVICE Decayed operator()(KeyTiles& tiles, ChunkInfo& info, const Chunk& chunk, int head) {
     // This load is first so that the products hide its latency.
-    const Gate raw = params_.g[params_.g_strides(job.token + min(lane_token(), job.remaining - 1), job.head)];
+    const Gate raw = params_.g[params_.g_strides(chunk.token + min(lane_token(), chunk.count - 1), head)];
 
     // Each product takes eight channels. With sixteen, the keys would have to be moved to serve as both operands.
     Triangles products = {};
@@ -41,10 +41,10 @@ class ScalarDecay {
     const float query_squares = diagonal([&](int i) { return squares[i].bottom; });
 
     const float gate = max_nan(scratch_.gate(to_float(raw), scratch_.biases[0]), kLog2DecayFloor);
-    const float sum = running_sum(lane_token() < job.remaining ? gate : 0.f);
+    const float sum = running_sum(lane_token() < chunk.count ? gate : 0.f);
     const float total = shfl(sum, 31);
     if (lane() < 8) info.decay[lane()] = ex2_approx(total);
-    if (kActivatedDecay && gate > 0.f) report(params_, kPositiveDecay, job.sequence());
+    if (kActivatedDecay && gate > 0.f) report(params_, kPositiveDecay, info.job.sequence);
     return {products, key_squares, query_squares, sum, total - sum, gate};
   }
 
@@ -53,7 +53,7 @@ class ScalarDecay {
   struct EightChannels {
     FragA pairs[kBlocks / 2];
 
-    DEVICE EightChannels(Tiles& tiles, int channel) {
+    DEVICE EightChannels(KeyTiles& tiles, int channel) {
       char* row = KeyTile::at(tiles, lane() % 8 + lane() / 16 * 8 + lane() / 8 % 2 * kChunk, channel);
 #pragma unroll
       for (FragA& x : pairs) {

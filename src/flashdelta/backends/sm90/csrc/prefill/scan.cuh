@@ -9,24 +9,7 @@
 #include "reflection.cuh"
 #include "stage.cuh"
 #include "state.cuh"
-
-// A warp's value rows by a chunk's tokens.
-struct Tokens { FragC block[kBlocks]; };
-
-DEVICE Tokens load_values(Tiles& tiles, int first_value) {
-  Tokens x;
-#pragma unroll
-  for (int b = 0; b < kBlocks; b += 2) {
-    FloatFragA v = ValueTile::load<true>(tiles, first_value, 8 * b);
-    if constexpr (kChannelGates) {
-      const FloatFragA w = WriteTile::load<true>(tiles, first_value, 8 * b);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) v.block[i] = v.block[i] * float2{write_gate(w.block[i].x), write_gate(w.block[i].y)};
-    }
-    x.block[b] = {v.block[0], v.block[2]}, x.block[b + 1] = {v.block[1], v.block[3]};
-  }
-  return x;
-}
+#include "values.cuh"
 
 // This lane's columns of some weights.
 template <int kCount> struct WeightRegisters {
@@ -43,29 +26,6 @@ template <int kCount> DEVICE void decay_state(State& state, const WeightRegister
   for (int b = 0; b < kKeyDim / 8; ++b) state[b] = scale_columns(state[b], decay.block[kChannelDecay ? b : 0]);
 }
 
-// The warp no longer needs its values, so its output replaces them in the tile.
-DEVICE void box_output(const Tokens& x, Tiles& tiles, int first_value) {
-#pragma unroll
-  for (int b = 0; b < kBlocks; b += 2) {
-    const FragC &early = x.block[b], &late = x.block[b + 1];
-    const FragA packed = pack<Output>({early.top, late.top}, {early.bottom, late.bottom});
-    stmatrix<true>(ValueTile::row(tiles, first_value, 8 * b), packed);
-  }
-  fence_proxy_async();
-}
-
-DEVICE void store_output(const Tokens& x, const Params& params, const Job& job, int first_value) {
-  const auto store = [&](int token, float top, float bottom) {
-    Output* at = params.out + params.out_strides(job.token + token, job.head) + first_value + lane_row();
-    if (token < job.remaining) at[0] = from_float<Output>(top), at[8] = from_float<Output>(bottom);
-  };
-#pragma unroll
-  for (int b = 0; b < kBlocks; ++b) {
-    store(8 * b + lane_column(), x.block[b].top.x, x.block[b].bottom.x);
-    store(8 * b + lane_column() + 1, x.block[b].top.y, x.block[b].bottom.y);
-  }
-}
-
 // What rounding to bf16 dropped.
 DEVICE FragA remainder(const FragC& left, const FragC& right, const FragA& high) {
   const auto rest = [&](float2 exact, int b) { return pack<bf16>(exact - unpack<bf16>(high.block[b])); };
@@ -76,12 +36,10 @@ DEVICE FragA remainder(const FragC& left, const FragC& right, const FragA& high)
 // add up along the key until later tokens overwrite them, and a single token would drift from a decode step.
 //
 // A load from shared memory waits behind the warp's own products, so each is issued before the products that hide it.
-template <bool kStored>
-DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles& tiles, ChunkInfo& info,
-                       int first_value) {
-  constexpr int kHalfBytes = sizeof(Tiles) / 2;
-  wgmma_wait_group(state);  // none are pending, but without this the assembler stalls the decay below
-  Tokens residual = load_values(tiles, first_value);
+template <bool kStored, class F>
+DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo& info, ValueTiles& values,
+                       int first_value, F use_output) {
+  constexpr int kHalfBytes = sizeof(KeyTiles) / 2;
   const WeightRegisters erase(info.erase);
   FragA state_bf16[kKeyDim / 16];
 #pragma unroll
@@ -112,6 +70,7 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
   wgmma_wait_group(mixed);
 
   const WeightRegisters query(info.query);
+  const Tokens gates = load_norm_gates(values, first_value);
   FragA high[kBlocks / 2], low[kBlocks / 2];
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
@@ -128,48 +87,81 @@ DEVICE void scan_chunk(State& state, const Params& params, const Job& job, Tiles
     if constexpr (kStored) wgmma_bf16_transposed(state, low[b], keys + b * 16 * 128);
   }
   wgmma_commit_group();
-  if (job.has_output()) {
-    Tokens output;
+  Tokens output;
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b)
-      output.block[b] = mixed[Mixer::output_row(b)] + scale_columns(read[kBlocks + b], query.block[b]);
-    if (kStored ? job.has_boxed_output() : sizeof(Output) == 2) box_output(output, tiles, first_value);
-    else store_output(output, params, job, first_value);
-  }
+  for (int b = 0; b < kBlocks; ++b)
+    output.block[b] = mixed[Mixer::output_row(b)] + scale_columns(read[kBlocks + b], query.block[b]);
+  use_output(output, gates);
   wgmma_wait_group(state);
 }
 
-DEVICE void scan_jobs(const Params& params, Shared& shared, int warp) {
-  const int first_value = 16 * warp;
-  PipelineState<kStages> stage;
-  const auto acquire = [&] { mbarrier_wait(shared.prepared[stage.index], stage.parity); };
-  const auto reflects = [&] { return kMayReflect && shared.infos[stage.index].reflects; };
-  const auto release = [&] { mbarrier_arrive(shared.released[stage.index]), stage.advance(); };
+class Scan {
+ public:
+  DEVICE Scan(const Params& params, Shared& shared, int warp)
+      : params_(params), shared_(shared), first_value_(16 * warp) {}
 
-  for (int stopped_preparers = 0; stopped_preparers < kPrepareWarps;) {
-    acquire();
-    Job job = shared.infos[stage.index].job;
-    if (job.kind == kEmpty) {
-      release(), ++stopped_preparers;
-      continue;
-    }
-    State state;
-    load_state(state, params, job, first_value);
-    if (job.remaining == 0) release();
-    for (; job.remaining > 0; release(), job.advance()) {
-      // The inner loop is the fast path, for chunks after which no state is stored.
-      for (; job.remaining > kChunk && !params.any_state_is_stored; release(), job.advance()) {
-        acquire();
-        if (reflects()) break;
-        scan_chunk<false>(state, params, job, shared.tiles[stage.index], shared.infos[stage.index], first_value);
-      }
-      const int snapshot = snapshot_slot(params, job);
+  DEVICE void run() {
+    for (bool is_last = false; !is_last;) {
       acquire();
-      if (reflects()) run_tokens(state, params, job, shared.tiles[stage.index], first_value);
-      else scan_chunk<true>(state, params, job, shared.tiles[stage.index], shared.infos[stage.index], first_value);
-      if (snapshot >= 0) store_snapshot(state, params, job, snapshot, first_value);
-      if constexpr (kSnapshots) fence_registers(state);  // without this, the assembler spills in some variants
+      is_last = info().job.kind == kNoJob && info().job.sequence == kPrepareWarps - 1;
+      if (info().job.kind == kNoJob) release();
+      else run_job();
     }
-    store_state(state, params, job, first_value);
   }
-}
+
+ private:
+  DEVICE ChunkInfo& info() const { return shared_.infos[stage_.index]; }
+  DEVICE bool reflects() const { return kMayReflect && info().reflects; }
+  DEVICE void acquire() { mbarrier_wait(shared_.prepared[stage_.index], stage_.parity); }
+  DEVICE void release() { mbarrier_arrive(shared_.released[stage_.index]), stage_.advance(), values_.advance(); }
+
+  DEVICE void run_job() {
+    State state;
+    load_state(state, params_, info().job, first_value_);
+    start_convolution(params_, info(), shared_.conv, first_value_);
+    for (;; release(), acquire()) {
+      for (; !info().chunk.has(Chunk::kCareful) && !reflects(); release(), acquire()) run_chunk<false>(state);
+      run_chunk<true>(state);
+      const Chunk chunk = info().chunk;
+      if (kSnapshots && chunk.snapshot >= 0)
+        store_snapshot(state, params_, info().job, chunk.snapshot, chunk.token + chunk.count, first_value_);
+      if constexpr (kSnapshots) fence_registers(state);  // without this, the assembler spills in some variants
+      if (chunk.has(Chunk::kLast)) break;
+    }
+    const Job job = info().job;
+    release();
+    store_state(state, params_, job, first_value_);
+  }
+
+  template <bool kCareful> DEVICE void run_chunk(State& state) {
+    // A careful chunk has no registers to spare for a copy.
+    const Chunk copy = info().chunk, &chunk = kCareful ? info().chunk : copy;
+    ValueTiles& tiles = shared_.values[values_.index];
+    mbarrier_wait(shared_.landed[values_.index], values_.parity);
+    if (kCareful && chunk.count == 0) return;
+    wgmma_wait_group(state);  // none are pending, but without this the assembler stalls the decay of the state
+    Tokens x = {};
+    if (chunk.has(Chunk::kHasValues)) {
+      if constexpr (kCareful) restore_window(info(), shared_.conv, tiles, first_value_);
+      x = load_values(tiles, shared_.conv, first_value_);
+      if constexpr (kCareful) x = first_tokens(x, chunk.count);
+    }
+    const auto use_output = [&](const Tokens& output, const Tokens& gates) {
+      if (chunk.has(Chunk::kHasOutput))
+        hand_over(output, gates, params_, info(), tiles, shared_.squares[values_.index], shared_.inverse_norm_weights,
+                  first_value_);
+    };
+    if (kCareful && reflects()) {
+      run_tokens(state, x, params_, info().job, chunk);
+      use_output(x, load_norm_gates(tiles, first_value_));
+    } else {
+      scan_chunk<kCareful>(state, x, shared_.keys[stage_.index], info(), tiles, first_value_, use_output);
+    }
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  const int first_value_;
+  PipelineState<kStages> stage_;
+  PipelineState<kValueStages> values_;
+};

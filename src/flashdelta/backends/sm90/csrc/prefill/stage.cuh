@@ -1,50 +1,53 @@
-// Shared memory: a ring of stages, each holding one chunk on its way from the loader through a preparer to the scan.
+// Shared memory: two rings of stages. A chunk's keys go from the loader through a preparer to the scan. Its values go
+// straight to the scan, and come back as its output.
 #pragma once
 
 #include "fragment.cuh"
 #include "gates.cuh"
 #include "params.cuh"
+#include "taps.cuh"
 
 constexpr int kScanWarps = 8;
 constexpr int kPrepareWarps = 7;
 static_assert(16 * kScanWarps == kValueDim, "each scan warp holds 16 rows of the state");
 static_assert(kScanWarps % 4 == 0, "wgmma needs whole warpgroups");
 
-// What one TMA copy brings: 128 bytes of each token, with 16-byte columns swizzled by the row.
-struct Box { char bytes[kChunk * 128]; };
-
-// A chunk of one tensor. Each half of its channels takes one box, or two for fp32, starting at kFirstBox.
-template <class T, int kDim, int kFirstBox, bool kPresent = true> struct Tile {
+// A chunk of one tensor, after kHaloRows earlier tokens. One TMA copy brings a box: 128 bytes of each token, with
+// 16-byte columns swizzled by the row. Each half of the channels takes one box, or two for fp32, from kFirstByte on.
+template <class T, int kDim, int kFirstByte, bool kPresent = true, int kHaloRows = 0> struct Tile {
   static_assert(kDim == 2 * 64, "a tile is two halves of 64 channels");
+  static_assert(kHaloRows % 8 == 0, "the swizzle repeats every eight rows");
   using Element = T;
-  static constexpr int kChannels = kDim;
-  static constexpr int kBoxChannels = 128 / sizeof(T);
-  static constexpr int kEnd = kFirstBox + (kPresent ? sizeof(T) / 2 : 0);
-  static constexpr int kBytes = 2 * (kEnd - kFirstBox) * sizeof(Box);
+  static constexpr int kChannels = kDim, kHalo = kHaloRows;
+  static constexpr int kBoxChannels = 128 / sizeof(T), kBoxBytes = (kHalo + kChunk) * 128;
+  static constexpr int kEnd = kFirstByte + (kPresent ? sizeof(T) / 2 * kBoxBytes : 0);
+  static constexpr int kBytes = 2 * (kEnd - kFirstByte);
 
   template <class Tiles> static DEVICE char* at(Tiles& tiles, u32 token, u32 channel) {
-    char* box = tiles.boxes[channel / 64][kFirstBox + channel % 64 / kBoxChannels].bytes;
-    return box + ((token * 128 + (token % 8 << 4)) ^ channel % kBoxChannels * u32(sizeof(T)));
+    char* box = tiles.halves[channel / 64] + kFirstByte + channel % 64 / kBoxChannels * kBoxBytes;
+    return box + (((token + kHalo) * 128 + (token % 8 << 4)) ^ channel % kBoxChannels * u32(sizeof(T)));
   }
 
-  // This lane's row of the 16 channels from `channel` and the 16 tokens from `token`, for ldmatrix and stmatrix.
-  template <class Tiles> static DEVICE char* row(Tiles& tiles, u32 channel, int token = 0) {
-    return at(tiles, lane() % 16, channel ^ lane() / 16 * 8) + token * 128;
+  // This lane's row of the 16 channels from `channel` and the 16 tokens from `token - shift`, for ldmatrix and
+  // stmatrix. `token` is a multiple of 8.
+  template <class Tiles> static DEVICE char* row(Tiles& tiles, u32 channel, int token = 0, int shift = 0) {
+    return at(tiles, lane() % 16 - shift, channel ^ lane() / 16 * 8) + token * 128;
   }
 
   // Loads that 16x16 fragment as floats. Transposed blocks keep their places: block 1 is still tokens 8 to 15 of
   // channels 0 to 7.
-  template <bool kTransposed, class Tiles> static DEVICE FloatFragA load(Tiles& tiles, int channel, int token = 0) {
+  template <bool kTransposed, class Tiles>
+  static DEVICE FloatFragA load(Tiles& tiles, int channel, int token = 0, int shift = 0) {
     FloatFragA x;
     if constexpr (kSame<T, f32>) {
 #pragma unroll
       for (int b = 0; b < 4; ++b)
         x.block[b] = tabulate([&](int i, int j) {
           const int t = b % 2 * 8 + (kTransposed ? j : i), offset = b / 2 * 8 + (kTransposed ? i : j);
-          return *reinterpret_cast<float*>(at(tiles, token + t, channel ^ offset));
+          return *reinterpret_cast<float*>(at(tiles, token + t - shift, channel ^ offset));
         });
     } else {
-      const FragA packed = ldmatrix<kTransposed>(row(tiles, channel, token));
+      const FragA packed = ldmatrix<kTransposed>(row(tiles, channel, token, shift));
 #pragma unroll
       for (int b = 0; b < 4; ++b) x.block[b] = unpack<T>(packed.block[b]);
     }
@@ -55,15 +58,40 @@ template <class T, int kDim, int kFirstBox, bool kPresent = true> struct Tile {
 // Keys and queries are neighbours so that one wgmma reads both.
 using KeyTile = Tile<Input, kKeyDim, 0>;
 using QueryTile = Tile<Input, kKeyDim, KeyTile::kEnd>;
-using ValueTile = Tile<Input, kValueDim, QueryTile::kEnd>;
-using GateTile = Tile<Gate, kKeyDim, ValueTile::kEnd, kChannelDecay>;
+using GateTile = Tile<Gate, kKeyDim, QueryTile::kEnd, kChannelDecay>;
 using EraseTile = Tile<Beta, kKeyDim, GateTile::kEnd, kChannelGates>;
-using WriteTile = Tile<Write, kValueDim, EraseTile::kEnd, kChannelGates>;
 // With per-channel decay, a preparer leaves decayed erasers and queries where the keys and queries were, and the
 // keys that update the state where the gates were. With scalar decay, the raw keys serve twice.
-using UpdateTile = Tile<bf16, kKeyDim, kChannelDecay ? ValueTile::kEnd : 0>;
+using UpdateTile = Tile<bf16, kKeyDim, kChannelDecay ? QueryTile::kEnd : 0>;
+struct KeyTiles { char halves[2][EraseTile::kEnd]; };
 
-struct Tiles { Box boxes[2][WriteTile::kEnd]; };
+using ValueTile = Tile<Input, kValueDim, 0, true, kConv ? 8 : 0>;
+using WriteTile = Tile<Write, kValueDim, ValueTile::kEnd, kChannelGates>;
+using NormGateTile = Tile<NormGate, kValueDim, WriteTile::kEnd, kNorm>;
+struct ValueTiles { char halves[2][NormGateTile::kEnd]; };
+
+// The type in which the scan hands its output over. Before a norm it could overflow fp16. It stores fp32 itself.
+template <bool kIsNormed> struct Handover { using Type = Output; };
+template <> struct Handover<true> { using Type = bf16; };
+using Handed = Handover<kNorm>::Type;
+
+struct Squares { float by_warp[kScanWarps][kNorm ? kChunk : 1]; };
+
+// What the scan keeps of its job's convolution. Each warp has its own rows.
+struct Convolution {
+  Taps taps[kConv ? kValueDim : 1];
+  Input window[kLongestWindow][kConv ? kValueDim : 1];
+};
+
+// Some tokens of a job.
+struct alignas(16) Chunk {
+  // A careful chunk leaves the scan's fast path: it may be short, follow the history, or end in a state that is stored.
+  enum Flag { kFirst = 1, kLast = 2, kCareful = 4, kHasValues = 8, kHasOutput = 16 };
+  int token, count, flags;
+  int snapshot;  // the slot for the state after it, or -1
+
+  DEVICE bool has(Flag flag) const { return flags & flag; }
+};
 
 // The two lower-triangular matrices that turn a chunk's residuals into its updates and outputs, as tf32 right operands.
 // A column of blocks lists the update's rows in order and then the output's in reverse. That puts its zero blocks at
@@ -101,6 +129,7 @@ template <int kCount> struct Weights {
 //   R = values - erase X,  [U, O] = mixer R,  output = query Y + O,  state = decay state + (update U) keys.
 struct ChunkInfo {
   Job job;
+  Chunk chunk;
   Mixer mixer;
   Weights<kChunk> erase, query, update;
   Weights<kChannelDecay ? kKeyDim : 16> decay;  // a scalar decay is repeated
@@ -115,19 +144,30 @@ struct alignas(16) PreparerScratch {
 };
 
 constexpr int kSharedBytes = SHARED_BYTES;
-constexpr int kFixedBytes = kPrepareWarps * sizeof(PreparerScratch) + 512;
-constexpr int kStages = (kSharedBytes - kFixedBytes) / (sizeof(Tiles) + sizeof(ChunkInfo));
+constexpr int kRingBytes = kSharedBytes - kPrepareWarps * sizeof(PreparerScratch) - sizeof(Convolution) - 1024;
+constexpr int kKeyStageBytes = sizeof(KeyTiles) + sizeof(ChunkInfo);
+constexpr int kValueStageBytes = sizeof(ValueTiles) + sizeof(Squares);
+constexpr __device__ int least(int a, int b) { return a < b ? a : b; }
+// Values wait only for their load and the scan, which takes about as long as scanning so many chunks.
+constexpr int kValueStages =
+    least(kChunk == 32 ? (kNorm ? 3 : 4) : 5, kRingBytes / (kKeyStageBytes + kValueStageBytes));
+constexpr int kStages = (kRingBytes - kValueStages * kValueStageBytes) / kKeyStageBytes;
 // A parity wait is only sound for a warp that saw the barrier's previous phase. Preparers take turns, so `loaded`
 // has a multiple of their number, which gives each barrier a single waiter.
 constexpr int kLoadedBarriers = (kStages + kPrepareWarps - 1) / kPrepareWarps * kPrepareWarps;
 
 struct Shared {
-  Tiles tiles[kStages];
+  KeyTiles keys[kStages];
+  ValueTiles values[kValueStages];
   ChunkInfo infos[kStages];
+  Squares squares[kValueStages];
+  Convolution conv;
+  float2 inverse_norm_weights[kNorm ? kValueDim / 2 : 1];  // of each scan thread's two rows
+  Job claimed;                                             // the loader has no registers for it
   PreparerScratch scratch[kPrepareWarps];
-  MBarrier loaded[kLoadedBarriers], prepared[kStages], released[kStages];
+  MBarrier loaded[kLoadedBarriers], prepared[kStages], released[kStages], landed[kValueStages];
 };
-static_assert(kStages > 0 && sizeof(Shared) <= kSharedBytes, "the ring must fit the launch's shared memory");
+static_assert(kValueStages > 2 && sizeof(Shared) <= kSharedBytes, "the rings must fit the launch's shared memory");
 
 // A position in a ring of barriers, with the parity of its phase.
 template <int kSize> struct PipelineState {

@@ -8,14 +8,8 @@
 using State = FragC[kKeyDim / 8];
 
 DEVICE const Source* source_of(const Params& params, const Job& job) {
-  const bool resumes = params.source && job.kind <= kFirst && job.source >= 0;
+  const bool resumes = params.source && job.partial_source < 0 && job.source >= 0;
   return resumes ? params.source + params.source_strides(job.source, job.head) : nullptr;
-}
-
-// The fp32 matrix in scratch memory that one job of a split sequence leaves for another.
-DEVICE float* partial_state(const Params& params, int index, int head) {
-  static_assert(kKeyDim == kValueDim, "a transition, K x K, is scanned and stored as if it were a state");
-  return params.partial_states + (index * params.heads + head) * (kValueDim * kKeyDim);
 }
 
 // Calls visit(pair, address, block, half) on each of this lane's pairs of neighbouring keys.
@@ -50,8 +44,8 @@ template <bool kByKeys, bool kAligned, class T> DEVICE void store_rows(State& st
 }
 
 DEVICE void load_state(State& state, const Params& params, const Job& job, int first_value) {
-  if (job.kind == kResumed) {
-    load_rows<false, true>(state, partial_state(params, job.source, job.head), first_value);
+  if (job.partial_source >= 0) {
+    load_rows<false, true>(state, partial_state(params, job.partial_source), first_value);
   } else if (const Source* source = source_of(params, job)) {
     load_rows<kKeyMajor, kAlignedStates>(state, source, first_value);
   } else {
@@ -79,7 +73,8 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
       });
     }
     const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
-    const u32 salt = end > 0 ? salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}) : 0;
+    const u32 salt =
+        end > job.start ? salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}) : 0;
     const StallGuard<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
     const StallGuard<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
     for_each_pair<kKeyMajor>(state, matrix, first_value, [&](float2& pair, T* at, int b, int half) {
@@ -92,21 +87,15 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
 
 DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {
   if (job.kind == kTransition) {  // transposed, as the chain reads it
-    store_rows<true, true>(state, partial_state(params, job.target, job.head), first_value);
-  } else if (job.kind == kFirst || job.kind == kLocal) {
-    store_rows<false, true>(state, partial_state(params, job.target, job.head), first_value);
+    store_rows<true, true>(state, partial_state(params, job.partial_target), first_value);
+  } else if (job.partial_target >= 0) {
+    store_rows<false, true>(state, partial_state(params, job.partial_target), first_value);
   } else if (job.target >= 0) {
     Target* target = params.target + params.target_strides(job.target, job.head);
-    store_to_pool(state, target, params, job, job.token + job.remaining, first_value);
+    store_to_pool(state, target, params, job, job.start + job.end, first_value);
   }
 }
 
-// Where the state after this chunk goes, or -1. The table is indexed by the token after a chunk, divided by kChunk.
-DEVICE int snapshot_slot(const Params& params, const Job& job) {
-  return kSnapshots && job.has_output() && job.remaining >= kChunk ? params.chunk_slots[job.token / kChunk + 1] : -1;
-}
-
-DEVICE void store_snapshot(State& state, const Params& params, const Job& job, int slot, int first_value) {
-  Snapshot* matrix = params.snapshots + params.snapshots_strides(slot, job.head);
-  store_to_pool(state, matrix, params, job, job.token + kChunk, first_value);
+DEVICE void store_snapshot(State& state, const Params& params, const Job& job, int slot, int end, int first_value) {
+  store_to_pool(state, params.snapshots + params.snapshots_strides(slot, job.head), params, job, end, first_value);
 }

@@ -1,6 +1,12 @@
 // Barriers and distributed shared memory between the CTAs of a cluster.
 #pragma once
 
+DEVICE u32 cluster_ctarank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 // Makes newly initialised barriers usable by other CTAs, from the next cluster barrier on.
 DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 

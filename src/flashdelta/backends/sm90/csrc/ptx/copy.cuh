@@ -34,3 +34,10 @@ template <class T> DEVICE T ld_global(const T* from) {
   }
   return x.value;
 }
+
+// One wide store, if the predicate holds. The compiler would split some of a run of them, and branch around each.
+DEVICE void st_global(uint4* to, const uint4& x, bool predicate) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}"
+               :
+               : "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(u32(predicate)));
+}

@@ -33,6 +33,12 @@ DEVICE u32 mul_bf16x2(u32 a, u32 b) {
   return a;
 }
 
+DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 // All ones in each half that is equal.
 template <class T> DEVICE u32 set_eq_x2(u32 a, u32 b) {
   if constexpr (kSame<T, bf16>) asm("set.eq.u32.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

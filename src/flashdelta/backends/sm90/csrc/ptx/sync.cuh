@@ -2,11 +2,12 @@
 #pragma once
 
 // When registers are short, the assembler rereads the thread index inside hot loops, which is slow. A kernel that
-// defines PINNED_LANE takes it through a shuffle, which is never repeated.
+// defines PINNED_LANE takes it through a shuffle, which is never repeated. It names only the active lanes, as any
+// code may ask.
 DEVICE int lane() {
   int index = threadIdx.x % 32;
 #ifdef PINNED_LANE
-  asm("shfl.sync.idx.b32 %0, %0, %0, 31, 0xffffffff;" : "+r"(index));
+  asm("{.reg .b32 active; activemask.b32 active; shfl.sync.idx.b32 %0, %0, %0, 31, active;}" : "+r"(index));
   __builtin_assume(index >= 0 && index < 32);
 #endif
   return index;

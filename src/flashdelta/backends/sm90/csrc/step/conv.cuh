@@ -9,7 +9,8 @@ constexpr int kWidth = kWindow + 1;
 // The first of this lane's channels, counted as the convolution counts them.
 DEVICE u32 first_channel(const Params& params, const Place& place) {
   static_assert(kKeyDim == kValueDim, "heads of q, k and v are counted as equally wide");
-  return (place.warp * params.key_heads + (place.warp < 2 ? place.key_head : place.head)) * kKeyDim + 4 * lane();
+  return (place.warp * params.key_heads + (place.warp < 2 ? place.key_head(params) : place.head)) * kKeyDim +
+         4 * lane();
 }
 
 DEVICE History* recorded_input(const Params& params, const Sequence& seq, u32 record, u32 channel) {
@@ -112,7 +113,7 @@ DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& p
 DEVICE void save_inputs(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
                         const TokenTile& tile, bool is_last) {
   if (!kConv || !params.history || place.warp > 2) return;
-  if (place.warp < 2 ? blockIdx.x != gridDim.x - 1 : place.cta != kCtasPerHead - 1) return;
+  if (place.warp < 2 ? cluster_ctarank() != params.group * kCtasPerHead - 1 : place.cta != kCtasPerHead - 1) return;
   const u32 channel = first_channel(params, place);
   const HistoryStrides& strides = params.history_strides;
   if (seq.target >= 0 && (kVerify ? tile.first == 0 : is_last))

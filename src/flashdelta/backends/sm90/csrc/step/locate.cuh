@@ -20,17 +20,6 @@ struct Sequence {
   DEVICE bool is_muted() const { return first_record == kMuted; }
 };
 
-// A value that does not fit an int becomes one that is out of every range.
-template <class T> DEVICE int clamp_index(T index) {
-  return index == int(index) ? int(index) : index < 0 ? -1 : 0x7fffffff;
-}
-
-// Offsets that are out of range become zeros.
-struct Offsets {
-  int start, end;
-  bool in_range, is_empty;
-};
-
 DEVICE Offsets offsets_of(const Params& params, int sequence) {
   if (kOneToken) return {sequence, sequence + 1, true, false};
   if (!kHas<Offset>) return {sequence * params.sequence_length, (sequence + 1) * params.sequence_length, true, false};
@@ -43,15 +32,22 @@ DEVICE Offsets offsets_of(const Params& params, int sequence) {
 // The spans [first, end) partition the tokens whatever the offsets hold. An extra sequence takes the trailing padding.
 struct Span : Offsets { int first; };
 
-DEVICE Span span_of(const Params& params, int sequence) {
-  const Offsets own = offsets_of(params, sequence);
-  if (kOneToken || !kHas<Offset>) return {own, own.start};
+// The end of the tokens of the earlier sequences.
+DEVICE int claimed_before(const Params& params, int sequence) {
+  if (kClaims) return params.claims[sequence].first;
   const auto earlier_end = [&](int index) { return offsets_of(params, index).end * (index < sequence); };
   int first = max(earlier_end(lane()), earlier_end(32 + lane()));
 #pragma unroll 1
   for (int base = 64; base < sequence; base += 64)
     first = max(first, max(earlier_end(base + lane()), earlier_end(base + 32 + lane())));
-  first = __reduce_max_sync(kFullMask, first);
+  return __reduce_max_sync(kFullMask, first);
+}
+
+DEVICE Span span_of(const Params& params, int sequence) {
+  // One-token sequences of a prefill are not back to back.
+  const Offsets own = offsets_of(params, kOneToken && kClaims ? params.claims[sequence].start : sequence);
+  if (kOneToken || !kHas<Offset>) return {own, own.start};
+  const int first = claimed_before(params, sequence);
   const int end = sequence == params.sequences ? params.tokens : max(first, own.end);
   return {{own.start, end, own.in_range && own.start >= first, own.is_empty}, first};
 }

@@ -25,9 +25,10 @@ DEVICE void fetch_norm_inputs(const Params& params, const Place& place, Shared& 
 
 DEVICE void write_output(const Params& params, const Place& place, Shared& shared, int token, int t, int value,
                          float output) {
+  const u32 first_rank = kConv ? cluster_ctarank() / kCtasPerHead * kCtasPerHead : 0;
   if constexpr (!kNorm) output_at(params, place, token)[value] = from_float<Output>(output);
   else if constexpr (kCtasPerHead == 1) shared.tokens[t].output[value] = output;
-  else st_async(shared.tokens[t].output[value], output, shared.outputs_landed, kConv ? blockIdx.x - place.cta : 0);
+  else st_async(shared.tokens[t].output[value], output, shared.outputs_landed, first_rank);
 }
 
 DEVICE void finish_norm(const Params& params, const Place& place, const Sequence& seq, Shared& shared,

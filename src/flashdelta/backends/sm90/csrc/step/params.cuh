@@ -1,34 +1,16 @@
 // What the step is compiled for and launched with. `step.py` defines the macros.
 #pragma once
 
+#include "../claims.cuh"
 #include "../faults.cuh"
-
-using Tap = CONV_WEIGHT_TYPE;
-using ConvBias = CONV_BIAS_TYPE;
-using History = HISTORY_TYPE;
-using SavedHistory = SNAPSHOT_HISTORY_TYPE;
-using NormWeight = NORM_WEIGHT_TYPE;
-using NormGate = NORM_GATE_TYPE;
-
-// An index tensor that a call lacks has the type `Absent`.
-enum Absent {};
-template <class T> constexpr bool kHas = !kSame<T, Absent>;
-using Offset = CU_SEQLENS_TYPE;
-using Slot = SLOTS_TYPE;
-using WriteSlot = WRITE_SLOTS_TYPE;
-using Accepted = ACCEPTED_TYPE;
-using SnapshotSlot = SNAPSHOT_SLOTS_TYPE;
+#include "../indices.cuh"
 
 constexpr bool kVerify = VERIFY;  // or a commit, which ends where a verify starts on its tokens
 constexpr bool kCommit = COMMIT;
 constexpr bool kOneToken = ONE_TOKEN;
-constexpr bool kTable = TABLE;
-constexpr bool kRolling = ROLLING;
+constexpr bool kClaims = CLAIMS;
 constexpr bool kJournal = JOURNAL;
-constexpr bool kNorm = NORM;
 constexpr bool kStochastic = STOCHASTIC;
-constexpr bool kConv = CONV_WIDTH > 0;
-constexpr int kWindow = kConv ? CONV_WIDTH - 1 : 1;  // never zero, so that it can size arrays
 
 // A state has a row for each value channel, and a head's CTAs divide its rows. Eight lanes span a row, so each thread
 // holds 16 keys of kRows rows.
@@ -41,7 +23,9 @@ static_assert(kRows == 1 || kRows == 2 || kRows == 4, "a thread has registers fo
 static_assert(kWarps >= 4, "q, k, v and the gates each have a warp");
 static_assert(32 * kWarps == THREADS, "the launch must have this many warps");
 
-constexpr int kResidentCtas = 16 / kWarps;
+// A bare decode streams states, and with 16-bit ones it needs every CTA that fits to keep enough loads in flight.
+constexpr bool kOnlyStreams = kOneToken && !kVerify && !kConv && !kNorm && !kJournal && !kChannelDecay;
+constexpr int kResidentCtas = kOnlyStreams && sizeof(Source) == 2 && kAlignedStates && !kStochastic ? 7 : 16 / kWarps;
 constexpr int kUnroll = kRows < 4 && !kConv ? 4 : 1;  // of loops over tokens, where registers allow
 constexpr bool kClustered = kConv || (kCtasPerHead > 1 && (kJournal || kNorm));
 constexpr bool kSendsOutputs = kNorm && kCtasPerHead > 1;
@@ -62,21 +46,27 @@ struct HistoryStrides {
   }
 };
 
+// Divides a number below 2^30 by one that the host knows, with one product.
+struct Divisor {
+  u32 multiplier, shift;
+  friend DEVICE u32 operator/(u32 x, const Divisor& by) { return __umulhi(2 * x, by.multiplier) >> by.shift; }
+};
+
 struct Params {
   PARAMS_FIELDS  // from `_params` in step.py
 };
 
-// Where a thread is. The grid's axes are the CTAs of one key head, the key heads, and the sequences.
+// Where a thread is. CTAs are numbered by sequence, by head, and within the head. Spare ones follow the last
+// sequence's.
 struct Place {
   int sequence;
-  u32 key_head, head, cta, warp;  // `cta` counts within the head
+  u32 head, cta, warp;  // `cta` counts within the head
 
   DEVICE explicit Place(const Params& params)
-      : sequence(params.first_sequence + blockIdx.z),
-        key_head(blockIdx.y),
-        head(blockIdx.y * params.group + blockIdx.x / kCtasPerHead),
+      : sequence(blockIdx.x / kCtasPerHead / params.by_heads),
+        head(blockIdx.x / kCtasPerHead - sequence * params.heads),
         cta(blockIdx.x % kCtasPerHead),
         warp(shfl(threadIdx.x / 32, 0)) {}
-
+  DEVICE u32 key_head(const Params& params) const { return head / params.by_group; }
   DEVICE u32 first_value() const { return (cta * kWarps * 4 + threadIdx.x / 8) * kRows; }
 };

@@ -60,26 +60,26 @@ DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updat
                  [&](float& entry, int r, int quad, int i) { entry = fmaf(updates[r], key.held(quad).at[i], entry); });
 }
 
-DEVICE void fold(State& state, const Place& place, Shared& shared, int records) {
+DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& shared, int records) {
 #pragma unroll 1
   for (int index = 0; kJournal && index < records; ++index) {
     Record& record = shared.records[index];
     float updates[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) updates[r] = (&record.update[place.first_value()])[r];
-    decay_state(state, record.decay);
+    decay_state(state, record.decay), decayed.add(record.decay);
     write_state(state, record.key, updates);
   }
 }
 
-DEVICE void run_tokens(State& state, const Held& resumed, const Params& params, const Place& place, const Sequence& seq,
-                       Shared& shared, const TokenTile& tile) {
+DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, const Params& params, const Place& place,
+                       const Sequence& seq, Shared& shared, const TokenTile& tile) {
   const int value = place.first_value() + lane() % 8 / kLanesPerRow;
   const bool is_row_leader = lane() % kLanesPerRow == 0;
 #pragma unroll kUnroll
   for (int t = 0; t < tile.count; ++t) {
     Token& token = shared.tokens[t];
-    decay_state(state, token.decay);
+    decay_state(state, token.decay), decayed.add(token.decay);
     const float erased = read_state(state, [&](int quad) {
       return kChannelGates ? token.key().held(quad) * token.erase.held(quad) : token.key().held(quad);
     });

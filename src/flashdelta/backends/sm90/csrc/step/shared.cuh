@@ -2,7 +2,7 @@
 #pragma once
 
 #include "locate.cuh"
-#include "vector.cuh"
+#include "../vector.cuh"
 
 // A vector over a head's channels, with a cell of four for each lane. It takes one cell if the variant lacks it.
 template <bool kPresent = true> struct Cells {

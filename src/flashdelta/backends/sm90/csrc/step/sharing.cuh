@@ -1,20 +1,10 @@
-// Spare warps compare the slots that sequences name, while the others work. `triton/sharing.py` explains the uses.
+// The slots that a sequence of a step names, for the search for shared ones.
 #pragma once
 
+#include "../sharing.cuh"
 #include "locate.cuh"
 
-constexpr int kMostWorkersPerTile = 32;
-enum { kSource, kTarget, kSaved };
-
-// One slot that a sequence names. It is -1 for none, and -2 - i for index i of a side buffer.
-struct Use {
-  int sequence, role, slot;
-  bool is_empty, is_outside;
-};
-
-DEVICE Use use_at(const Params& params, int tile) {
-  const int index = 32 * tile + lane(), sequence = index % params.sequences, role = index / params.sequences;
-  if (role >= params.uses) return {sequence, role, -1};
+DEVICE Use use_of(const Params& params, int sequence, int role) {
   const Indices x = fetch_scalars(params, sequence);
   const Offsets tokens = offsets_of(params, sequence);
   const int length = tokens.end - tokens.start;
@@ -24,7 +14,7 @@ DEVICE Use use_at(const Params& params, int tile) {
   const bool stores = is_live && named.target >= params.first_live_slot && (!kVerify || kJournal);
   const bool loads = is_live && x.has_state && (stores || !tokens.is_empty);
 
-  Use use = {sequence, role, -1, tokens.is_empty};
+  Use use = {sequence, role, -1, tokens.is_empty, true};
   if (role == kSource && loads) use.slot = named.source;
   if (role == kTarget && stores) use.slot = named.target;
   if (kHas<SnapshotSlot> && role >= kSaved && is_live && role - kSaved < length) {
@@ -35,28 +25,8 @@ DEVICE Use use_at(const Params& params, int tile) {
   return use;
 }
 
-// Each warp compares the writes among one tile of 32 uses with some of the other tiles.
 DEVICE void find_shared_slots(const Params& params, const Place& place) {
-  const int cta = ((place.sequence - params.first_spare_sequence) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  const int worker = cta * kWarps + place.warp;
-  const int tiles = (params.sequences * params.uses + 31) / 32, workers_per_tile = min(tiles, kMostWorkersPerTile);
-  if (worker >= tiles * workers_per_tile) return;
-  const Use own = use_at(params, worker / workers_per_tile);
-  const bool writes = own.slot != -1 && own.role != kSource;
-  if (__all_sync(kFullMask, !writes && !own.is_outside)) return;
-
-  bool clashes = false;
-#pragma unroll 1
-  for (int tile = worker % workers_per_tile; tile < tiles; tile += workers_per_tile) {
-    const Use other = use_at(params, tile);
-#pragma unroll 1
-    for (int i = min(params.sequences * params.uses - 32 * tile, 32) - 1; i >= 0; --i) {
-      const bool matches = writes & (shfl(other.slot, i) == own.slot);
-      const int sequence = shfl(other.sequence, i), role = shfl(other.role, i);
-      const bool both_are_empty = own.is_empty & shfl(int(other.is_empty), i);
-      // A sequence may write the slot that it resumes from.
-      clashes |= matches && (sequence == own.sequence ? role != own.role && role != kSource : !both_are_empty);
-    }
-  }
-  report(params, own.is_outside ? kSavedSlot : clashes ? kSharedSlot : 0, own.sequence);
+  const int cta = blockIdx.x - params.first_spare_sequence * params.heads * kCtasPerHead;
+  const auto use = [&](int sequence, int role) { return use_of(params, sequence, role); };
+  find_shared_slots(params, cta * kWarps + place.warp, use);
 }

@@ -71,6 +71,31 @@ DEVICE State widen(const StoredState& stored) {
   return state;
 }
 
+// The product of the decays since a state was resumed, for rounding a journal's flush. Lane c has cell c of a
+// per-channel one.
+struct TotalDecay {
+  Quad factors = {1.f, 1.f, 1.f, 1.f};
+
+  DEVICE void add(const KeyCells<kChannelDecay>& decay) {
+    const Quad encoded = decay.cells[kChannelDecay ? lane() : 0];
+    factors = factors * encoded.map([](float x) { return is_slow(x) ? 1.f + x : x; });
+  }
+
+  DEVICE StoredState operator()(StoredState stored) const {
+#pragma unroll
+    for (int quad = 0; kJournal && quad < 4; ++quad) {
+      const Quad held =
+          Quad::of([&](int i) { return kChannelDecay ? shfl(factors.at[i], 8 * quad + lane() % 8) : factors.at[0]; });
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        PackedQuad<Source>& entries = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads];
+        entries = PackedQuad<Source>::of(entries.widen() * held);
+      }
+    }
+    return stored;
+  }
+};
+
 // The state that was resumed, for rounding. Loading it again costs less than holding it.
 struct Reloaded {
   StoredState stored;
@@ -147,11 +172,11 @@ DEVICE void store_rounded(const State& state, T* matrix, const Params& params, c
   store_matrix(state, matrix, place, ToNearest<T>());
 }
 
-DEVICE void store_state(const State& state, const Latest& latest, const Params& params, const Place& place,
-                        const Sequence& seq) {
+DEVICE void store_state(const State& state, const Latest& latest, const TotalDecay& decayed, const Params& params,
+                        const Place& place, const Sequence& seq) {
   if (seq.target < 0) return;
   Target* matrix = params.target + params.target_strides(seq.target, place.head);
-  const auto reload = [&] { return Reloaded{fetch_state(params, place, seq)}; };
+  const auto reload = [&] { return Reloaded{decayed(fetch_state(params, place, seq))}; };
   store_rounded(state, matrix, params, place, kOwnState, latest, reload);
 }
 

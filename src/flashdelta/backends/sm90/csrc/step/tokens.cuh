@@ -30,7 +30,8 @@ DEVICE TokenLoads fetch_tokens(const Params& params, const Place& place, Shared&
   const u32 head = place.head;
   if (place.warp < 3) {
     const Strides strides = params.vector_strides[place.warp];
-    const Input* first = params.vectors[place.warp] + strides(tile.token, place.warp < 2 ? place.key_head : head);
+    const Input* first =
+        params.vectors[place.warp] + strides(tile.token, place.warp < 2 ? place.key_head(params) : head);
 #pragma unroll 1
     for (int t = 0; t < tile.count; ++t, first += strides.outer)
       fetch_channels(copy_target(shared.tokens[t], place), first);

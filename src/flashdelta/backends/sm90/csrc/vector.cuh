@@ -1,7 +1,7 @@
 // Four neighbouring channels, which is what one lane holds of a token.
 #pragma once
 
-#include "params.cuh"
+#include "variant.cuh"
 
 static_assert(kKeyDim == 32 * 4 && kValueDim == 32 * 4, "a warp holds a head's channels, four in each lane");
 
@@ -51,6 +51,9 @@ template <class T> struct alignas(4 * sizeof(T)) PackedQuad {
 // These take the start of a head's channels, and move this lane's four.
 template <class T> DEVICE void store_channels(T* head, const Quad& x) {
   reinterpret_cast<PackedQuad<T>*>(head)[lane()] = PackedQuad<T>::of(x);
+}
+template <class T> DEVICE Quad load_channels(const T* head) {
+  return reinterpret_cast<const PackedQuad<T>*>(head)[lane()].widen();
 }
 template <class T> DEVICE void fetch_channels(void* cell, const T* head) {
   cp_async<sizeof(PackedQuad<T>)>(cell, head + 4 * lane());

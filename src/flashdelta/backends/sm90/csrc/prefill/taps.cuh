@@ -1,0 +1,35 @@
+// One channel's convolution and its SiLU.
+#pragma once
+
+#include "../vector.cuh"
+#include "params.cuh"
+
+// They are scaled by -log2(e), so that their sum is the argument of the sigmoid's exponential.
+struct alignas(16) Taps {
+  float weights[kMostTaps], bias;
+
+  static DEVICE Taps of(const Params& params, int channel) {
+    constexpr int kUnused = kLongestWindow - kWindow;
+    Taps taps = {};
+    const Tap* given = params.conv_weight + channel * (kWindow + 1);
+    if constexpr (kUnused == 0) {
+      const Quad weights = reinterpret_cast<const PackedQuad<Tap>*>(given)->widen();
+#pragma unroll
+      for (int i = 0; i < kMostTaps; ++i) taps.weights[i] = -kLog2E * weights.at[i];
+    } else {
+#pragma unroll
+      for (int i = kUnused; i < kMostTaps; ++i) taps.weights[i] = -kLog2E * to_float(given[i - kUnused]);
+    }
+    if (params.conv_bias) taps.bias = -kLog2E * to_float(params.conv_bias[channel]);
+    return taps;
+  }
+
+  // The inputs are oldest first.
+  DEVICE float operator()(float first, float second, float third, float own) const {
+    float x = bias;
+    if constexpr (kWindow > 2) x = fmaf(weights[0], first, x);
+    if constexpr (kWindow > 1) x = fmaf(weights[1], second, x);
+    x = fmaf(weights[3], own, fmaf(weights[2], third, x));
+    return x * rcp_approx(fmaf(ex2_approx(x), -kLog2E, -kLog2E));
+  }
+};

@@ -1,0 +1,154 @@
+// A scan warp's values on their way in and its output on the way out, with the convolution and the norm's gate.
+#pragma once
+
+#include "stage.cuh"
+
+// A warp's value rows by a chunk's tokens.
+struct Tokens { FragC block[kBlocks]; };
+
+// From `shift` tokens earlier.
+template <class Tile> DEVICE Tokens load_tokens(ValueTiles& tiles, int first_value, int shift = 0) {
+  Tokens x;
+#pragma unroll
+  for (int b = 0; b < kBlocks; b += 2) {
+    const FloatFragA loaded = Tile::template load<true>(tiles, first_value, 8 * b, shift);
+    x.block[b] = {loaded.block[0], loaded.block[2]}, x.block[b + 1] = {loaded.block[1], loaded.block[3]};
+  }
+  return x;
+}
+
+// x times factor(y), entry by entry.
+template <class F> DEVICE Tokens scaled_by(Tokens x, const Tokens& y, F factor) {
+  const auto factors = [&](float2 pair) { return float2{factor(pair.x), factor(pair.y)}; };
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b)
+    x.block[b] = {x.block[b].top * factors(y.block[b].top), x.block[b].bottom * factors(y.block[b].bottom)};
+  return x;
+}
+
+// Fetches a job's taps, and the inputs before its sequence if it starts there.
+DEVICE void start_convolution(const Params& params, const ChunkInfo& info, Convolution& conv, int first_value) {
+  if constexpr (kConv) {
+    const Job& job = info.job;
+    const int value = first_value + lane() % 16;
+    if (lane() < 16) {
+      conv.taps[value] = Taps::of(params, 2 * params.key_heads * kKeyDim + job.head * kValueDim + value);
+    } else if (info.chunk.count > 0 && info.chunk.token == job.start) {
+#pragma unroll
+      for (int i = 0; i < kLongestWindow; ++i)
+        conv.window[i][value] = value_window(params, job.sequence, job.head, i)[value];
+    }
+    __syncwarp();
+  }
+}
+
+// Near a sequence's start, the rows before a tile hold another's tokens. This puts its history there.
+DEVICE void restore_window(const ChunkInfo& info, const Convolution& conv, ValueTiles& tiles, int first_value) {
+  const int position = info.chunk.token - info.job.start, value = first_value + lane() % 16;
+  if (!kConv || position >= kLongestWindow) return;
+  for (int entry = position + lane() / 16; entry < kLongestWindow; entry += 2)
+    *reinterpret_cast<Input*>(ValueTile::at(tiles, entry - kLongestWindow - position, value)) =
+        conv.window[entry][value];
+  fence_proxy_async();
+  __syncwarp();
+}
+
+// What the chunk's tokens write. A lane holds tokens t and t + 1, so two shifted loads bring the three before them.
+DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_value) {
+  Tokens x = load_tokens<ValueTile>(tiles, first_value);
+  if constexpr (kConv) {
+    const Tokens near = load_tokens<ValueTile>(tiles, first_value, 1),
+                 far = load_tokens<ValueTile>(tiles, first_value, 3);
+    const Taps top = conv.taps[first_value + lane_row()], bottom = conv.taps[first_value + lane_row() + 8];
+    const auto convolve = [](const Taps& taps, float2 far, float2 near, float2 own) {
+      return float2{taps(far.x, far.y, near.x, near.y), taps(far.y, near.x, near.y, own.y)};
+    };
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b)
+      x.block[b] = {convolve(top, far.block[b].top, near.block[b].top, x.block[b].top),
+                    convolve(bottom, far.block[b].bottom, near.block[b].bottom, x.block[b].bottom)};
+  }
+  if constexpr (kChannelGates)
+    x = scaled_by(x, load_tokens<WriteTile>(tiles, first_value), [](float w) { return write_gate(w); });
+  return x;
+}
+
+// A tile's rows past a chunk's end may hold anything.
+DEVICE Tokens first_tokens(Tokens x, int count) {
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    const auto is_token = [&](int, int column) { return 8 * b + column < count; };
+    x.block[b] = {masked(x.block[b].top, is_token), masked(x.block[b].bottom, is_token)};
+  }
+  return x;
+}
+
+// Leaves each token's sum of squares over this warp's rows. Each exchange halves the tokens that a lane still sums.
+DEVICE void share_squares(const Tokens& x, Squares& squares, int first_value) {
+  float sums[2 * kBlocks];
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    const float2 pair = x.block[b].top * x.block[b].top + x.block[b].bottom * x.block[b].bottom;
+    sums[2 * b] = pair.x, sums[2 * b + 1] = pair.y;
+  }
+#pragma unroll
+  for (int distance = 16, half = kBlocks; distance >= 4; distance /= 2, half /= 2) {
+    const bool upper = lane() & distance;
+#pragma unroll
+    for (int i = 0; i < half; ++i)
+      sums[i] =
+          (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kFullMask, upper ? sums[i] : sums[i + half], distance);
+    if (half == 0) sums[0] += __shfl_xor_sync(kFullMask, sums[0], distance);
+  }
+  const int held = lane_row() * kBlocks / 4;
+  if (kBlocks == 4 || lane_row() % 2 == 0)
+    squares.by_warp[first_value / 16][held / 2 * 8 + lane_column() + held % 2] = sums[0];
+}
+
+DEVICE Tokens load_norm_gates(ValueTiles& tiles, int first_value) {
+  if constexpr (kNorm) return load_tokens<NormGateTile>(tiles, first_value);
+  else return {};
+}
+
+// Dividing by the norm's weight costs the sigmoid nothing.
+DEVICE float2 gated(float2 x, float2 z, float inverse_weight) {
+  const auto gate = [&](float z) {
+    const float weighted = rcp_approx(fmaf(ex2_approx(-kLog2E * z), inverse_weight, inverse_weight));
+    return kNormSilu ? z * weighted : weighted;
+  };
+  return x * float2{gate(z.x), gate(z.y)};
+}
+
+// The warp no longer needs its values, so its output replaces them in the tile. With a norm it is gated and weighted
+// but not yet scaled, because that takes every warp's squares, and the two warpgroups must not wait for each other.
+DEVICE void hand_over(Tokens x, const Tokens& gates, const Params& params, const ChunkInfo& info, ValueTiles& tiles,
+                      Squares& squares, const float2* inverse_weights, int first_value) {
+  if constexpr (kNorm) {
+    share_squares(x, squares, first_value);
+    const float2 weights = inverse_weights[threadIdx.x / 4];
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b)
+      x.block[b] = {gated(x.block[b].top, gates.block[b].top, weights.x),
+                    gated(x.block[b].bottom, gates.block[b].bottom, weights.y)};
+  }
+  if constexpr (sizeof(Handed) == 2) {
+#pragma unroll
+    for (int b = 0; b < kBlocks; b += 2) {
+      const FragC &early = x.block[b], &late = x.block[b + 1];
+      stmatrix<true>(ValueTile::row(tiles, first_value, 8 * b),
+                     pack<Handed>({early.top, late.top}, {early.bottom, late.bottom}));
+    }
+    fence_proxy_async();
+  } else {
+    const Chunk chunk = info.chunk;
+    Output* first = params.out + params.out_strides(chunk.token, info.job.head) + first_value + lane_row();
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const int token = i / 2 * 8 + lane_column() + i % 2;
+      const FragC& block = x.block[i / 2];
+      if (token >= chunk.count) continue;
+      first[params.out_strides(token)] = from_float<Output>(i % 2 ? block.top.y : block.top.x);
+      first[params.out_strides(token) + 8] = from_float<Output>(i % 2 ? block.bottom.y : block.bottom.x);
+    }
+  }
+}
