@@ -23,6 +23,7 @@ from cases import (
 from harness import DECODE_TOLERANCE, Backend, Kernel, assert_close, assert_same_bits, same_bits
 
 import flashdelta as fd
+from flashdelta.spec.journal import DRAFTS, KEPT, START
 
 pytestmark = pytest.mark.sampled
 
@@ -50,7 +51,11 @@ class Requests:
         return self.journal.pool.tensor.clone()
 
     def pending(self):
-        return self.journal.marks[:, 0, 0].tolist()
+        """Each slot's drafts, negated, or if it has none, its kept tokens."""
+        return [-drafts or kept for kept, drafts in zip(self.kept(), self.journal.marks[:, 0, DRAFTS].tolist(), strict=True)]
+
+    def kept(self):
+        return [(bits % 2**64).bit_count() for bits in self.journal.marks[:, 0, KEPT].tolist()]
 
 
 @pytest.mark.emulated
@@ -378,7 +383,7 @@ def test_a_prefill_keeps_the_drafts_of_slots_that_it_does_not_use(backend, routi
     saved, case = routing.pop("checkpoint_slots", None), requests.case("prefill", [2, 3])
     case |= {name: indices(case, values) for name, values in routing.items()}
     Kernel(backend, "prefill").check(with_checkpoints(case, saved) if saved else case)
-    assert requests.journal.marks[[3, 1], 0, 0].tolist() == [-2, -2]
+    assert requests.journal.marks[[3, 1], 0, DRAFTS].tolist() == [2, 2]
 
 
 def test_a_prefill_refuses_a_journal_that_its_steps_could_not_use():
@@ -403,7 +408,7 @@ def test_the_torch_back_end_reads_and_writes_the_same_records(backend, rule):
 def test_nine_drafts_cost_less_than_half_a_state(rule):
     journal = make_case(rule, lengths=[1], heads=(16, 32), dims=(128, 128), conv=4, journal=9)["state"]
     states = journal.pool.tensor.nbytes
-    assert journal.nbytes == sum(t.untyped_storage().nbytes() for t in (journal.records, journal.marks, journal.inputs))
+    assert journal.nbytes == sum(t.untyped_storage().nbytes() for t in journal.tensors)
     assert states + journal.pool.history.nbytes + journal.nbytes < 1.5 * states
 
 

@@ -259,7 +259,9 @@ def test_any_path_of_a_tree_can_be_accepted(backend, route, settle):
 def test_rejected_drafts_and_spare_records_have_no_effect_even_as_nan(route):
     source, to = Cache(CPU, journal=4), Cache(CPU, journal=4)
     source.run("verify", [1, 2], [2, 2])
-    source.state.records[:, :, 1:] = source.state.inputs[:, 1:] = math.nan
+    for ring in source.state.tensors[:3]:
+        ring[:, :, 1:] = math.nan
+    source.state.inputs[:, 1:] = math.nan
     move(route, source, [1, 2, 3], to, [0, 1, 2], accepted=[1, 0, 0])
     to.check()
 

@@ -64,7 +64,7 @@ def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | Hos
     phase, window = problem.options.phase, _CPU_WINDOW if on_host else _DEVICE_WINDOW
     if phase == "commit":
         return Commit(problem, window=window, on_host=on_host)
-    if phase == "verify" or (phase == "decode" and x.records is not None):
+    if phase == "verify" or (phase == "decode" and x.record_keys is not None):
         return Drafts(problem, window=window, on_host=on_host)
     advance = chunked.advance if phase == "prefill" else recurrent.advance
     step = chunked.CHUNK if phase == "prefill" else 1

@@ -29,7 +29,7 @@ def faults_of(phase: str, case: Case) -> set[tuple[Fault, int]]:
             its_phase = "verify" if own.get("is_draft") and span else phase
             found |= {(fault, row) for fault in _row_faults(its_phase, case, row, span, own)}
             resumes = own.get("has_state", True) and span is not None
-            drafts = its_phase == "prefill" and isinstance(state, ModelledJournal) and state.drafts.get(own["slots"])
+            drafts = its_phase == "prefill" and isinstance(state, ModelledJournal) and state.pending[own["slots"]].drafts
             if resumes and drafts and counts.setdefault(own["slots"], own.get("accepted")) != own.get("accepted"):
                 found.add((Fault.ACCEPTED, row))  # forks of one slot disagree
     return found
@@ -53,7 +53,7 @@ def _row_faults(phase: str, case: Case, row: int, span: range | None, own: dict[
             yield Fault.SLOT
         if own.get("write_slots", -1) >= len(pool):
             yield Fault.WRITE_SLOT
-    is_stuck = isinstance(state, ModelledJournal) and state.accepted_tokens(named[0], accepted) is None
+    is_stuck = isinstance(state, ModelledJournal) and state.pending[named[0]].settled(accepted) is None
     if is_stuck and own.get("has_state", True) and (length or accepted is not None):
         yield Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
     if phase == "verify":
@@ -66,7 +66,7 @@ def _row_faults(phase: str, case: Case, row: int, span: range | None, own: dict[
 def _draft_faults(case: Case, row: int, length: int, table: Any, parents: Any) -> Iterator[Fault]:
     state, snapshots = case["state"], case.get("snapshots")
     room = [MAX_DRAFTS, *(len(columns) for columns in (table, parents) if columns)]
-    room += [state.capacity] if isinstance(state, ModelledJournal) else []
+    room += [state.max_drafts] if isinstance(state, ModelledJournal) else []
     room += [snapshots.states.size(1)] if snapshots is not None and not snapshots.newest_first else []
     if length > min(room):
         yield Fault.TOO_LONG

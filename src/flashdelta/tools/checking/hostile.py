@@ -47,7 +47,7 @@ def _hostile_values(name: str, indices: Tensor, case: Case) -> list[int]:
         near = [-1, 0, tokens, tokens + 1]
     elif name == "accepted":
         state = case["state"]
-        near = [-1, 0, 1 + (state.capacity if isinstance(state, ModelledJournal) else case["slots"].size(1))]
+        near = [-1, 0, 1 + (state.max_drafts if isinstance(state, ModelledJournal) else case["slots"].size(1))]
     elif name == "parents":
         near = [-2, 1, 2, MAX_DRAFTS]
     elif name == "checkpoints.positions":

@@ -76,7 +76,7 @@ class Model:
             dims = draw.choice([60, 64, 96, 100]), dims[1]
         if backend.name == "sm90" or (on_card and seed < len(FORMS)):
             dims = 128, 128
-        if backend.name == "sm90":  # it serves every call then, but for the verify of a tree
+        if backend.name == "sm90":  # it serves every call then
             dtype, layout = draw.choice([torch.bfloat16, torch.float16]), "vk"
         conv = draw.choice([2, 3, 4] if form == "rolling" else [0, 0, 2, 3, 4])
         options = {
@@ -98,7 +98,8 @@ class Model:
         if form == "rolling":
             options |= {"rolling": True, "entries": conv - 2 + drafts}
         if form == "journal":
-            options["journal"] = drafts
+            # Rings are short, so that they wrap.
+            options |= {"journal": drafts + random.Random(seed).randint(0, 5), "max_drafts": drafts}
         packed, margin, wide_indices = draw.random() < 0.75, draw.choice([0, 0, 3, 8]), draw.random() < 0.3
         fusions = Fusions(**{part: draw.random() < 0.8 for part in ("conv", "norm", "snapshots")})
         return cls(form, tree, rows, drafts, packed, margin, wide_indices, draw.choice([16, 32, 48]), fusions, options)
@@ -193,7 +194,8 @@ class _Schedule:
 
     def decode(self) -> None:
         batch, longest = self.batch(self.requests), self.draw.choice([1, 1, 2 if self.backend.interpreted else 5])
-        self.check("decode", self.case("decode", self.paired(batch, self.lengths(longest)), **self.routing(batch)))
+        lengths = self.paired(batch, self.lengths(longest))
+        self.check("decode", self.case("decode", lengths, **self.routing(batch) | self.flushes(batch)))
         for request in batch:
             request.states = 1
 
@@ -203,7 +205,7 @@ class _Schedule:
         batch = self.batch([request for request in self.requests if request.states or self.journal])
         lengths = self.lengths(model.drafts + (model.packed and draw.random() < 0.2))  # at times one too many
         lengths = self.paired(batch, lengths) if model.drafts > 1 else lengths
-        routing = self.routing(batch)
+        routing = self.routing(batch) | self.flushes(batch)
         if model.tree:
             routing["parents"] = self.parents(batch)
         case, newest_first = self.case("verify", lengths, **routing), model.form == "newest_first"
@@ -283,7 +285,7 @@ class _Schedule:
 
     def accepted(self, request: _Request) -> int:
         if self.journal:
-            return self.draw.randint(0, len(self.journal.drafts.get(request.slots[0], ())))
+            return self.draw.randint(0, len(self.journal.pending[request.slots[0]].drafts))
         return self.draw.randint(1, max(1, request.states))
 
     def routing(self, batch: list[_Request]) -> dict[str, Any]:
@@ -294,6 +296,9 @@ class _Schedule:
         if self.has_table or self.journal:
             routing["accepted"] = [self.accepted(request) for request in batch]
         return routing
+
+    def flushes(self, batch: list[_Request]) -> dict[str, list[bool]]:
+        return {"flush": [self.draw.random() < 0.15 for _ in batch]} if self.journal else {}
 
     def case(self, phase: Phase, lengths: list[int], **routing: Any) -> Case:
         draw, model = self.draw, self.model
@@ -311,9 +316,7 @@ class _Schedule:
         return map_tokens(case, lambda tensor: surrounded(tensor, model.margin)) if model.margin else case
 
     def check(self, phase: Phase, case: Case) -> None:
-        kernel, (name, device) = self.kernel.switch(phase), self.backend
-        if name == "sm90" and "parents" in case:  # Triton takes it, as it does under dispatch
-            kernel = type(kernel)(Backend("triton", device), phase, kernel.errors)
+        kernel = self.kernel.switch(phase)
         case = with_wide_indices(case) if self.model.wide_indices else case
         tolerance = kernel.tolerance(case, half=REPEATED_KEY_TOLERANCE if self.is_strong else HALF_TOLERANCE)
         kernel.check(case, tolerance=tolerance + replay_slack(case), fusions=self.model.fusions)

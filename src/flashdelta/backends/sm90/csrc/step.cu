@@ -1,11 +1,11 @@
-// The Hopper step: convolution, norms, gates, recurrence, snapshots or journal, and gated norm, in one launch.
+// The Hopper step: convolution, norms, gates, recurrence, snapshots or records, and gated norm, in one launch.
 //
 // A CTA holds some rows of one head's state in registers. CTAs that read something which the step overwrites form a
-// cluster: a head's CTAs have its journal and its norm in common, and a key head's have its convolution history. Each
+// cluster: a head's CTAs have its cursor and its norm in common, and a key head's have its convolution history. Each
 // CTA first reads all that it needs, and writes only after the cluster's barrier.
 //
 // At small batches the time is a chain of round trips to memory, so every load is issued as early as it can be.
-#include "step/recurrence.cuh"
+#include "step/blocks.cuh"
 #include "step/sharing.cuh"
 #include "step/tokens.cuh"
 
@@ -24,71 +24,90 @@ extern "C" __global__ void __launch_bounds__(1024, 1) step_claims(const __grid_c
   }
 }
 
+// Takes the state through the pending records, of which the first tile is on its way. Returns the last of them.
+DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params, const Place& place,
+                         const Sequence& seq, Shared& shared, Cursor cursor, RecordLoads loads) {
+  for (;;) {
+    activate_records(place, shared, loads);
+    const bool has_more = __syncthreads_or(cursor.path != 0);  // warps can read different marks if slots clash
+    if (kChannelDecay) weigh_keys(shared, loads), __syncthreads();
+    fold(state, decayed, shared, loads);
+    if (!has_more) return shared.records[loads.last()];
+    __syncthreads();
+    loads = fetch_records(params, place, seq, shared, cursor);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     fused_step(const __grid_constant__ Params params) {
   Shared& shared = static_shared_memory<Shared>();
   const Place place(params);
   if (kSendsOutputs && threadIdx.x == 0) mbarrier_init(shared.outputs_landed, 1), fence_mbarrier_init();
   prefetch_state(params, place);
+  if (place.sequence < params.wave_sequences) prefetch_marks(params, place, place.sequence);
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   if (place.sequence >= params.first_spare_sequence) return find_shared_slots(params, place);
   if (kClaims && params.claims[place.sequence].route != params.route) return;
 
   const Indices indices = fetch_indices(params, place);
+  const GivenCursor given = fetch_given_cursor(params, place);
   const Span span = span_of(params, place.sequence);
-  TokenTile tile = {span.start, 0, kOneToken ? 1 : span.in_range ? min(span.end - span.start, kTileTokens) : 0};
+  // The sequence has not been checked yet.
+  const int length = span.in_range && (!kTree || span.end - span.start <= params.longest_sequence) ? span.end - span.start : 0;
+  const bool has_bad_parents = kTree && plan_tree(params, place, shared.tree, length);
+  TokenTile tile = {span.start, 0, kOneToken ? 1 : min(length, kTileTokens)};
   const TokenLoads loads = kCommit ? TokenLoads{} : fetch_tokens(params, place, shared, tile);
-  const Sequence seq = locate(params, place, indices, span);
+  Sequence seq = locate(params, place, indices, span, has_bad_parents);
+  const Marks marks = fetch_marks(params, place, seq, indices.count());
   const StoredState stored = fetch_state(params, place, seq);
+  prefetch_marks(params, place, place.sequence + params.wave_sequences);
   if (seq.faults && place.head == 0 && threadIdx.x == 0) report(params, seq.faults, place.sequence);
   if (!seq.live || seq.first < seq.start) {
     zero_padding(params, place, seq);
-    if (!seq.live && (kOneToken || seq.target < 0)) return cp_async_wait_all();
+    if (!seq.live && (kOneToken || kRecords || seq.target < 0)) return cp_async_wait_all();
   }
   if (!kOneToken && !seq.live) tile.count = 0;
 
-  u64 path = seq.path;
-  int records = fetch_records(params, place, seq, shared, path);
-  if (kConv && place.warp < 3) load_window(params, place, seq, shared);
+  Cursor cursor = follow_cursor(params, place, seq, given, marks, indices.count());
+  const RecordLoads records = fetch_records(params, place, seq, shared, cursor);
+  if (kConv && place.warp < 3) keep_window(fetch_window(params, place, seq, cursor.accepted), place, shared);
   if (!kCommit) activate_tokens(params, place, seq, shared, tile, loads);
-  activate_records(place, shared, records);
-  bool has_more = sync_has_records(path);
+  if (kBlocked || !kReadsRecords) __syncthreads();
 
   State state = widen(stored);
   const Held resumed(stored);
   TotalDecay decayed;
-  for (;;) {
-    if (kClustered && !has_more) barrier_cluster_sync();
-    fold(state, decayed, place, shared, records);
-    if (!has_more) break;
-    __syncthreads();
-    records = fetch_records(params, place, seq, shared, path);
-    activate_records(place, shared, records);
-    has_more = sync_has_records(path);
-  }
-  Record& folded = shared.records[max(records, 1) - 1];
-  if (kVerify && kJournal) store_state(state, {folded.key, folded.decay}, decayed, params, place, seq);
-  write_marks(params, place, seq);
+  if (kClustered) barrier_cluster_sync();
+  if constexpr (kBlocked) relate_tokens(place, shared, tile);
+  Record* folded = shared.records;
+  if constexpr (kReadsRecords) folded = &fold_path(state, decayed, params, place, seq, shared, cursor, records);
+  else if (kBlocked) __syncthreads();
+  write_marks(params, place, seq, shared, cursor.new_mark);
+  if (kVerify && kReadsRecords) store_state(state, {folded->key, folded->decay()}, decayed, params, place, seq);
   if (kCommit) return save_inputs(params, place, seq, shared, {}, true);
 
+  Forks forks;
   for (int tile_index = 0;; ++tile_index) {
     const bool is_last = kOneToken || tile.first + tile.count == seq.length;
-    run_tokens(state, decayed, resumed, params, place, seq, shared, tile);
+    if constexpr (kBlocked) run_blocks(state, params, place, seq, shared, tile);
+    else run_tokens(state, decayed, resumed, forks, params, place, seq, shared, tile);
     Token& token = shared.tokens[max(tile.count, 1) - 1];
-    const Latest latest = {tile.count ? token.key() : folded.key, tile.count ? token.decay : folded.decay};
+    const Latest latest = {tile.count ? token.key() : folded->key, tile.count ? token.decay : folded->decay()};
     if (!kVerify && is_last) store_state(state, latest, decayed, params, place, seq);
     save_inputs(params, place, seq, shared, tile, is_last);
     write_records(params, place, seq, shared, tile);
     finish_norm(params, place, seq, shared, tile, tile_index);
     if (is_last) return;
 
+    if constexpr (kBlocked) apply_blocks(state, place, shared);
     slide_window(place, shared);
     __syncthreads();
     tile = {tile.token + kTileTokens, tile.first + kTileTokens,
             min(seq.length - tile.first - kTileTokens, kTileTokens)};
     activate_tokens(params, place, seq, shared, tile, fetch_tokens(params, place, shared, tile));
     __syncthreads();
+    if constexpr (kBlocked) relate_tokens(place, shared, tile), __syncthreads();
     if (kSendsOutputs) barrier_cluster_sync();  // the previous tile's outputs have been read
   }
 }

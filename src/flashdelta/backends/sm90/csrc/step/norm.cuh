@@ -20,7 +20,7 @@ DEVICE void fetch_norm_inputs(const Params& params, const Place& place, Shared& 
 #pragma unroll 1
   for (int t = place.warp; t < tile.count; t += kWarps)
     fetch_channels(&shared.tokens[t].gate.own(),
-                   params.norm_gate + params.norm_gate_strides(tile.token + t, place.head));
+                   params.norm_gate + params.norm_gate_strides(tile.at(t), place.head));
 }
 
 DEVICE void write_output(const Params& params, const Place& place, Shared& shared, int token, int t, int value,
@@ -49,6 +49,6 @@ DEVICE void finish_norm(const Params& params, const Place& place, const Sequence
     const Quad gate =
         widen_cell<NormGate>(&token.gate.own()).map([&](float z) { return sigmoid(z) * (params.norm_silu ? z : 1.f); });
     const float scale = rsqrt_approx(warp_sum(raw.dot(raw)) * (1.f / kValueDim) + params.norm_eps);
-    store_channels(output_at(params, place, tile.token + t), seq.is_muted() ? Quad{} : raw * scale * weight * gate);
+    store_channels(output_at(params, place, tile.at(t)), seq.is_muted() ? Quad{} : raw * scale * weight * gate);
   }
 }

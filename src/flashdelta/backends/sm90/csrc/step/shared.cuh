@@ -1,7 +1,8 @@
-// Shared memory: a tile of tokens, activated once for the whole CTA, and a tile of the journal's records.
+// Shared memory: a tile of tokens, activated once for the whole CTA, and a tile of records.
 #pragma once
 
 #include "locate.cuh"
+#include "tree.cuh"
 #include "../vector.cuh"
 
 // A vector over a head's channels, with a cell of four for each lane. It takes one cell if the variant lacks it.
@@ -11,15 +12,20 @@ template <bool kPresent = true> struct Cells {
   DEVICE float& operator[](int channel) { return reinterpret_cast<float*>(cells)[channel]; }
 };
 
-// A thread's 16 keys are runs of 16 bytes of a stored state. Vectors over keys are ordered to match, so that a row's
-// eight lanes read neighbouring cells.
+// A thread's keys are runs of 16 bytes of a stored state. Vectors over keys are ordered to match, so that the lanes
+// across a row read neighbouring cells.
 constexpr int kRunQuads = 4 / sizeof(Target);
-DEVICE int key_cell() { return kRunQuads == 1 ? lane() : lane() / 16 * 16 + lane() % 2 * 8 + lane() % 16 / 2; }
+DEVICE int key_cell() {
+  constexpr int kSpan = 2 * kLanesAcross;
+  return kRunQuads == 1 ? lane() : lane() / kSpan * kSpan + lane() % 2 * kLanesAcross + lane() % kSpan / 2;
+}
+DEVICE int held_cell(int quad) { return kLanesAcross * quad + lane() % kLanesAcross; }
 
 template <bool kPresent = true> struct KeyCells {
   Quad cells[kPresent ? 32 : 1];
   DEVICE Quad& own() { return cells[key_cell()]; }
-  DEVICE Quad held(int quad) const { return cells[8 * quad + lane() % 8]; }
+  DEVICE Quad held(int quad) const { return cells[held_cell(quad)]; }
+  DEVICE float& operator[](int index) { return reinterpret_cast<float*>(cells)[index]; }
 };
 
 struct Token {
@@ -27,22 +33,28 @@ struct Token {
   KeyCells<kChannelDecay> decay;  // a scalar decay takes the first cell
   KeyCells<kChannelGates> erase;
   Cells<kChannelGates> write;
-  Cells<kChannelDecay && kJournal> log2_decay;
+  Cells<kChannelDecay && kRecords> log2_decay;
   Cells<kNorm> output, gate;
-  PackedQuad<Input> inputs[kConv ? 3 : 1][kConv ? 32 : 1];  // q, k and v before the convolution
+  // q, k and v before the convolution. In a tree, those of its nearest ancestors follow.
+  PackedQuad<Input> inputs[!kConv ? 1 : kTree ? 3 * (kWindow + 1) : 3][kConv ? 32 : 1];
   float strength;
   SnapshotIndex snapshot;
 
   DEVICE KeyCells<>& query() { return vectors[0]; }
   DEVICE KeyCells<>& key() { return vectors[1]; }
-  DEVICE float value(int channel) const { return reinterpret_cast<const float*>(&vectors[2])[channel]; }
+  DEVICE float& value(int channel) { return vectors[2][channel]; }
 };
 
+// Its updates stay in registers. A scalar decay's cell has it encoded, and then what the later records leave of this
+// one. A decay by channel is a log2, and what those leave is multiplied into the key.
 struct Record {
   KeyCells<> key;
-  Cells<> update;
-  KeyCells<kChannelDecay> decay;
+  Quad decays[kChannelDecay ? 33 : 1];  // with one to spare, for the banks
+
+  DEVICE KeyCells<kChannelDecay>& decay() { return reinterpret_cast<KeyCells<kChannelDecay>&>(decays); }
+  DEVICE float& weight() { return decays[0].at[1]; }
 };
+static_assert(sizeof(Record) % 128 == 16, "four neighbouring records take different banks");
 
 // The latest token or record that a state includes.
 struct Latest {
@@ -50,21 +62,44 @@ struct Latest {
   KeyCells<kChannelDecay>& decay;
 };
 
+// What the blocks of a tile need to know about one of its tokens.
+constexpr int kMostTileTokens = 9;
+constexpr int kBlockTokens = 4;
+struct Relations {
+  KeyCells<kChannelDecay> kept;  // the decay from the start of the tile to its end
+  // Its decayed key by each later token's eraser, and by its query.
+  float2 products[(kMostTileTokens + kBlockTokens - 1) / kBlockTokens * kBlockTokens];
+};
+
 // The tiles are kept small, because shared memory takes its room from the L1, which loads in flight need.
-constexpr int kTileRecords = !kJournal ? 1 : kChannelDecay ? 7 : 9;
-constexpr int kTokenBytes = 42 * 1024 - kTileRecords * sizeof(Record) - 3 * kWindow * sizeof(Cells<kConv>);
-constexpr int kTileTokens = kOneToken ? 1 : kTokenBytes / sizeof(Token) < 9 ? kTokenBytes / sizeof(Token) : 9;
-static_assert(kOneToken || kTileTokens >= kWindow, "a full tile must hold the next one's window");
+constexpr int kBytesPerToken = sizeof(Token) + (kBlocked ? sizeof(Relations) : 0);
+constexpr int kTileBytes = (kRecords || kTree ? 47 * 1024 - kWarps * sizeof(Cells<kNorm>) - sizeof(Tree) : 41 * 1024) -
+                           3 * kWindow * sizeof(Cells<kConv>);
+
+constexpr int kTileRecords = !kReadsRecords ? 0 : kTileBytes - 16 * sizeof(Record) < 4 * kBytesPerToken ? 8 : 16;
+constexpr int kFittingTokens = (kTileBytes - kTileRecords * sizeof(Record)) / kBytesPerToken;
+constexpr int kTileTokens = kOneToken ? 1 : kFittingTokens < kMostTileTokens ? kFittingTokens : kMostTileTokens;
+static_assert(kOneToken || kTileTokens >= (kTree ? 1 : kWindow), "a full tile must hold the next one's window");
 static_assert(kTileTokens <= 32, "each token's scalars have a lane");
 
 struct Shared {
   Token tokens[kTileTokens];
-  Record records[kTileRecords];
-  Cells<kConv> earlier[3][kWindow];  // the inputs before the tile, oldest first
+  Cells<kConv> earlier[3][kWindow];  // the inputs before the tile, or before a tree, oldest first
   Cells<kNorm> norm_weight[kWarps];
   MBarrier outputs_landed;
   u32 resumed_sums[kValueDim / kCtasPerHead / 8];  // for rounding, by 8 value rows
+  Tree tree;
+  Relations relations[kBlocked ? kTileTokens : 1];
+  Record records[kReadsRecords ? kTileRecords : 1];
+  KeyCells<kChannelDecay> records_decay;  // of them all, encoded
 };
 
 // The tokens that are in shared memory. `token` counts from the start of the call, and `first` from the sequence's.
-struct TokenTile { int token, first, count; };
+struct TokenTile {
+  int token, first, count;
+
+  DEVICE const Node& node(int t) const { return static_shared_memory<Shared>().tree.nodes[first + t]; }
+  // Where its token t is in the sequence, and in the call.
+  DEVICE int step(int t) const { return kTree ? node(t).steps[0] : first + t; }
+  DEVICE int at(int t) const { return kTree ? token - first + step(t) : token + t; }
+};
