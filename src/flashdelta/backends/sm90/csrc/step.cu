@@ -7,6 +7,7 @@
 // At small batches the time is a chain of round trips to memory, so every load is issued as early as it can be.
 #include "step/blocks.cuh"
 #include "step/sharing.cuh"
+#include "step/through.cuh"
 #include "step/tokens.cuh"
 
 // Runs first, where there are too many sequences for each CTA to read the offsets of all the earlier ones.
@@ -25,23 +26,34 @@ extern "C" __global__ void __launch_bounds__(1024, 1) step_claims(const __grid_c
 }
 
 // Takes the state through the pending records, of which the first tile is on its way. Returns the last of them.
-DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params, const Place& place,
-                         const Sequence& seq, Shared& shared, Cursor cursor, RecordLoads loads) {
-  for (;;) {
+DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params, Place place, Shared& shared,
+                         RecordLoads loads) {
+  for (u64 done = 0;;) {
     activate_records(place, shared, loads);
-    const bool has_more = __syncthreads_or(cursor.path != 0);  // warps can read different marks if slots clash
+    __syncthreads();
     if (kChannelDecay) weigh_keys(shared, loads), __syncthreads();
     fold(state, decayed, shared, loads);
-    if (!has_more) return shared.records[loads.last()];
+    Path rest = shared.plan.rest;  // read each time, so that no address is held in registers for a rare next tile
+    const u64 whole = rest.records;
+    if (!(rest.records ^= done)) return shared.records[loads.last()];
     __syncthreads();
-    loads = fetch_records(params, place, seq, shared, cursor);
+    place.head = shared.plan.head;
+    loads = fetch_records(params, place, shared, rest);
+    done = whole ^ rest.records;
   }
+}
+
+DEVICE void finish_tile(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
+                        const TokenTile& tile, int tile_index, bool is_last) {
+  save_inputs(params, place, seq, shared, tile, is_last);
+  write_records(params, place, seq, shared, tile);
+  finish_norm(params, place, seq, shared, tile, tile_index);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     fused_step(const __grid_constant__ Params params) {
   Shared& shared = static_shared_memory<Shared>();
-  const Place place(params);
+  Place place(params);
   if (kSendsOutputs && threadIdx.x == 0) mbarrier_init(shared.outputs_landed, 1), fence_mbarrier_init();
   prefetch_state(params, place);
   if (place.sequence < params.wave_sequences) prefetch_marks(params, place, place.sequence);
@@ -69,21 +81,28 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   }
   if (!kOneToken && !seq.live) tile.count = 0;
 
-  Cursor cursor = follow_cursor(params, place, seq, given, marks, indices.count());
-  const RecordLoads records = fetch_records(params, place, seq, shared, cursor);
+  const Cursor cursor = find_cursor(params, place, seq, given, marks, indices.count());
+  Path rest = cursor.path;
+  const RecordLoads records = fetch_records(params, place, shared, rest);
+  make_plan(params, place, seq, given, marks, cursor, rest, shared.plan);
   if (kConv && place.warp < 3) keep_window(fetch_window(params, place, seq, cursor.accepted), place, shared);
   if (!kCommit) activate_tokens(params, place, seq, shared, tile, loads);
-  if (kBlocked || !kReadsRecords) __syncthreads();
+  __syncthreads();
 
-  State state = widen(stored);
   const Held resumed(stored);
-  TotalDecay decayed;
   if (kClustered) barrier_cluster_sync();
+  if (may_read_through(shared.plan)) {
+    follow_plan(params, place, seq, tile, shared);
+    if constexpr (kReadsThrough) read_through(widen(stored), params, place, seq, shared, tile, records);
+    return finish_tile(params, place, seq, shared, tile, 0, true);
+  }
   if constexpr (kBlocked) relate_tokens(place, shared, tile);
+  State state = widen(stored);
+  TotalDecay decayed;
   Record* folded = shared.records;
-  if constexpr (kReadsRecords) folded = &fold_path(state, decayed, params, place, seq, shared, cursor, records);
+  if constexpr (kReadsRecords) folded = &fold_path(state, decayed, params, place, shared, records);
   else if (kBlocked) __syncthreads();
-  write_marks(params, place, seq, shared, cursor.new_mark);
+  follow_plan(params, place, seq, tile, shared);
   if (kVerify && kReadsRecords) store_state(state, {folded->key, folded->decay()}, decayed, params, place, seq);
   if (kCommit) return save_inputs(params, place, seq, shared, {}, true);
 
@@ -95,9 +114,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     Token& token = shared.tokens[max(tile.count, 1) - 1];
     const Latest latest = {tile.count ? token.key() : folded->key, tile.count ? token.decay : folded->decay()};
     if (!kVerify && is_last) store_state(state, latest, decayed, params, place, seq);
-    save_inputs(params, place, seq, shared, tile, is_last);
-    write_records(params, place, seq, shared, tile);
-    finish_norm(params, place, seq, shared, tile, tile_index);
+    finish_tile(params, place, seq, shared, tile, tile_index, is_last);
     if (is_last) return;
 
     if constexpr (kBlocked) apply_blocks(state, place, shared);

@@ -6,12 +6,6 @@
 
 #include "tensor.cuh"
 
-DEVICE Quad decay_factors(Token& token) {
-  const float scalar = token.decay[0];
-  const Quad encoded = kChannelDecay ? token.decay.own() : Quad{scalar, scalar, scalar, scalar};
-  return encoded.map([](float x) { return decode_decay(x); });
-}
-
 // The products between tokens need no state, so they are made while it is on its way. A warp takes a key.
 DEVICE void relate_tokens(const Place& place, Shared& shared, const TokenTile& tile) {
 #pragma unroll 1
@@ -23,7 +17,7 @@ DEVICE void relate_tokens(const Place& place, Shared& shared, const TokenTile& t
 #pragma unroll
       for (int i = 0; i < kBlockTokens; ++i) {
         Token& token = shared.tokens[min(first + i, tile.count - 1)];
-        if (first + i > own) key = key * decay_factors(token);
+        if (first + i > own) key = key * token.factors();
         sums[2 * i] = key.dot(kChannelGates ? token.key().own() * token.erase.own() : token.key().own());
         sums[2 * i + 1] = key.dot(token.query().own());
       }
@@ -35,7 +29,7 @@ DEVICE void relate_tokens(const Place& place, Shared& shared, const TokenTile& t
   Quad kept = {1.f, 1.f, 1.f, 1.f};
 #pragma unroll 1
   for (int t = 0; t < tile.count; ++t) {
-    kept = kept * decay_factors(shared.tokens[t]);
+    kept = kept * shared.tokens[t].factors();
     if (kChannelDecay || lane() == 0) shared.relations[t].kept.own() = kept;
   }
 }
@@ -83,7 +77,7 @@ DEVICE void run_blocks(const State& state, const Params& params, const Place& pl
       write_output(params, place, shared, tile.at(t), t, value, seq.is_muted() ? 0.f : output.x);
       write_output(params, place, shared, tile.at(t), t, value + 1, seq.is_muted() ? 0.f : output.y);
       if (seq.first_record >= 0)
-        *reinterpret_cast<UpdatePair*>(recorded_updates(params, place, seq, seq.first_record + tile.step(t)) + value) = {
+        *reinterpret_cast<UpdatePair*>(recorded_updates(params, place, seq.ring, seq.first_record + tile.step(t)) + value) = {
             from_float<Recorded>(updates.x), from_float<Recorded>(updates.y)};
     }
     __syncwarp();

@@ -21,11 +21,10 @@ struct Marks {
 };
 
 struct Cursor {
-  int start;     // the place of the oldest record
-  u32 key_head;  // of the pending records
-  u64 path;      // a bit for each place from the start whose record the state lacks
+  Path path;
+  int span;      // the places from the path's start to the first free one
+  int fault;     // that mutes the sequence
   u64 accepted;  // a bit for each of a journal's drafts that the sequence keeps
-  i64 new_mark;  // lane i has mark i
 };
 
 DEVICE u64 low_bits(int count) { return count < 64 ? (u64(1) << count) - 1 : ~u64(0); }
@@ -65,53 +64,64 @@ DEVICE Marks fetch_marks(const Params& params, const Place& place, const Sequenc
           has_lineage ? u64(marks[kLineages - 1 + accepted]) : 0};
 }
 
-// Accepts a live sequence's drafts, and decides whether it writes its state and where its tokens go.
-DEVICE Cursor follow_cursor(const Params& params, const Place& place, Sequence& seq, const GivenCursor& given,
-                            const Marks& marks, int accepted) {
+// Accepts a live sequence's drafts. Every warp does this, and then loads its share of the records.
+DEVICE Cursor find_cursor(const Params& params, const Place& place, const Sequence& seq, const GivenCursor& given,
+                          const Marks& marks, int accepted) {
   if (!kRecords) return {};
-  const bool resumes = seq.source >= 0;
-  Cursor cursor = {marks.start, place.head / params.by_key_group};
-  int span, fault;
-  bool is_due = given.flush | kCommit;
+  Cursor cursor = {{u32(seq.home), place.head / params.by_key_group, u32(marks.start)}};
+  Path& path = cursor.path;
   if constexpr (kJournal) {
     const bool has_drafts = marks.drafts > 0;
-    fault = kHas<Accepted> ? first_of(0, has_drafts & (u32(accepted) > u32(marks.drafts)), kAccepted)
-                           : first_of(0, has_drafts & !kCommit, kPendingDrafts);  // a commit leaves them pending
-    cursor.accepted = kHas<Accepted> && has_drafts && !fault ? marks.lineage : 0;
-    cursor.path = marks.kept | cursor.accepted << (bit_length(marks.kept) & 63);
-    span = bit_length(cursor.path);
-    if (cursor.path && marks.group != params.key_group)  // the call's keys would not line up with theirs
-      is_due = true, cursor.key_head = place.head / u32(max(marks.group, 1));
-    seq.ring = seq.home;
+    cursor.fault = kHas<Accepted> ? first_of(0, has_drafts & (u32(accepted) > u32(marks.drafts)), kAccepted)
+                                  : first_of(0, has_drafts & !kCommit, kPendingDrafts);  // a commit leaves them pending
+    cursor.accepted = kHas<Accepted> && has_drafts && !cursor.fault ? marks.lineage : 0;
+    path.records = marks.kept | cursor.accepted << (bit_length(marks.kept) & 63);
+    cursor.span = bit_length(path.records);
+    if (marks.group != params.key_group && marks.group > 0) path.key_head = place.head / u32(marks.group);
   } else {
-    seq.ring = kHas<RecordRow> ? clamp_index(given.ring) : seq.home;
-    cursor.start = clamp_index(given.start), span = clamp_index(given.count);
-    const bool is_outside = (u32(seq.ring) >= params.rings) | (u32(cursor.start) >= params.places);
-    fault = first_of(0, is_outside | (u32(span) > u32(params.capacity)), kBadCursor);
-    cursor.path = resumes && !fault ? low_bits(span) : 0;
+    if (kHas<RecordRow>) path.ring = clamp_index(given.ring);
+    path.start = clamp_index(given.start), cursor.span = clamp_index(given.count);
+    const bool is_outside = (path.ring >= params.rings) | (path.start >= params.places);
+    cursor.fault = first_of(0, is_outside | (u32(cursor.span) > u32(params.capacity)), kBadCursor);
+    path.records = seq.source >= 0 && !cursor.fault ? low_bits(cursor.span) : 0;
   }
-  if (fault && (kCommit || seq.length > 0) && place.head == 0 && threadIdx.x == 0) report(params, fault, place.sequence);
-
-  const int room = params.capacity - span;
-  is_due = kVerify ? (cursor.path != 0) & (is_due | (seq.length > room)) : is_due | (seq.length >= room);
-  const bool flushes = kReadsRecords & (is_due | !resumes);
-  const int first_free = wrapped(params, u32(cursor.start) + u32(span));
-  seq.target = flushes && !fault ? seq.home : -1;
-  seq.new_history = !fault && (!kVerify || (kJournal && (cursor.accepted || !resumes))) ? seq.home : -1;
-  seq.first_record = fault ? Sequence::kMuted : !kVerify && flushes ? -1 : first_free;
-  seq.continues = cursor.path && !flushes;
-
-  const u64 kept = kVerify ? cursor.path : cursor.path | low_bits(seq.length) << (span & 63);
-  const int drafts = kCommit && !kHas<Accepted> ? marks.drafts : kVerify ? seq.length : 0;
-  const int group = kCommit ? marks.group : params.key_group, start = flushes ? first_free : cursor.start;
-  cursor.new_mark = lane() == kKept ? (flushes ? 0 : kept) : lane() == kStart ? start : lane() == kGroup ? group : drafts;
   return cursor;
 }
 
-DEVICE void write_marks(const Params& params, const Place& place, const Sequence& seq, Shared& shared, i64 new_mark) {
-  if (!kJournal || place.cta > 0 || seq.is_muted()) return;
+// Decides whether the sequence writes its state, and where its tokens go. `rest` follows the first tile of records.
+DEVICE void make_plan(const Params& params, const Place& place, Sequence seq, const GivenCursor& given,
+                      const Marks& marks, const Cursor& cursor, const Path& rest, Plan& plan) {
+  if (!kRecords || threadIdx.x != 32 * (kWarps - 2)) return;
+  const auto& [path, span, fault, accepted] = cursor;
+  if (fault && (kCommit || seq.length > 0) && place.head == 0) report(params, fault, place.sequence);
+  const bool resumes = seq.source >= 0, has_path = path.records != 0;
+  const bool has_other_keys = kJournal & has_path & (marks.group != params.key_group);  // new ones would not line up
+  const int room = params.capacity - span, first_free = wrapped(params, path.start + span);
+  const bool is_wanted = given.flush | kCommit | has_other_keys;
+  const bool is_due = kVerify ? has_path & (is_wanted | (seq.length > room)) : is_wanted | (seq.length >= room);
+  const bool flushes = kReadsRecords & (is_due | !resumes);
+  seq.target = flushes && !fault ? seq.home : -1;
+  seq.new_history = !fault && (!kVerify || (kJournal && (accepted || !resumes))) ? seq.home : -1;
+  seq.first_record = fault ? Sequence::kMuted : !kVerify && flushes ? -1 : first_free;
+  seq.ring = path.ring, seq.continues = has_path && !flushes;
+  plan.seq = seq, plan.sequence = place.sequence, plan.head = place.head, plan.rest = rest;
+  if constexpr (kJournal) {
+    plan.marks[kStart] = flushes ? first_free : path.start;
+    plan.marks[kKept] = flushes ? 0 : kVerify ? path.records : path.records | low_bits(seq.length) << (span & 63);
+    plan.marks[kGroup] = kCommit ? marks.group : params.key_group;
+    plan.marks[kDrafts] = kCommit && !kHas<Accepted> ? marks.drafts : kVerify ? seq.length : 0;
+  }
+}
+
+// Follows the barrier behind which every reader of the cursor lies.
+DEVICE void follow_plan(const Params& params, Place& place, Sequence& seq, TokenTile& tile, Shared& shared) {
+  if (!kRecords) return;
+  const Plan& plan = shared.plan;
+  seq = plan.seq, place.sequence = plan.sequence, place.head = plan.head;
+  tile = {seq.start, 0, kOneToken ? 1 : min(seq.length, kTileTokens)};
+  if (!kJournal || place.cta > 0 || place.warp > 1 || seq.is_muted()) return;
   i64* marks = marks_of(params, place, seq.home);
-  if (threadIdx.x < kLineages) marks[threadIdx.x] = new_mark;
+  if (threadIdx.x < kLineages) marks[threadIdx.x] = plan.marks[threadIdx.x];
   if (kVerify && threadIdx.x < seq.length)
     marks[kLineages + threadIdx.x] = kTree ? shared.tree.lineages[threadIdx.x] : low_bits(threadIdx.x + 1);
 }

@@ -11,7 +11,7 @@ struct Sequence {
   int home;    // the slot of its journal or its rolling history
   int source, target;
   int history, history_offset;  // where the inputs before it are
-  // `follow_cursor` sets these, and the target, where there are records.
+  // Where there are records, a `Plan` gives these and the target.
   int new_history;   // the slot that takes its window
   int ring;          // of its records
   int first_record;  // the place of its first token's, or negative

@@ -26,6 +26,8 @@ constexpr bool kCumulative = CUMULATIVE;
 constexpr bool kReadsRecords = kJournal || kHas<RecordCount>;
 // No state is needed between the drafts of a chain that goes to records, so they run in blocks of four.
 constexpr bool kBlocked = kRecords && kVerify && !kCommit && !kOneToken && !kTree;
+// Nor does one token need it, unless it is to be stored.
+constexpr bool kReadsThrough = kReadsRecords && kOneToken;
 static_assert(kSame<RECORD_UPDATES_TYPE, Recorded>, "keys and updates are recorded in one type");
 
 // A state has a row for each value channel, and a head's CTAs divide its rows. Some lanes span a row, so each thread

@@ -24,8 +24,7 @@ template <bool kPresent> DEVICE void decay_state(State& state, const KeyCells<kP
   if constexpr (kChannelDecay) {
     for_each_entry(state, [&](float& entry, int, int quad, int i) {
       const float encoded = decay.held(quad).at[i];
-      const float one_if_slow = __uint_as_float(int(__float_as_uint(encoded)) >> 31 & __float_as_uint(1.f));
-      entry = fmaf(entry, encoded, entry * one_if_slow);
+      entry = fmaf(entry, encoded, entry * one_if_slow(encoded));
     });
   } else if (const float encoded = decay.cells[0].at[0]; is_slow(encoded)) {
     for_each_entry(state, [&](float& entry, int, int, int) { entry = fmaf(entry, encoded, entry); });
@@ -88,8 +87,7 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
     const float erased = read_state(state, [&](int quad) {
       return kChannelGates ? token.key().held(quad) * token.erase.held(quad) : token.key().held(quad);
     });
-    const float update = kChannelGates ? token.write[value] * token.value(value) - erased
-                                       : token.strength * (token.value(value) - erased);
+    const float update = token.update(value, erased);
     float updates[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) updates[r] = kRows == 1 ? update : shfl(update, lane() / kLanesAcross * kLanesAcross + r * kLanesPerRow);
@@ -98,7 +96,7 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });
     if (is_row_leader) write_output(params, place, shared, tile.at(t), t, value, seq.is_muted() ? 0.f : output);
     if (kRecords && seq.first_record >= 0 && is_row_leader)
-      recorded_updates(params, place, seq, seq.first_record + tile.step(t))[value] = from_float<Recorded>(update);
+      recorded_updates(params, place, seq.ring, seq.first_record + tile.step(t))[value] = from_float<Recorded>(update);
     store_snapshot(state, resumed, token, params, place, tile.step(t));
   }
 }

@@ -1,6 +1,7 @@
 // Shared memory: a tile of tokens, activated once for the whole CTA, and a tile of records.
 #pragma once
 
+#include "decay.cuh"
 #include "locate.cuh"
 #include "tree.cuh"
 #include "../vector.cuh"
@@ -43,6 +44,14 @@ struct Token {
   DEVICE KeyCells<>& query() { return vectors[0]; }
   DEVICE KeyCells<>& key() { return vectors[1]; }
   DEVICE float& value(int channel) { return vectors[2][channel]; }
+
+  DEVICE float update(int channel, float erased) {
+    return kChannelGates ? write[channel] * value(channel) - erased : strength * (value(channel) - erased);
+  }
+  // Those of its decay, for this lane's channels.
+  DEVICE Quad factors() {
+    return Quad::of([&](int i) { return decode_decay(kChannelDecay ? decay.own().at[i] : decay[0]); });
+  }
 };
 
 // Its updates stay in registers. A scalar decay's cell has it encoded, and then what the later records leave of this
@@ -62,6 +71,29 @@ struct Latest {
   KeyCells<kChannelDecay>& decay;
 };
 
+// Some records of a ring that a state lacks.
+struct Path {
+  u32 ring, key_head, start;
+  u64 records;  // a bit for each place from the start on
+};
+
+// What a sequence does with its ring. One thread decides it for the CTA. Folding takes every register, so the others
+// also pick up from here what they knew before.
+struct Plan {
+  Sequence seq;
+  int sequence;
+  u32 head;
+  Path rest;     // after the first tile of records
+  i64 marks[4];  // a journal's new ones
+};
+
+// What a token that reads through a tile of records needs, beside the records.
+struct Probes {
+  KeyCells<kReadsThrough && kChannelDecay> vectors[2];  // its query and its eraser, times all decay since the state
+  float2 products[kReadsThrough ? 16 : 1];              // each record's key by its query and by its eraser
+  float overlap;                                        // its own key by its query
+};
+
 // What the blocks of a tile need to know about one of its tokens.
 constexpr int kMostTileTokens = 9;
 constexpr int kBlockTokens = 4;
@@ -73,7 +105,7 @@ struct Relations {
 
 // The tiles are kept small, because shared memory takes its room from the L1, which loads in flight need.
 constexpr int kBytesPerToken = sizeof(Token) + (kBlocked ? sizeof(Relations) : 0);
-constexpr int kTileBytes = (kRecords || kTree ? 47 * 1024 - kWarps * sizeof(Cells<kNorm>) - sizeof(Tree) : 41 * 1024) -
+constexpr int kTileBytes = (kRecords || kTree ? 47 * 1024 - sizeof(Probes) - kWarps * sizeof(Cells<kNorm>) - sizeof(Tree) : 41 * 1024) -
                            3 * kWindow * sizeof(Cells<kConv>);
 
 constexpr int kTileRecords = !kReadsRecords ? 0 : kTileBytes - 16 * sizeof(Record) < 4 * kBytesPerToken ? 8 : 16;
@@ -89,6 +121,8 @@ struct Shared {
   MBarrier outputs_landed;
   u32 resumed_sums[kValueDim / kCtasPerHead / 8];  // for rounding, by 8 value rows
   Tree tree;
+  Plan plan;
+  Probes probes;
   Relations relations[kBlocked ? kTileTokens : 1];
   Record records[kReadsRecords ? kTileRecords : 1];
   KeyCells<kChannelDecay> records_decay;  // of them all, encoded

@@ -27,29 +27,44 @@ DEVICE FragC small_terms(const Parts<FragC>& a, const Parts<float2>& b, FragC su
   return mma_m16n8k8_tf32(a.high, b.low, mma_m16n8k8_tf32(a.low, b.high, sum));
 }
 
-// Takes the state through a tile of records, eight at a time.
+// Takes the state through a tile of records, which the tensor cores take eight at a time.
 DEVICE void fold(State& state, TotalDecay& decayed, Shared& shared, const RecordLoads& loads) {
   if (!loads.present) return;
-  decay_state(state, shared.records_decay), decayed.add(shared.records_decay);
+  constexpr int kBlocks = kReadsRecords ? kTileRecords / 8 : 1;
+  Record* own = shared.records + lane() % 4;
+  Parts<FragC> updates[kBlocks];
 #pragma unroll
-  for (int block = 0; block < kTileRecords / 8; ++block) {
-    if (block > 0 && !(loads.present >> 8 * block)) return;
-    Record &early = shared.records[8 * block + lane() % 4], &late = (&early)[4];
-    const float2 first = loads.updates[2 * block].widen(), second = loads.updates[2 * block + 1].widen();
-    const float2 weights = kChannelDecay ? float2{1.f, 1.f} : float2{early.weight(), late.weight()};
-    const Parts<FragC> updates = split<true>(
-        FragC{{first.x * weights.x, second.x * weights.y}, {first.y * weights.x, second.y * weights.y}});
-    // A lane's two columns of a product are the same entry of two quads, so one load of a key serves four products.
+  for (int block = 0; block < kBlocks; ++block) {
+    const float2 early = loads.weighted_updates(shared, 2 * block), late = loads.weighted_updates(shared, 2 * block + 1);
+    updates[block] = split<true>(FragC{{early.x, late.x}, {early.y, late.y}});
+  }
+  decayed.add(shared.records_decay);
+
+  // A lane's two columns of a product are the same entry of two quads, so one load of a key serves four products.
 #pragma unroll
-    for (int quad = 0; quad < kQuads; quad += 2) {
+  for (int quad = 0; quad < kQuads; quad += 2) {
+    FragC changes[4] = {};
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block > 0 && !(loads.present >> 8 * block)) break;
       const int cell = 4 * (quad + lane() / 4 % 2) + lane() / 8;
-      const Quad early_key = early.key.cells[cell], late_key = late.key.cells[cell];
+      const Quad early = own[8 * block].key.cells[cell], late = own[8 * block + 4].key.cells[cell];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Parts<float2> keys = split<false>(float2{early_key.at[i], late_key.at[i]});
-        const FragC change = mma_m16n8k8_tf32(updates.high, keys.high, small_terms(updates, keys));
-        state.rows[0][quad].at[i] += change.top.x, state.rows[0][quad + 1].at[i] += change.top.y;
-        state.rows[1][quad].at[i] += change.bottom.x, state.rows[1][quad + 1].at[i] += change.bottom.y;
+        const Parts<float2> keys = split<false>(float2{early.at[i], late.at[i]});
+        changes[i] = mma_m16n8k8_tf32(updates[block].high, keys.high, small_terms(updates[block], keys, changes[i]));
+      }
+    }
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float decay = kChannelDecay ? shared.records_decay.held(quad + side).at[i] : shared.records_decay[0];
+        const auto advance = [&](float& entry, float2 change) {
+          entry = fmaf(entry, one_if_slow(decay), fmaf(entry, decay, side ? change.y : change.x));
+        };
+        advance(state.rows[0][quad + side].at[i], changes[i].top);
+        advance(state.rows[1][quad + side].at[i], changes[i].bottom);
       }
     }
   }
