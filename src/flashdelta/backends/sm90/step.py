@@ -10,6 +10,8 @@ from .driver import Kernel, Launch
 from .params import Struct
 
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
+# Shared memory takes its room from the L1, which loads in flight need. So tiles of tokens are kept small.
+_DECLARED_BYTES = 46 << 10
 _RESIDENT_WARPS = 16  # on a multiprocessor, in a step over records
 
 
@@ -22,6 +24,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     ctas = _ctas_per_head(views, device, most=LARGEST_CLUSTER // (group if has_conv else 1))
     warps = 8 if ctas == 1 else 4
     cluster = group * ctas if has_conv else ctas if has_norm or has_journal else 1
+    launch_bytes = _shared_bytes(views, form, has_conv=has_conv) if views.pointer["record_keys"] else 0
     switches = {
         "VERIFY": form.verifies,
         "COMMIT": problem.options.phase == "commit",
@@ -34,12 +37,13 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "CTAS_PER_HEAD": ctas,
         "CLUSTERED": cluster > 1,
         "THREADS": 32 * warps,
+        "SHARED_BYTES": launch_bytes or _DECLARED_BYTES,
     }
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
     grid = spans * problem.value_heads * ctas + cdiv(spare_workers(views), cluster * warps) * cluster
     wave = cdiv(_RESIDENT_WARPS * device.multiprocessors, problem.value_heads * ctas * warps)
     params = _params(views, form, spans, wave)
-    kernels = [Kernel("fused_step", grid, 32 * warps, cluster=cluster)]
+    kernels = [Kernel("fused_step", grid, 32 * warps, launch_bytes, cluster)]
     if has_claims and not views.route:
         kernels.insert(0, Kernel("step_claims", 1, 1024))
     program.steps.append(Launch("step.cu", variant.macros(params, **switches), kernels, params))
@@ -94,6 +98,16 @@ def _params(views: Views, form: Form, spans: int, wave: int) -> Struct:
     variant.add_scalars(params)
     params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans, route=n.route)
     return params
+
+
+def _shared_bytes(views: Views, form: Form, *, has_conv: bool) -> int:
+    """For a step over records: room for a tile of 16 and for 9 tokens, or fewer in a tree, counted in fp32 vectors."""
+    problem, has_norm = views.problem, views.pointer["norm_weight"] is not None
+    by_channel, has_write_gate = problem.rule != "gdn", problem.rule == "gdn2"
+    token = 3.5 + 3 * by_channel + 2 * has_write_gate + 2 * has_norm + 1.5 * has_conv
+    beside = 17 * (2 + by_channel) + 6 + 9 * has_conv + 8 * has_norm
+    vectors = (1.5 if form.one_token or form.commits else 9) * token + beside
+    return int(vectors * 4 * max(problem.key_dim, problem.value_dim))
 
 
 def _early_rows(views: Views) -> int:

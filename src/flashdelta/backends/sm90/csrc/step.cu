@@ -26,19 +26,19 @@ extern "C" __global__ void __launch_bounds__(1024, 1) step_claims(const __grid_c
 }
 
 // Takes the state through the pending records, of which the first tile is on its way. Returns the last of them.
-DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params, Place place, Shared& shared,
-                         RecordLoads loads) {
+DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params, Place place, Shared& shared) {
+  u32 present = shared.plan.present;
   for (u64 done = 0;;) {
-    activate_records(place, shared, loads);
+    activate_records(place, shared, present);
     __syncthreads();
-    if (kChannelDecay) weigh_keys(shared, loads), __syncthreads();
-    fold(state, decayed, shared, loads);
+    if (kChannelDecay) weigh_keys(shared, present), __syncthreads();
+    fold(state, decayed, place, shared, present);
     Path rest = shared.plan.rest;  // read each time, so that no address is held in registers for a rare next tile
     const u64 whole = rest.records;
-    if (!(rest.records ^= done)) return shared.records[loads.last()];
+    if (!(rest.records ^= done)) return shared.records[last_record(present)];
     __syncthreads();
     place.head = shared.plan.head;
-    loads = fetch_records(params, place, shared, rest);
+    present = fetch_records(params, place, shared, rest);
     done = whole ^ rest.records;
   }
 }
@@ -52,7 +52,7 @@ DEVICE void finish_tile(const Params& params, const Place& place, const Sequence
 
 extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     fused_step(const __grid_constant__ Params params) {
-  Shared& shared = static_shared_memory<Shared>();
+  Shared& shared = step_memory();
   Place place(params);
   if (kSendsOutputs && threadIdx.x == 0) mbarrier_init(shared.outputs_landed, 1), fence_mbarrier_init();
   prefetch_state(params, place);
@@ -71,7 +71,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   TokenTile tile = {span.start, 0, kOneToken ? 1 : min(length, kTileTokens)};
   const TokenLoads loads = kCommit ? TokenLoads{} : fetch_tokens(params, place, shared, tile);
   Sequence seq = locate(params, place, indices, span, has_bad_parents);
-  const Marks marks = fetch_marks(params, place, seq, indices.count());
+  const bool needs_cursor = kRecords && (record_warp(place) >= 0 || (kConv && kJournal && kHas<Accepted>));
+  const Marks marks = needs_cursor ? fetch_marks(params, place, seq, indices.count()) : Marks{};
   const StoredState stored = fetch_state(params, place, seq);
   prefetch_marks(params, place, place.sequence + params.wave_sequences);
   if (seq.faults && place.head == 0 && threadIdx.x == 0) report(params, seq.faults, place.sequence);
@@ -81,11 +82,15 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   }
   if (!kOneToken && !seq.live) tile.count = 0;
 
-  const Cursor cursor = find_cursor(params, place, seq, given, marks, indices.count());
-  Path rest = cursor.path;
-  const RecordLoads records = fetch_records(params, place, shared, rest);
-  make_plan(params, place, seq, given, marks, cursor, rest, shared.plan);
-  if (kConv && place.warp < 3) keep_window(fetch_window(params, place, seq, cursor.accepted), place, shared);
+  u64 accepted = 0;
+  if (needs_cursor) {
+    const Cursor cursor = find_cursor(params, place, seq, given, marks, indices.count());
+    Path rest = cursor.path;
+    const u32 present = fetch_records(params, place, shared, rest);
+    make_plan(params, place, seq, given, marks, cursor, present, rest, shared.plan);
+    accepted = cursor.accepted;
+  }
+  if (kConv && place.warp < 3) keep_window(fetch_window(params, place, seq, accepted), place, shared);
   if (!kCommit) activate_tokens(params, place, seq, shared, tile, loads);
   __syncthreads();
 
@@ -93,14 +98,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   if (kClustered) barrier_cluster_sync();
   if (may_read_through(shared.plan)) {
     follow_plan(params, place, seq, tile, shared);
-    if constexpr (kReadsThrough) read_through(widen(stored), params, place, seq, shared, tile, records);
+    if constexpr (kReadsThrough) read_through(widen(stored), params, place, seq, shared, tile);
     return finish_tile(params, place, seq, shared, tile, 0, true);
   }
   if constexpr (kBlocked) relate_tokens(place, shared, tile);
   State state = widen(stored);
   TotalDecay decayed;
   Record* folded = shared.records;
-  if constexpr (kReadsRecords) folded = &fold_path(state, decayed, params, place, shared, records);
+  if constexpr (kReadsRecords) folded = &fold_path(state, decayed, params, place, shared);
   else if (kBlocked) __syncthreads();
   follow_plan(params, place, seq, tile, shared);
   if (kVerify && kReadsRecords) store_state(state, {folded->key, folded->decay()}, decayed, params, place, seq);

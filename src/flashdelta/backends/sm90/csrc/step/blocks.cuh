@@ -39,6 +39,8 @@ DEVICE float2& values_of(Token& token, const Place& place) {
   return reinterpret_cast<float2&>(token.value(place.first_value()));
 }
 
+struct alignas(2 * sizeof(Recorded)) UpdatePair { Recorded first, second; };
+
 // Each token's updates replace its values. No sum takes in a later token, which may hold NaN.
 DEVICE void run_blocks(const State& state, const Params& params, const Place& place, const Sequence& seq,
                        Shared& shared, const TokenTile& tile) {

@@ -64,7 +64,7 @@ DEVICE Marks fetch_marks(const Params& params, const Place& place, const Sequenc
           has_lineage ? u64(marks[kLineages - 1 + accepted]) : 0};
 }
 
-// Accepts a live sequence's drafts. Every warp does this, and then loads its share of the records.
+// Accepts a live sequence's drafts. Each warp that fetches records or drafts' inputs does this.
 DEVICE Cursor find_cursor(const Params& params, const Place& place, const Sequence& seq, const GivenCursor& given,
                           const Marks& marks, int accepted) {
   if (!kRecords) return {};
@@ -88,9 +88,9 @@ DEVICE Cursor find_cursor(const Params& params, const Place& place, const Sequen
   return cursor;
 }
 
-// Decides whether the sequence writes its state, and where its tokens go. `rest` follows the first tile of records.
+// Decides whether the sequence writes its state, and where its tokens go.
 DEVICE void make_plan(const Params& params, const Place& place, Sequence seq, const GivenCursor& given,
-                      const Marks& marks, const Cursor& cursor, const Path& rest, Plan& plan) {
+                      const Marks& marks, const Cursor& cursor, u32 present, const Path& rest, Plan& plan) {
   if (!kRecords || threadIdx.x != 32 * (kWarps - 2)) return;
   const auto& [path, span, fault, accepted] = cursor;
   if (fault && (kCommit || seq.length > 0) && place.head == 0) report(params, fault, place.sequence);
@@ -104,7 +104,7 @@ DEVICE void make_plan(const Params& params, const Place& place, Sequence seq, co
   seq.new_history = !fault && (!kVerify || (kJournal && (accepted || !resumes))) ? seq.home : -1;
   seq.first_record = fault ? Sequence::kMuted : !kVerify && flushes ? -1 : first_free;
   seq.ring = path.ring, seq.continues = has_path && !flushes;
-  plan.seq = seq, plan.sequence = place.sequence, plan.head = place.head, plan.rest = rest;
+  plan.seq = seq, plan.sequence = place.sequence, plan.head = place.head, plan.present = present, plan.rest = rest;
   if constexpr (kJournal) {
     plan.marks[kStart] = flushes ? first_free : path.start;
     plan.marks[kKept] = flushes ? 0 : kVerify ? path.records : path.records | low_bits(seq.length) << (span & 63);

@@ -54,16 +54,23 @@ struct Token {
   }
 };
 
-// Its updates stay in registers. A scalar decay's cell has it encoded, and then what the later records leave of this
-// one. A decay by channel is a log2, and what those leave is multiplied into the key.
+// A decay by channel is a log2, and what the later records leave of this one is multiplied into the key. A scalar one's
+// cell has it encoded, then what they leave, and then its own and the previous record's as they were recorded.
 struct Record {
   KeyCells<> key;
+  Cells<> update;
   Quad decays[kChannelDecay ? 33 : 1];  // with one to spare, for the banks
 
   DEVICE KeyCells<kChannelDecay>& decay() { return reinterpret_cast<KeyCells<kChannelDecay>&>(decays); }
-  DEVICE float& weight() { return decays[0].at[1]; }
+
+  // Those of a thread's two rows, with a scalar decay applied.
+  DEVICE float2 updates(const Place& place) {
+    const float2 pair = reinterpret_cast<float2&>(update[place.first_value()]);
+    return kChannelDecay ? pair : float2{pair.x * decays[0].at[1], pair.y * decays[0].at[1]};
+  }
 };
 static_assert(sizeof(Record) % 128 == 16, "four neighbouring records take different banks");
+constexpr int kTileRecords = 16;
 
 // The latest token or record that a state includes.
 struct Latest {
@@ -83,14 +90,15 @@ struct Plan {
   Sequence seq;
   int sequence;
   u32 head;
-  Path rest;     // after the first tile of records
+  u32 present;   // a bit for each record of the first tile
+  Path rest;     // after that tile
   i64 marks[4];  // a journal's new ones
 };
 
 // What a token that reads through a tile of records needs, beside the records.
 struct Probes {
   KeyCells<kReadsThrough && kChannelDecay> vectors[2];  // its query and its eraser, times all decay since the state
-  float2 products[kReadsThrough ? 16 : 1];              // each record's key by its query and by its eraser
+  float2 products[kReadsThrough ? kTileRecords : 1];              // each record's key by its query and by its eraser
   float overlap;                                        // its own key by its query
 };
 
@@ -103,19 +111,7 @@ struct Relations {
   float2 products[(kMostTileTokens + kBlockTokens - 1) / kBlockTokens * kBlockTokens];
 };
 
-// The tiles are kept small, because shared memory takes its room from the L1, which loads in flight need.
-constexpr int kBytesPerToken = sizeof(Token) + (kBlocked ? sizeof(Relations) : 0);
-constexpr int kTileBytes = (kRecords || kTree ? 47 * 1024 - sizeof(Probes) - kWarps * sizeof(Cells<kNorm>) - sizeof(Tree) : 41 * 1024) -
-                           3 * kWindow * sizeof(Cells<kConv>);
-
-constexpr int kTileRecords = !kReadsRecords ? 0 : kTileBytes - 16 * sizeof(Record) < 4 * kBytesPerToken ? 8 : 16;
-constexpr int kFittingTokens = (kTileBytes - kTileRecords * sizeof(Record)) / kBytesPerToken;
-constexpr int kTileTokens = kOneToken ? 1 : kFittingTokens < kMostTileTokens ? kFittingTokens : kMostTileTokens;
-static_assert(kOneToken || kTileTokens >= (kTree ? 1 : kWindow), "a full tile must hold the next one's window");
-static_assert(kTileTokens <= 32, "each token's scalars have a lane");
-
-struct Shared {
-  Token tokens[kTileTokens];
+struct BesideTokens {
   Cells<kConv> earlier[3][kWindow];  // the inputs before the tile, or before a tree, oldest first
   Cells<kNorm> norm_weight[kWarps];
   MBarrier outputs_landed;
@@ -123,16 +119,34 @@ struct Shared {
   Tree tree;
   Plan plan;
   Probes probes;
-  Relations relations[kBlocked ? kTileTokens : 1];
   Record records[kReadsRecords ? kTileRecords : 1];
   KeyCells<kChannelDecay> records_decay;  // of them all, encoded
 };
+
+// A tile has as many tokens as fit what the host allows.
+constexpr int kFittingTokens =
+    (SHARED_BYTES - sizeof(BesideTokens) - sizeof(Relations)) / (sizeof(Token) + kBlocked * sizeof(Relations));
+constexpr int kTileTokens = kOneToken || kCommit ? 1 : kFittingTokens < kMostTileTokens ? kFittingTokens : kMostTileTokens;
+static_assert(kOneToken || kCommit || kTileTokens >= (kTree ? 1 : kWindow), "a full tile must hold the next one's window");
+static_assert(kTileTokens <= 32, "each token's scalars have a lane");
+
+struct Shared : BesideTokens {
+  Token tokens[kTileTokens];
+  Relations relations[kBlocked ? kTileTokens : 1];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must allow more");
+
+// Records need more than a kernel may declare. Any other variant takes only what it uses.
+DEVICE Shared& step_memory() {
+  if constexpr (kRecords) return shared_memory<Shared>();
+  else return static_shared_memory<Shared>();
+}
 
 // The tokens that are in shared memory. `token` counts from the start of the call, and `first` from the sequence's.
 struct TokenTile {
   int token, first, count;
 
-  DEVICE const Node& node(int t) const { return static_shared_memory<Shared>().tree.nodes[first + t]; }
+  DEVICE const Node& node(int t) const { return step_memory().tree.nodes[first + t]; }
   // Where its token t is in the sequence, and in the call.
   DEVICE int step(int t) const { return kTree ? node(t).steps[0] : first + t; }
   DEVICE int at(int t) const { return kTree ? token - first + step(t) : token + t; }

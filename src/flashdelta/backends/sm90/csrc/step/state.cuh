@@ -137,7 +137,7 @@ struct Held {
   DEVICE u32 pair(int row, int quad, int half, u32 nearest) const {
     return with_tails(nearest, tails[row][quad], half);
   }
-  static DEVICE u32& sum() { return static_shared_memory<Shared>().resumed_sums[threadIdx.x * kRows / 64]; }
+  static DEVICE u32& sum() { return step_memory().resumed_sums[threadIdx.x * kRows / 64]; }
 };
 
 template <class T, class Round> DEVICE void store_matrix(const State& state, T* matrix, const Place& place,

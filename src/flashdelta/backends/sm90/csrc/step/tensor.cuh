@@ -28,14 +28,14 @@ DEVICE FragC small_terms(const Parts<FragC>& a, const Parts<float2>& b, FragC su
 }
 
 // Takes the state through a tile of records, which the tensor cores take eight at a time.
-DEVICE void fold(State& state, TotalDecay& decayed, Shared& shared, const RecordLoads& loads) {
-  if (!loads.present) return;
-  constexpr int kBlocks = kReadsRecords ? kTileRecords / 8 : 1;
+DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& shared, u32 present) {
+  if (!present) return;
+  constexpr int kBlocks = kTileRecords / 8;
   Record* own = shared.records + lane() % 4;
   Parts<FragC> updates[kBlocks];
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    const float2 early = loads.weighted_updates(shared, 2 * block), late = loads.weighted_updates(shared, 2 * block + 1);
+    const float2 early = own[8 * block].updates(place), late = own[8 * block + 4].updates(place);
     updates[block] = split<true>(FragC{{early.x, late.x}, {early.y, late.y}});
   }
   decayed.add(shared.records_decay);
@@ -46,7 +46,7 @@ DEVICE void fold(State& state, TotalDecay& decayed, Shared& shared, const Record
     FragC changes[4] = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      if (block > 0 && !(loads.present >> 8 * block)) break;
+      if (block > 0 && !(present >> 8 * block)) break;
       const int cell = 4 * (quad + lane() / 4 % 2) + lane() / 8;
       const Quad early = own[8 * block].key.cells[cell], late = own[8 * block + 4].key.cells[cell];
 #pragma unroll
