@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   if constexpr (kReadsRecords) folded = &fold_path(state, decayed, params, place, shared);
   else if (kBlocked) __syncthreads();
   follow_plan(params, place, seq, tile, shared);
-  if (kVerify && kReadsRecords) store_state(state, {folded->key, folded->decay()}, decayed, params, place, seq);
+  if (kVerify && kReadsRecords) store_state(state, {folded->key, folded->decay}, decayed, params, place, seq);
   if (kCommit) return save_inputs(params, place, seq, shared, {}, true);
 
   Forks forks;
@@ -117,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     if constexpr (kBlocked) run_blocks(state, params, place, seq, shared, tile);
     else run_tokens(state, decayed, resumed, forks, params, place, seq, shared, tile);
     Token& token = shared.tokens[max(tile.count, 1) - 1];
-    const Latest latest = {tile.count ? token.key() : folded->key, tile.count ? token.decay : folded->decay()};
+    const Latest latest = {tile.count ? token.key() : folded->key, tile.count ? token.decay : folded->decay};
     if (!kVerify && is_last) store_state(state, latest, decayed, params, place, seq);
     finish_tile(params, place, seq, shared, tile, tile_index, is_last);
     if (is_last) return;

@@ -4,6 +4,7 @@
 // one token, and adds what the earlier tokens of the tile wrote.
 #pragma once
 
+#include "recurrence.cuh"
 #include "tensor.cuh"
 
 // The products between tokens need no state, so they are made while it is on its way. A warp takes a key.

@@ -18,10 +18,11 @@ DEVICE float* recorded_decay(const Params& params, const Place& place, u32 ring,
 
 // The last four warps fetch a tile of records, every fourth each. Of eight, those have no tokens to wait for.
 DEVICE int record_warp(const Place& place) { return int(place.warp) - (kWarps - 4); }
+DEVICE bool has_record(u32 present, int index) { return present >> index & 1; }
 DEVICE int last_record(u32 present) { return max(31 - __clz(present), 0); }
 
-// Takes a tile of the oldest records off a path, and returns a bit for each place that holds one. The others count as
-// records of zeros. The warps that fetch start to load them.
+// Takes a tile of the oldest records off a path, and returns a bit for each place that holds one.
+// The warps that fetch start to load them.
 DEVICE u32 fetch_records(const Params& params, const Place& place, Shared& shared, Path& path) {
   if (!kReadsRecords || !path.records) return 0;
   const u32 skipped = __ffsll(path.records) - 1, first = path.start + skipped;
@@ -33,26 +34,20 @@ DEVICE u32 fetch_records(const Params& params, const Place& place, Shared& share
   const Recorded* updates = params.record_updates + params.record_updates_strides(path.ring, place.head, 0);
   const float* decays = params.record_decays + params.record_decays_strides(path.ring, place.head, 0);
 #pragma unroll 1
-  for (int index = record_warp(place); index < kTileRecords; index += 4) {
+  for (int index = record_warp(place); present >> index; index += 4) {
+    if (!has_record(present, index)) continue;
     Record& record = shared.records[index];
-    if (const u64 at = wrapped(params, first + index); present >> index & 1) {
-      fetch_channels(&record.key.own(), keys + at * params.record_keys_strides.place);
-      fetch_channels(&record.update.own(), updates + at * params.record_updates_strides.place);
-      if (kChannelDecay) fetch_channels(&record.decay().own(), decays + at * params.record_decays_strides.place);
-    } else {
-      record.key.own() = record.update.own() = {};
-      if (kChannelDecay) record.decay().own() = {};
-    }
+    const u64 at = wrapped(params, first + index);
+    fetch_channels(&record.key.own(), keys + at * params.record_keys_strides.place);
+    fetch_channels(&record.update.own(), updates + at * params.record_updates_strides.place);
+    if (kChannelDecay) fetch_channels(&record.decay.own(), decays + at * params.record_decays_strides.place);
   }
-  if (!kChannelDecay && place.warp == kWarps - 1 && lane() < kTileRecords) {
-    float* cell = shared.records[lane()].decays[0].at;
-#pragma unroll
-    for (int back = 0; back < 1 + kCumulative; ++back) {
-      const u64 at = wrapped(params, first + lane() - back);
-      if (present >> lane() & 1 && skipped + lane() >= back)
-        cp_async<4>(cell + 2 + back, decays + at * params.record_decays_strides.place);
-      else cell[2 + back] = 0.f;
-    }
+  if (!kChannelDecay && place.warp == kWarps - 1 && has_record(present, lane())) {
+    const auto decay = [&](u32 at) { return decays + u64(wrapped(params, at)) * params.record_decays_strides.place; };
+    KeyCells<kChannelDecay>& cell = shared.records[lane()].decay;
+    cp_async<4>(&cell[2], decay(first + lane()));
+    if (kCumulative && skipped + lane() > 0) cp_async<4>(&cell[3], decay(first + lane() - 1));
+    else if (kCumulative) cell[3] = 0.f;
   }
   return present;
 }
@@ -62,13 +57,13 @@ DEVICE void activate_records(const Place& place, Shared& shared, u32 present) {
   if (record_warp(place) < 0) return;
   cp_async_wait_all();
 #pragma unroll 1
-  for (int index = record_warp(place); !kSame<Recorded, f32> && index < kTileRecords; index += 4) {
+  for (int index = record_warp(place); !kSame<Recorded, f32> && present >> index; index += 4) {
     Quad &key = shared.records[index].key.own(), &update = shared.records[index].update.own();
     key = widen_cell<Recorded>(&key), update = widen_cell<Recorded>(&update);
   }
   if (kChannelDecay || place.warp != kWarps - 1) return;
-  Quad& cell = shared.records[lane() % kTileRecords].decays[0];
-  const float own = present >> lane() & 1 ? log2_of(cell.at[2] - (kCumulative ? cell.at[3] : 0.f)) : 0.f;
+  Quad& cell = shared.records[lane() % kTileRecords].decay.cells[0];
+  const float own = has_record(present, lane()) ? log2_of(cell.at[2] - (kCumulative ? cell.at[3] : 0.f)) : 0.f;
   float sum = own;
 #pragma unroll
   for (int distance = 1; distance < kTileRecords; distance *= 2) sum += shfl(sum, min(lane() + distance, 31));
@@ -88,7 +83,7 @@ DEVICE void weigh_keys(Shared& shared, u32 present) {
     for (int i = 3; i >= 0; --i) {
       Record& record = shared.records[4 * block + i];
       record.key[threadIdx.x] *= ex2_approx(sum);
-      sum += log2_of(record.decay()[threadIdx.x]);
+      if (has_record(present, 4 * block + i)) sum += log2_of(record.decay[threadIdx.x]);
     }
   }
   shared.records_decay[threadIdx.x] = encode_decay(sum);

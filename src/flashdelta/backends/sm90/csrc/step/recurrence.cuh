@@ -24,7 +24,8 @@ template <bool kPresent> DEVICE void decay_state(State& state, const KeyCells<kP
   if constexpr (kChannelDecay) {
     for_each_entry(state, [&](float& entry, int, int quad, int i) {
       const float encoded = decay.held(quad).at[i];
-      entry = fmaf(entry, encoded, entry * one_if_slow(encoded));
+      const float one_if_slow = __uint_as_float(int(__float_as_uint(encoded)) >> 31 & __float_as_uint(1.f));
+      entry = fmaf(entry, encoded, entry * one_if_slow);
     });
   } else if (const float encoded = decay.cells[0].at[0]; is_slow(encoded)) {
     for_each_entry(state, [&](float& entry, int, int, int) { entry = fmaf(entry, encoded, entry); });
@@ -63,6 +64,20 @@ template <class F> DEVICE float read_state(const State& state, F vector) {
 DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updates)[kRows]) {
   for_each_entry(state,
                  [&](float& entry, int r, int quad, int i) { entry = fmaf(updates[r], key.held(quad).at[i], entry); });
+}
+
+// Takes the state through a tile of records. Their decays have been gathered, so each costs one product.
+DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& shared, u32 present) {
+  if (!present) return;
+  decay_state(state, shared.records_decay), decayed.add(shared.records_decay);
+#pragma unroll 1
+  for (Record* record = shared.records; present; present >>= 1, ++record) {
+    if (!(present & 1)) continue;
+    float updates[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) updates[r] = record->decayed_update(place.first_value() + r);
+    write_state(state, record->key, updates);
+  }
 }
 
 // The states that a tree has set aside. They are in local memory, which needs no barrier and takes no room from a CTA.

@@ -59,17 +59,10 @@ struct Token {
 struct Record {
   KeyCells<> key;
   Cells<> update;
-  Quad decays[kChannelDecay ? 33 : 1];  // with one to spare, for the banks
+  KeyCells<kChannelDecay> decay;
 
-  DEVICE KeyCells<kChannelDecay>& decay() { return reinterpret_cast<KeyCells<kChannelDecay>&>(decays); }
-
-  // Those of a thread's two rows, with a scalar decay applied.
-  DEVICE float2 updates(const Place& place) {
-    const float2 pair = reinterpret_cast<float2&>(update[place.first_value()]);
-    return kChannelDecay ? pair : float2{pair.x * decays[0].at[1], pair.y * decays[0].at[1]};
-  }
+  DEVICE float decayed_update(int channel) { return kChannelDecay ? update[channel] : update[channel] * decay[1]; }
 };
-static_assert(sizeof(Record) % 128 == 16, "four neighbouring records take different banks");
 constexpr int kTileRecords = 16;
 
 // The latest token or record that a state includes.

@@ -1,12 +1,11 @@
 // A warp's 16 rows of a state on the tensor cores, to fp32 accuracy.
 //
 // Each operand is split into a high and a low tf32 part, and a product is three: all but that of the low parts. Tensor
-// cores truncate as they add, which would shrink a state a little at every flush. So a sum starts from zero and takes
-// its small terms first, and ordinary additions, which round, bring the sums together.
+// cores truncate as they add, so a sum is short, starts from zero and takes its small terms first, and
+// ordinary additions, which round, bring the sums together.
 #pragma once
 
-#include "records.cuh"
-#include "recurrence.cuh"
+#include "state.cuh"
 
 template <class T> struct Parts { T high, low; };
 
@@ -25,49 +24,6 @@ template <bool kRounds> DEVICE Parts<FragC> split(const FragC& x) {
 
 DEVICE FragC small_terms(const Parts<FragC>& a, const Parts<float2>& b, FragC sum = {}) {
   return mma_m16n8k8_tf32(a.high, b.low, mma_m16n8k8_tf32(a.low, b.high, sum));
-}
-
-// Takes the state through a tile of records, which the tensor cores take eight at a time.
-DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& shared, u32 present) {
-  if (!present) return;
-  constexpr int kBlocks = kTileRecords / 8;
-  Record* own = shared.records + lane() % 4;
-  Parts<FragC> updates[kBlocks];
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block) {
-    const float2 early = own[8 * block].updates(place), late = own[8 * block + 4].updates(place);
-    updates[block] = split<true>(FragC{{early.x, late.x}, {early.y, late.y}});
-  }
-  decayed.add(shared.records_decay);
-
-  // A lane's two columns of a product are the same entry of two quads, so one load of a key serves four products.
-#pragma unroll
-  for (int quad = 0; quad < kQuads; quad += 2) {
-    FragC changes[4] = {};
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      if (block > 0 && !(present >> 8 * block)) break;
-      const int cell = 4 * (quad + lane() / 4 % 2) + lane() / 8;
-      const Quad early = own[8 * block].key.cells[cell], late = own[8 * block + 4].key.cells[cell];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Parts<float2> keys = split<false>(float2{early.at[i], late.at[i]});
-        changes[i] = mma_m16n8k8_tf32(updates[block].high, keys.high, small_terms(updates[block], keys, changes[i]));
-      }
-    }
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float decay = kChannelDecay ? shared.records_decay.held(quad + side).at[i] : shared.records_decay[0];
-        const auto advance = [&](float& entry, float2 change) {
-          entry = fmaf(entry, one_if_slow(decay), fmaf(entry, decay, side ? change.y : change.x));
-        };
-        advance(state.rows[0][quad + side].at[i], changes[i].top);
-        advance(state.rows[1][quad + side].at[i], changes[i].bottom);
-      }
-    }
-  }
 }
 
 // The state by eight vectors. Four lanes give each one's quads, as vector(quad).
