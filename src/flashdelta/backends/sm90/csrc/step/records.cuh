@@ -34,9 +34,12 @@ DEVICE u32 fetch_records(const Params& params, const Place& place, Shared& share
   const Recorded* updates = params.record_updates + params.record_updates_strides(path.ring, place.head, 0);
   const float* decays = params.record_decays + params.record_decays_strides(path.ring, place.head, 0);
 #pragma unroll 1
-  for (int index = record_warp(place); present >> index; index += 4) {
-    if (!has_record(present, index)) continue;
+  for (int index = record_warp(place); present >> index / 8 * 8; index += 4) {
     Record& record = shared.records[index];
+    if (!has_record(present, index)) {
+      record.key.own() = record.update.own() = {};
+      continue;
+    }
     const u64 at = wrapped(params, first + index);
     fetch_channels(&record.key.own(), keys + at * params.record_keys_strides.place);
     fetch_channels(&record.update.own(), updates + at * params.record_updates_strides.place);

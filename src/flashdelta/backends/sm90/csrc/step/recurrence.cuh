@@ -66,20 +66,6 @@ DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updat
                  [&](float& entry, int r, int quad, int i) { entry = fmaf(updates[r], key.held(quad).at[i], entry); });
 }
 
-// Takes the state through a tile of records. Their decays have been gathered, so each costs one product.
-DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& shared, u32 present) {
-  if (!present) return;
-  decay_state(state, shared.records_decay), decayed.add(shared.records_decay);
-#pragma unroll 1
-  for (Record* record = shared.records; present; present >>= 1, ++record) {
-    if (!(present & 1)) continue;
-    float updates[kRows];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) updates[r] = record->decayed_update(place.first_value() + r);
-    write_state(state, record->key, updates);
-  }
-}
-
 // The states that a tree has set aside. They are in local memory, which needs no barrier and takes no room from a CTA.
 struct Forks {
   State states[kTree ? kMostForks : 1];
@@ -106,6 +92,7 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
     float updates[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) updates[r] = kRows == 1 ? update : shfl(update, lane() / kLanesAcross * kLanesAcross + r * kLanesPerRow);
+    if (kQuads > 4) __syncwarp();  // makes it load the key again, for which there are no registers
     write_state(state, token.key(), updates);
 
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });

@@ -60,9 +60,11 @@ struct Record {
   KeyCells<> key;
   Cells<> update;
   KeyCells<kChannelDecay> decay;
+  Quad padding[kChannelDecay ? 1 : 8];
 
   DEVICE float decayed_update(int channel) { return kChannelDecay ? update[channel] : update[channel] * decay[1]; }
 };
+static_assert(sizeof(Record) % 128 == 16, "four neighbouring records take different banks");
 constexpr int kTileRecords = 16;
 
 // The latest token or record that a state includes.

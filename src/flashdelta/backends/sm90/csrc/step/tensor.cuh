@@ -5,7 +5,7 @@
 // ordinary additions, which round, bring the sums together.
 #pragma once
 
-#include "state.cuh"
+#include "recurrence.cuh"
 
 template <class T> struct Parts { T high, low; };
 
@@ -24,6 +24,32 @@ template <bool kRounds> DEVICE Parts<FragC> split(const FragC& x) {
 
 DEVICE FragC small_terms(const Parts<FragC>& a, const Parts<float2>& b, FragC sum = {}) {
   return mma_m16n8k8_tf32(a.high, b.low, mma_m16n8k8_tf32(a.low, b.high, sum));
+}
+
+// Takes the state through a tile of records, eight at a time.
+DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& shared, u32 present) {
+  if (!present) return;
+  decay_state(state, shared.records_decay), decayed.add(shared.records_decay);
+#pragma unroll 1
+  for (int first = 0; present >> first; first += 8) {
+    Record &early = shared.records[first + lane() % 4], &late = (&early)[4];
+    const int value = place.first_value();
+    const Parts<FragC> updates = split<true>(FragC{{early.decayed_update(value), late.decayed_update(value)},
+                                                   {early.decayed_update(value + 1), late.decayed_update(value + 1)}});
+    // A lane's two columns of a product are the same entry of two quads, so one load of a key serves four products.
+#pragma unroll
+    for (int quad = 0; quad < kQuads; quad += 2) {
+      const int cell = 4 * (quad + lane() / 4 % 2) + lane() / 8;
+      const Quad early_key = early.key.cells[cell], late_key = late.key.cells[cell];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Parts<float2> keys = split<false>(float2{early_key.at[i], late_key.at[i]});
+        const FragC change = mma_m16n8k8_tf32(updates.high, keys.high, small_terms(updates, keys));
+        state.rows[0][quad].at[i] += change.top.x, state.rows[0][quad + 1].at[i] += change.top.y;
+        state.rows[1][quad].at[i] += change.bottom.x, state.rows[1][quad + 1].at[i] += change.bottom.y;
+      }
+    }
+  }
 }
 
 // The state by eight vectors. Four lanes give each one's quads, as vector(quad).
