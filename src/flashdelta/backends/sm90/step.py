@@ -105,7 +105,7 @@ def _shared_bytes(views: Views, form: Form, *, has_conv: bool) -> int:
     problem, has_norm = views.problem, views.pointer["norm_weight"] is not None
     by_channel, has_write_gate = problem.rule != "gdn", problem.rule == "gdn2"
     token = 3.5 + 3 * by_channel + 2 * has_write_gate + 2 * has_norm + 1.5 * has_conv
-    beside = 16 * (2.3 + 0.8 * by_channel) + 8 + 9 * has_conv + 8 * has_norm
+    beside = 16 * (2 + by_channel) + 8 + 9 * has_conv + 8 * has_norm
     vectors = (1.5 if form.one_token or form.commits else 9) * token + beside
     return int(vectors * 4 * max(problem.key_dim, problem.value_dim))
 

@@ -37,12 +37,12 @@ DEVICE u32 fetch_records(const Params& params, const Place& place, Shared& share
   for (int index = record_warp(place); present >> index / 8 * 8; index += 4) {
     Record& record = shared.records[index];
     if (!has_record(present, index)) {
-      record.key.own() = record.update.own() = {};
+      record.key.own() = record.update[lane()] = {};
       continue;
     }
     const u64 at = wrapped(params, first + index);
     fetch_channels(&record.key.own(), keys + at * params.record_keys_strides.place);
-    fetch_channels(&record.update.own(), updates + at * params.record_updates_strides.place);
+    fetch_channels(&record.update[lane()], updates + at * params.record_updates_strides.place);
     if (kChannelDecay) fetch_channels(&record.decay.own(), decays + at * params.record_decays_strides.place);
   }
   if (!kChannelDecay && place.warp == kWarps - 1 && has_record(present, lane())) {
@@ -61,7 +61,7 @@ DEVICE void activate_records(const Place& place, Shared& shared, u32 present) {
   cp_async_wait_all();
 #pragma unroll 1
   for (int index = record_warp(place); !kSame<Recorded, f32> && present >> index; index += 4) {
-    Quad &key = shared.records[index].key.own(), &update = shared.records[index].update.own();
+    Quad &key = shared.records[index].key.own(), &update = shared.records[index].update[lane()];
     key = widen_cell<Recorded>(&key), update = widen_cell<Recorded>(&update);
   }
   if (kChannelDecay || place.warp != kWarps - 1) return;

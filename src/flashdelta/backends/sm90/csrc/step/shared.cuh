@@ -58,11 +58,12 @@ struct Token {
 // cell has it encoded, then what they leave, and then its own and the previous record's as they were recorded.
 struct Record {
   KeyCells<> key;
-  Cells<> update;
+  Quad update[32 + kChannelDecay];  // a cell for each lane, and padding
   KeyCells<kChannelDecay> decay;
-  Quad padding[kChannelDecay ? 1 : 8];
 
-  DEVICE float decayed_update(int channel) { return kChannelDecay ? update[channel] : update[channel] * decay[1]; }
+  DEVICE float decayed_update(int channel) {
+    return reinterpret_cast<float*>(update)[channel] * (kChannelDecay ? 1.f : decay[1]);
+  }
 };
 static_assert(sizeof(Record) % 128 == 16, "four neighbouring records take different banks");
 constexpr int kTileRecords = 16;
