@@ -12,6 +12,7 @@ from .params import Struct
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
 # Shared memory takes its room from the L1, which loads in flight need. So tiles of tokens are kept small.
 _DECLARED_BYTES = 46 << 10
+_TILE_RECORDS = 16
 _RESIDENT_WARPS = 16  # on a multiprocessor, in a step over records
 
 
@@ -32,6 +33,8 @@ def add_step(program: Program, views: Views, device: Device) -> None:
         "CLAIMS": has_claims,
         "RECORDS": views.pointer["record_keys"] is not None,
         "JOURNAL": has_journal,
+        "TILE_RECORDS": _TILE_RECORDS,
+        "MANY_TILES": problem.records.capacity > _TILE_RECORDS,
         "CUMULATIVE": form.cumulative,
         "STOCHASTIC": views.pointer["rounding_seed"] is not None,
         "CTAS_PER_HEAD": ctas,
@@ -101,11 +104,11 @@ def _params(views: Views, form: Form, spans: int, wave: int) -> Struct:
 
 
 def _shared_bytes(views: Views, form: Form, *, has_conv: bool) -> int:
-    """For a step over records: room for a tile of 16 and for 9 tokens, or fewer in a tree, counted in fp32 vectors."""
+    """For a step over records: room for a tile of them and for 9 tokens, or fewer in a tree, counted in fp32 vectors."""
     problem, has_norm = views.problem, views.pointer["norm_weight"] is not None
     by_channel, has_write_gate = problem.rule != "gdn", problem.rule == "gdn2"
     token = 3.5 + 3 * by_channel + 2 * has_write_gate + 2 * has_norm + 1.5 * has_conv
-    beside = 16 * (2 + by_channel) + 8 + 9 * has_conv + 8 * has_norm
+    beside = _TILE_RECORDS * (2 + by_channel) + 8 + 9 * has_conv + 8 * has_norm
     vectors = (1.5 if form.one_token or form.commits else 9) * token + beside
     return int(vectors * 4 * max(problem.key_dim, problem.value_dim))
 

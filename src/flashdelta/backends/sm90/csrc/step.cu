@@ -35,7 +35,7 @@ DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params
     fold(state, decayed, place, shared, present);
     Path rest = shared.plan.rest;  // read each time, so that no address is held in registers for a rare next tile
     const u64 whole = rest.records;
-    if (!(rest.records ^= done)) return shared.records[last_record(present)];
+    if (!kManyTiles || !(rest.records ^= done)) return shared.records[last_record(present)];
     __syncthreads();
     place.head = shared.plan.head;
     present = fetch_records(params, place, shared, rest);

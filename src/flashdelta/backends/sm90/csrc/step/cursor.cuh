@@ -104,7 +104,8 @@ DEVICE void make_plan(const Params& params, const Place& place, Sequence seq, co
   seq.new_history = !fault && (!kVerify || (kJournal && (accepted || !resumes))) ? seq.home : -1;
   seq.first_record = fault ? Sequence::kMuted : !kVerify && flushes ? -1 : first_free;
   seq.ring = path.ring, seq.continues = has_path && !flushes;
-  plan.seq = seq, plan.sequence = place.sequence, plan.head = place.head, plan.present = present, plan.rest = rest;
+  plan.seq = seq, plan.sequence = place.sequence, plan.head = place.head, plan.present = present;
+  if (kManyTiles) plan.rest = rest;
   if constexpr (kJournal) {
     plan.marks[kStart] = flushes ? first_free : path.start;
     plan.marks[kKept] = flushes ? 0 : kVerify ? path.records : path.records | low_bits(seq.length) << (span & 63);

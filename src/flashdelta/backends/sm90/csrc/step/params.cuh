@@ -23,6 +23,8 @@ using RecordCount = RECORD_COUNTS_TYPE;
 constexpr bool kRecords = RECORDS;  // tokens go to rings of records: a journal's, or else the caller's
 constexpr bool kJournal = JOURNAL;
 constexpr bool kCumulative = CUMULATIVE;
+constexpr int kTileRecords = TILE_RECORDS;
+constexpr bool kManyTiles = MANY_TILES;  // a ring can have more pending than one tile holds
 constexpr bool kReadsRecords = kJournal || kHas<RecordCount>;
 // No state is needed between the drafts of a chain that goes to records, so they run in blocks of four.
 constexpr bool kBlocked = kRecords && kVerify && !kCommit && !kOneToken && !kTree;

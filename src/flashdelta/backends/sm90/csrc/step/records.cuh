@@ -25,7 +25,7 @@ DEVICE int last_record(u32 present) { return max(31 - __clz(present), 0); }
 // The warps that fetch start to load them.
 DEVICE u32 fetch_records(const Params& params, const Place& place, Shared& shared, Path& path) {
   if (!kReadsRecords || !path.records) return 0;
-  const u32 skipped = __ffsll(path.records) - 1, first = path.start + skipped;
+  const u32 skipped = kManyTiles ? __ffsll(path.records) - 1 : 0, first = path.start + skipped;
   const u32 present = path.records >> skipped & low_bits(kTileRecords);
   path.records ^= u64(present) << skipped;
   if (record_warp(place) < 0) return present;

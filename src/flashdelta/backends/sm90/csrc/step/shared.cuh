@@ -66,7 +66,7 @@ struct Record {
   }
 };
 static_assert(sizeof(Record) % 128 == 16, "four neighbouring records take different banks");
-constexpr int kTileRecords = 16;
+static_assert(kTileRecords % 8 == 0 && kTileRecords <= 16, "records fold by eight, and half a warp sums their decays");
 
 // The latest token or record that a state includes.
 struct Latest {
