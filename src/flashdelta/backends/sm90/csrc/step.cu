@@ -25,6 +25,19 @@ extern "C" __global__ void __launch_bounds__(1024, 1) step_claims(const __grid_c
   }
 }
 
+// Follows a live sequence's cursor, starts its first tile of records on their way, and leaves a plan. It returns the
+// drafts that are accepted, to the warps that convolve.
+DEVICE u64 open_ring(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
+                     const GivenCursor& given, int accepted) {
+  if (record_warp(place) < 0 && !(kConv && kJournal && kHas<Accepted>)) return 0;
+  const Marks marks = fetch_marks(params, place, seq, accepted);
+  const Cursor cursor = find_cursor(params, place, seq, given, marks, accepted);
+  Path rest = cursor.path;
+  const u32 present = fetch_records(params, place, shared, rest);
+  make_plan(params, place, seq, given, marks, cursor, present, rest, shared.plan);
+  return cursor.accepted;
+}
+
 // Takes the state through the pending records, of which the first tile is on its way. Returns the last of them.
 DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params, Place place, Shared& shared) {
   u32 present = shared.plan.present;
@@ -71,9 +84,13 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   TokenTile tile = {span.start, 0, kOneToken ? 1 : min(length, kTileTokens)};
   const TokenLoads loads = kCommit ? TokenLoads{} : fetch_tokens(params, place, shared, tile);
   Sequence seq = locate(params, place, indices, span, has_bad_parents);
-  const bool needs_cursor = kRecords && (record_warp(place) >= 0 || (kConv && kJournal && kHas<Accepted>));
-  const Marks marks = needs_cursor ? fetch_marks(params, place, seq, indices.count()) : Marks{};
-  const StoredState stored = fetch_state(params, place, seq);
+  // Loads return in order, so the small ones that work can start on go before the state. A plain decode has no such work.
+  constexpr bool kStateFirst = !kRecords && kOneToken;
+  StoredState stored = kStateFirst ? fetch_state(params, place, seq) : StoredState{};
+  const u64 accepted = kRecords && seq.live ? open_ring(params, place, seq, shared, given, indices.count()) : 0;
+  Window window = {};
+  if (kConv && !kStateFirst && place.warp < 3) window = fetch_window(params, place, seq, accepted);
+  if (!kStateFirst) stored = fetch_state(params, place, seq);
   prefetch_marks(params, place, place.sequence + params.wave_sequences);
   if (seq.faults && place.head == 0 && threadIdx.x == 0) report(params, seq.faults, place.sequence);
   if (!seq.live || seq.first < seq.start) {
@@ -82,15 +99,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   }
   if (!kOneToken && !seq.live) tile.count = 0;
 
-  u64 accepted = 0;
-  if (needs_cursor) {
-    const Cursor cursor = find_cursor(params, place, seq, given, marks, indices.count());
-    Path rest = cursor.path;
-    const u32 present = fetch_records(params, place, shared, rest);
-    make_plan(params, place, seq, given, marks, cursor, present, rest, shared.plan);
-    accepted = cursor.accepted;
-  }
-  if (kConv && place.warp < 3) keep_window(fetch_window(params, place, seq, accepted), place, shared);
+  if (kConv && place.warp < 3) keep_window(kStateFirst ? fetch_window(params, place, seq, 0) : window, place, shared);
   if (!kCommit) activate_tokens(params, place, seq, shared, tile, loads);
   __syncthreads();
 
