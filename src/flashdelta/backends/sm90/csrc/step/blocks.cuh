@@ -7,23 +7,25 @@
 #include "recurrence.cuh"
 #include "tensor.cuh"
 
+constexpr int kBlockTokens = 4;
+
 // The products between tokens need no state, so they are made while it is on its way. A warp takes a key.
 DEVICE void relate_tokens(const Place& place, Shared& shared, const TokenTile& tile) {
 #pragma unroll 1
   for (int own = place.warp; own < tile.count; own += kWarps) {
     Quad key = shared.tokens[own].key().own();
 #pragma unroll 1
-    for (int first = own / kBlockTokens * kBlockTokens; first < tile.count; first += kBlockTokens) {
-      float sums[2 * kBlockTokens];
+    for (int first = own; first < tile.count; first += 2) {
+      float sums[4];
 #pragma unroll
-      for (int i = 0; i < kBlockTokens; ++i) {
+      for (int i = 0; i < 2; ++i) {
         Token& token = shared.tokens[min(first + i, tile.count - 1)];
         if (first + i > own) key = key * token.factors();
         sums[2 * i] = key.dot(kChannelGates ? token.key().own() * token.erase.own() : token.key().own());
         sums[2 * i + 1] = key.dot(token.query().own());
       }
       const float sum = sum_across<32>(sums);
-      if (lane() % 4 == 0) reinterpret_cast<float*>(shared.relations[own].products + first)[lane() / 4] = sum;
+      if (lane() % 8 == 0) reinterpret_cast<float*>(shared.relations[own].products + first)[lane() / 8] = sum;
     }
   }
   if (place.warp != kWarps - 1) return;

@@ -100,11 +100,10 @@ struct Probes {
 
 // What the blocks of a tile need to know about one of its tokens.
 constexpr int kMostTileTokens = 9;
-constexpr int kBlockTokens = 4;
 struct Relations {
   KeyCells<kChannelDecay> kept;  // the decay from the start of the tile to its end
   // Its decayed key by each later token's eraser, and by its query.
-  float2 products[(kMostTileTokens + kBlockTokens - 1) / kBlockTokens * kBlockTokens];
+  float2 products[kMostTileTokens + 1];
 };
 
 struct BesideTokens {
