@@ -31,6 +31,17 @@ DEVICE void write_output(const Params& params, const Place& place, Shared& share
   else st_async(shared.tokens[t].output[value], output, shared.outputs_landed, first_rank);
 }
 
+// Of four neighbouring values.
+DEVICE void write_outputs(const Params& params, const Place& place, Shared& shared, int token, int t, int cell,
+                          const Quad& outputs) {
+  if constexpr (!kNorm) {
+    reinterpret_cast<PackedQuad<Output>*>(output_at(params, place, token))[cell] = PackedQuad<Output>::of(outputs);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) write_output(params, place, shared, token, t, 4 * cell + i, outputs.at[i]);
+  }
+}
+
 DEVICE void finish_norm(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
                         const TokenTile& tile, int tile_index) {
   if (!kNorm || place.cta > 0) return;

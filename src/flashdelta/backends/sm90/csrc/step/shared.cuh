@@ -44,6 +44,7 @@ struct Token {
   DEVICE KeyCells<>& query() { return vectors[0]; }
   DEVICE KeyCells<>& key() { return vectors[1]; }
   DEVICE float& value(int channel) { return vectors[2][channel]; }
+  DEVICE Quad& values(int cell) { return vectors[2].cells[cell]; }
 
   DEVICE float update(int channel, float erased) {
     return kChannelGates ? write[channel] * value(channel) - erased : strength * (value(channel) - erased);
@@ -102,8 +103,8 @@ struct Probes {
 constexpr int kMostTileTokens = 9;
 struct Relations {
   KeyCells<kChannelDecay> kept;  // the decay from the start of the tile to its end
-  // Its decayed key by each later token's eraser, and by its query.
-  float2 products[kMostTileTokens + 1];
+  // Its decayed key by each later token's query, and by its eraser.
+  float products[kMostTileTokens + 1][2];
 };
 
 struct BesideTokens {

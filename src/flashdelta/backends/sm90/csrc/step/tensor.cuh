@@ -1,16 +1,16 @@
 // A warp's 16 rows of a state on the tensor cores, to fp32 accuracy.
 //
-// Each operand is split into a high and a low tf32 part, and a product is three: all but that of the low parts. Tensor
-// cores truncate as they add, so a sum is short, starts from zero and takes its small terms first, and
-// ordinary additions, which round, bring the sums together.
+// Each operand is split into a high and a low tf32 part, and the products of the parts are added. Tensor cores truncate
+// as they add, which would shrink a state a little at every flush. So a sum is short, starts from zero and takes its
+// small terms first, and ordinary additions, which round, bring the sums together.
 #pragma once
 
 #include "recurrence.cuh"
 
 template <class T> struct Parts { T high, low; };
 
-// One of a product's operands is split by rounding, so that the term which is left out has no bias. The larger one is
-// split by truncating, which costs less.
+// Truncating costs less, since a tensor core does it to whatever it is given. One of a product's operands is rounded,
+// so that the product of the low parts has no bias, and can be left out.
 template <bool kRounds> DEVICE Parts<float2> split(float2 x) {
   const auto high = [](float y) { return kRounds ? cvt_tf32(y) : truncate_to_tf32(y); };
   const float2 upper = {high(x.x), high(x.y)};
@@ -22,9 +22,7 @@ template <bool kRounds> DEVICE Parts<FragC> split(const FragC& x) {
   return {{top.high, bottom.high}, {top.low, bottom.low}};
 }
 
-DEVICE FragC small_terms(const Parts<FragC>& a, const Parts<float2>& b, FragC sum = {}) {
-  return mma_m16n8k8_tf32(a.high, b.low, mma_m16n8k8_tf32(a.low, b.high, sum));
-}
+DEVICE float2 half_of(const Quad& x, int half) { return {x.at[2 * half], x.at[2 * half + 1]}; }
 
 // Takes the state through a tile of records, eight at a time.
 DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& shared, u32 present) {
@@ -44,7 +42,8 @@ DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& 
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Parts<float2> keys = split<false>(float2{early_key.at[i], late_key.at[i]});
-        const FragC change = mma_m16n8k8_tf32(updates.high, keys.high, small_terms(updates, keys));
+        const FragC small = mma_m16n8k8_tf32(updates.high, keys.low, mma_m16n8k8_tf32(updates.low, keys.high));
+        const FragC change = mma_m16n8k8_tf32(updates.high, keys.high, small);
         state.rows[0][quad].at[i] += change.top.x, state.rows[0][quad + 1].at[i] += change.top.y;
         state.rows[1][quad].at[i] += change.bottom.x, state.rows[1][quad + 1].at[i] += change.bottom.y;
       }
@@ -52,18 +51,30 @@ DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& 
   }
 }
 
-// The state by eight vectors. Four lanes give each one's quads, as vector(quad).
-template <class F> DEVICE FragC read_eight(const State& state, F vector) {
-  FragC total = {};
+// The state by eight vectors. Lanes 4 n to 4 n + 3 give vector n's quads, as vector(quad), and each gets its product
+// with four of the warp's rows, in order.
+//
+// The state is the right operand, which takes its registers as they lie. The left one has room for both parts of each
+// vector.
+template <class F> DEVICE Quad read_eight(const State& state, F vector) {
+  Quad total = {};
 #pragma unroll
-  for (int quad = 0; quad < kQuads; ++quad) {
-    const Quad x = vector(quad), &top = state.rows[0][quad], &bottom = state.rows[1][quad];
-    const Parts<FragC> left = split<false>(FragC{{top.at[0], top.at[1]}, {bottom.at[0], bottom.at[1]}});
-    const Parts<FragC> right = split<false>(FragC{{top.at[2], top.at[3]}, {bottom.at[2], bottom.at[3]}});
-    const Parts<float2> first = split<true>(float2{x.at[0], x.at[1]}), second = split<true>(float2{x.at[2], x.at[3]});
-    FragC sum = small_terms(right, second, small_terms(left, first));
-    sum = mma_m16n8k8_tf32(right.high, second.high, mma_m16n8k8_tf32(left.high, first.high, sum));
-    total.top.x += sum.top.x, total.top.y += sum.top.y, total.bottom.x += sum.bottom.x, total.bottom.y += sum.bottom.y;
+  for (int first = 0; first < kQuads; first += 2) {
+    FragC vectors[4], sums[kRows] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Parts<float2> parts = split<true>(half_of(vector(first + i / 2), i % 2));
+      vectors[i] = {parts.high, parts.low};
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const auto entries = [&](int i) { return half_of(state.rows[r][first + i / 2], i % 2); };
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[r] = mma_m16n8k8_tf32(vectors[i], split<false>(entries(i)).low, sums[r]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[r] = mma_m16n8k8_tf32(vectors[i], entries(i), sums[r]);
+      total.at[r % 2] += sums[r].top.x + sums[r].bottom.x, total.at[2 + r % 2] += sums[r].top.y + sums[r].bottom.y;
+    }
   }
   return total;
 }
