@@ -39,7 +39,7 @@ DEVICE u64 open_ring(const Params& params, const Place& place, const Sequence& s
 }
 
 // Takes the state through the pending records, of which the first tile is on its way. Returns the last of them.
-DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params, Place place, Shared& shared) {
+DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params, const Place& place, Shared& shared) {
   u32 present = shared.plan.present;
   for (u64 done = 0;;) {
     activate_records(place, shared, present);
@@ -50,8 +50,7 @@ DEVICE Record& fold_path(State& state, TotalDecay& decayed, const Params& params
     const u64 whole = rest.records;
     if (!kManyTiles || !(rest.records ^= done)) return shared.records[last_record(present)];
     __syncthreads();
-    place.head = shared.plan.head;
-    present = fetch_records(params, place, shared, rest);
+    present = fetch_records(params, planned(place), shared, rest);
     done = whole ^ rest.records;
   }
 }
@@ -66,7 +65,7 @@ DEVICE void finish_tile(const Params& params, const Place& place, const Sequence
 extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     fused_step(const __grid_constant__ Params params) {
   Shared& shared = step_memory();
-  Place place(params);
+  const Place place(params);
   if (kSendsOutputs && threadIdx.x == 0) mbarrier_init(shared.outputs_landed, 1), fence_mbarrier_init();
   prefetch_state(params, place);
   if (place.sequence < params.wave_sequences) prefetch_marks(params, place, place.sequence);
@@ -83,62 +82,62 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   const bool has_bad_parents = kTree && plan_tree(params, place, shared.tree, length);
   TokenTile tile = {span.start, 0, kOneToken ? 1 : min(length, kTileTokens)};
   const TokenLoads loads = kCommit ? TokenLoads{} : fetch_tokens(params, place, shared, tile);
-  Sequence seq = locate(params, place, indices, span, has_bad_parents);
+  const Sequence located = locate(params, place, indices, span, has_bad_parents);
   // Loads return in order, so the small ones that work can start on go before the state. A plain decode has no such work.
   constexpr bool kStateFirst = !kRecords && kOneToken;
-  StoredState stored = kStateFirst ? fetch_state(params, place, seq) : StoredState{};
-  const u64 accepted = kRecords && seq.live ? open_ring(params, place, seq, shared, given, indices.count()) : 0;
+  StoredState stored = kStateFirst ? fetch_state(params, place, located) : StoredState{};
+  const u64 accepted = kRecords && located.live ? open_ring(params, place, located, shared, given, indices.count()) : 0;
   Window window = {};
-  if (kConv && !kStateFirst && place.warp < 3) window = fetch_window(params, place, seq, accepted);
-  if (!kStateFirst) stored = fetch_state(params, place, seq);
+  if (kConv && !kStateFirst && place.warp < 3) window = fetch_window(params, place, located, accepted);
+  if (!kStateFirst) stored = fetch_state(params, place, located);
   prefetch_marks(params, place, place.sequence + params.wave_sequences);
-  if (seq.faults && place.head == 0 && threadIdx.x == 0) report(params, seq.faults, place.sequence);
-  if (!seq.live || seq.first < seq.start) {
-    zero_padding(params, place, seq);
-    if (!seq.live && (kOneToken || kRecords || seq.target < 0)) return cp_async_wait_all();
+  if (located.faults && place.head == 0 && threadIdx.x == 0) report(params, located.faults, place.sequence);
+  if (!located.live || located.first < located.start) {
+    zero_padding(params, place, located);
+    if (!located.live && (kOneToken || kRecords || located.target < 0)) return cp_async_wait_all();
   }
-  if (!kOneToken && !seq.live) tile.count = 0;
+  if (!kOneToken && !located.live) tile.count = 0;
 
-  if (kConv && place.warp < 3) keep_window(kStateFirst ? fetch_window(params, place, seq, 0) : window, place, shared);
-  if (!kCommit) activate_tokens(params, place, seq, shared, tile, loads);
+  if (kConv && place.warp < 3) keep_window(kStateFirst ? fetch_window(params, place, located, 0) : window, place, shared);
+  if (!kCommit) activate_tokens(params, place, located, shared, tile, loads);
   __syncthreads();
 
   const Held resumed(stored);
   if (kClustered) barrier_cluster_sync();
+  const Sequence& seq = planned(located);
+  write_marks(params, planned(place), seq, shared);
   if (may_read_through(shared.plan)) {
-    follow_plan(params, place, seq, tile, shared);
-    if constexpr (kReadsThrough) read_through(widen(stored), params, place, seq, shared, tile);
-    return finish_tile(params, place, seq, shared, tile, 0, true);
+    if constexpr (kReadsThrough) read_through(widen(stored), params, planned(place), seq, shared, planned(tile, 0));
+    return finish_tile(params, planned(place), seq, shared, planned(tile, 0), 0, true);
   }
-  if constexpr (kBlocked) relate_tokens(place, shared, tile);
+  if constexpr (kBlocked) relate_tokens(place, shared, planned(tile, 0));
   State state = widen(stored);
   TotalDecay decayed;
   Record* folded = shared.records;
   if constexpr (kReadsRecords) folded = &fold_path(state, decayed, params, place, shared);
   else if (kBlocked) __syncthreads();
-  follow_plan(params, place, seq, tile, shared);
-  if (kVerify && kReadsRecords) store_state(state, {folded->key, folded->decay}, decayed, params, place, seq);
-  if (kCommit) return save_inputs(params, place, seq, shared, {}, true);
+  if (kVerify && kReadsRecords) store_state(state, {folded->key, folded->decay}, decayed, params, planned(place), seq);
+  if (kCommit) return save_inputs(params, planned(place), seq, shared, {}, true);
 
   Forks forks;
-  for (int tile_index = 0;; ++tile_index) {
+  for (int index = 0;;) {
+    if constexpr (kBlocked) run_blocks(state, params, planned(place), seq, shared, planned(tile, index));
+    else run_tokens(state, decayed, resumed, forks, params, planned(place), seq, shared, planned(tile, index));
+    tile = planned(tile, index);
     const bool is_last = kOneToken || tile.first + tile.count == seq.length;
-    if constexpr (kBlocked) run_blocks(state, params, place, seq, shared, tile);
-    else run_tokens(state, decayed, resumed, forks, params, place, seq, shared, tile);
     Token& token = shared.tokens[max(tile.count, 1) - 1];
     const Latest latest = {tile.count ? token.key() : folded->key, tile.count ? token.decay : folded->decay};
-    if (!kVerify && is_last) store_state(state, latest, decayed, params, place, seq);
-    finish_tile(params, place, seq, shared, tile, tile_index, is_last);
+    if (!kVerify && is_last) store_state(state, latest, decayed, params, planned(place), seq);
+    finish_tile(params, planned(place), seq, shared, tile, index, is_last);
     if (is_last) return;
 
     if constexpr (kBlocked) apply_blocks(state, place, shared);
     slide_window(place, shared);
     __syncthreads();
-    tile = {tile.token + kTileTokens, tile.first + kTileTokens,
-            min(seq.length - tile.first - kTileTokens, kTileTokens)};
-    activate_tokens(params, place, seq, shared, tile, fetch_tokens(params, place, shared, tile));
+    tile = tile_of(seq, ++index);
+    activate_tokens(params, planned(place), seq, shared, tile, fetch_tokens(params, planned(place), shared, tile));
     __syncthreads();
-    if constexpr (kBlocked) relate_tokens(place, shared, tile), __syncthreads();
+    if constexpr (kBlocked) relate_tokens(place, shared, planned(tile, index)), __syncthreads();
     if (kSendsOutputs) barrier_cluster_sync();  // the previous tile's outputs have been read
   }
 }

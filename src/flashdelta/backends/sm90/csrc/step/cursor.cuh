@@ -114,15 +114,27 @@ DEVICE void make_plan(const Params& params, const Place& place, Sequence seq, co
   }
 }
 
-// Follows the barrier behind which every reader of the cursor lies.
-DEVICE void follow_plan(const Params& params, Place& place, Sequence& seq, TokenTile& tile, Shared& shared) {
-  if (!kRecords) return;
-  const Plan& plan = shared.plan;
-  seq = plan.seq, place.sequence = plan.sequence, place.head = plan.head;
-  tile = {seq.start, 0, kOneToken ? 1 : min(seq.length, kTileTokens)};
+// With records, a thread reads these from the plan each time, because no register is free to hold them.
+DEVICE const Sequence& planned(const Sequence& own) { return kRecords ? step_memory().plan.seq : own; }
+
+DEVICE Place planned(Place own) {
+  const Plan& plan = step_memory().plan;
+  if (kRecords) own.sequence = plan.sequence, own.head = plan.head;
+  return own;
+}
+
+DEVICE TokenTile tile_of(const Sequence& seq, int index) {
+  const int first = index * kTileTokens;
+  return {seq.start + first, first, kOneToken ? 1 : min(seq.length - first, kTileTokens)};
+}
+
+DEVICE TokenTile planned(const TokenTile& own, int index) { return kRecords ? tile_of(step_memory().plan.seq, index) : own; }
+
+// Follows the barrier behind which every reader of the marks lies.
+DEVICE void write_marks(const Params& params, const Place& place, const Sequence& seq, Shared& shared) {
   if (!kJournal || place.cta > 0 || place.warp > 1 || seq.is_muted()) return;
   i64* marks = marks_of(params, place, seq.home);
-  if (threadIdx.x < kLineages) marks[threadIdx.x] = plan.marks[threadIdx.x];
+  if (threadIdx.x < kLineages) marks[threadIdx.x] = shared.plan.marks[threadIdx.x];
   if (kVerify && threadIdx.x < seq.length)
     marks[kLineages + threadIdx.x] = kTree ? shared.tree.lineages[threadIdx.x] : low_bits(threadIdx.x + 1);
 }
