@@ -219,6 +219,7 @@ inline void mbarrier_arrive_expect_tx(MBarrier& barrier, int bytes) { emulator::
 inline void fence_proxy_async() {}
 inline void griddepcontrol_wait() {}
 inline void griddepcontrol_launch_dependents() {}
+inline void scheduling_barrier() {}
 inline bool elect_sync() { return lane() == 0; }
 template <int> void setmaxnreg_inc() {}
 template <int> void setmaxnreg_dec() {}

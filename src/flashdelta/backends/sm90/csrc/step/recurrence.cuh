@@ -92,9 +92,10 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
     float updates[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) updates[r] = kRows == 1 ? update : shfl(update, lane() / kLanesAcross * kLanesAcross + r * kLanesPerRow);
-    if (kQuads > 4) __syncwarp();  // makes it load the key again, for which there are no registers
+    if (kRecords) scheduling_barrier();  // there are no registers to hold the key
     write_state(state, token.key(), updates);
 
+    if (kRecords) scheduling_barrier();
     const float output = read_state(state, [&](int quad) { return token.query().held(quad); });
     if (is_row_leader) write_output(params, place, shared, tile.at(t), t, value, seq.is_muted() ? 0.f : output);
     if (kRecords && seq.first_record >= 0 && is_row_leader)

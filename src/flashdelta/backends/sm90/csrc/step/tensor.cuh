@@ -37,6 +37,7 @@ DEVICE void fold(State& state, TotalDecay& decayed, const Place& place, Shared& 
     // A lane's two columns of a product are the same entry of two quads, so one load of a key serves four products.
 #pragma unroll
     for (int quad = 0; quad < kQuads; quad += 2) {
+      scheduling_barrier();
       const int cell = 4 * (quad + lane() / 4 % 2) + lane() / 8;
       const Quad early_key = early.key.cells[cell], late_key = late.key.cells[cell];
 #pragma unroll
@@ -60,6 +61,7 @@ template <class F> DEVICE Quad read_eight(const State& state, F vector) {
   Quad total = {};
 #pragma unroll
   for (int first = 0; first < kQuads; first += 2) {
+    scheduling_barrier();
     FragC vectors[4], sums[kRows] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
