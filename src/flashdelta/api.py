@@ -174,7 +174,9 @@ def decode(
     )
     rows = cu_seqlens, slots, write_slots, has_state, accepted, None, None
     gate = norm.gate if norm else None
-    x = run(*gather(fixed, (q, k, v, g, beta, w), gate, out, *rows, workspace, None, None, records, flush), backend, check)
+    x = run(
+        *gather(fixed, (q, k, v, g, beta, w), gate, out, *rows, workspace, None, None, records, flush), backend, check
+    )
     return Result(x.out, None if fixed.has_journal else x.target)
 
 

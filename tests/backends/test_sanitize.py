@@ -38,4 +38,4 @@ def test_it_launches_every_kernel_and_spoils_every_index(monkeypatch):
     assert launched == triton_kernels | {path.name for path in BACKENDS.rglob("*.cu")} - {"empty.cu"}  # a probe
     indices = {"cu_seqlens", "slots", "write_slots", "accepted", "snapshots.rows"}
     indices |= {"checkpoints.slots", "checkpoints.positions"}
-    assert spoiled == {"sm90": indices, "triton": indices | {"parents"}}
+    assert spoiled == {"sm90": indices, "triton": indices}

@@ -85,6 +85,8 @@ def calls():
         yield Call(backend, wide, {"form": "table", **LAYER})
         yield Call(backend, wide, {"form": "replay", "rule": "kda", **LAYER})
         yield Call(backend, wide, {"form": "side", "rule": "gdn2", **LAYER})
+        yield Call(backend, wide, {"form": "pages", **LAYER})
+        yield Call(backend, wide, {"form": "tuples", "tree": True})
         yield Call(backend, unfused, {"form": "table", **LAYER})
         yield Call(backend, step, {"form": "table", "state_dtype": BF16, "seeded": True})
     yield Call("triton", windowed, {"rule": "kda", "tokens": 150, "rows": 2})

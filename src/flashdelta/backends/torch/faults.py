@@ -50,7 +50,9 @@ def find_faults(x: Operands, problem: Problem) -> Tensor:
         parts = [_Uses.of(x, problem)]
     else:
         parts = [_Uses.of(prompts_of(x), problem), _Uses.of(drafts_of(x, problem), problem.as_step("verify"))]
-    faults = _shares_a_slot(parts, len(x.target) + problem.records.rings + (0 if x.snapshots is None else len(x.snapshots)))
+    faults = _shares_a_slot(
+        parts, len(x.target) + problem.records.rings + (0 if x.snapshots is None else len(x.snapshots))
+    )
     faults = faults * Fault.SHARED_SLOT.value
     for uses in parts:
         faults |= uses.rows.faults | uses.is_outside * Fault.SAVED_SLOT.value

@@ -22,7 +22,17 @@ from .norm import NORM_TOKENS, Norm, normalise
 from .reports import POSITIVE_DECAY, report
 from .ring import DRAFTS, GROUP, KEPT, LINEAGES, START, low_bits
 from .rounding import OWN_STATE, rounded
-from .rule import LOG2_DECAY_FLOOR, LOG2_E, at_least, decayed, erase_gate, inverse_norm, log2_decay, sum_of_squares, write_gate
+from .rule import (
+    LOG2_DECAY_FLOOR,
+    LOG2_E,
+    at_least,
+    decayed,
+    erase_gate,
+    inverse_norm,
+    log2_decay,
+    sum_of_squares,
+    write_gate,
+)
 from .sharing import find_shared_slots
 from .tiles import step_tiles
 from .variant import Variant
@@ -246,7 +256,9 @@ def _run_tile(
                 keys, updates, decays = _record(x, s, n, tile, offset, row.cursor.group, VARIANT)
                 decay = tl.load(decays, is_decay, 0.0)
                 if x.marks is None:
-                    decay = decay * LOG2_E - log2_kept if FORM.cumulative else at_least(decay * LOG2_E, LOG2_DECAY_FLOOR)
+                    decay = (
+                        decay * LOG2_E - log2_kept if FORM.cumulative else at_least(decay * LOG2_E, LOG2_DECAY_FLOOR)
+                    )
                 state, log2_kept = decayed(state, decay), log2_kept + decay
                 key = tl.load(keys, is_key, 0.0).to(tl.float32)
                 state += tl.load(updates, is_value, 0.0).to(tl.float32)[:, None] * key[None, :]

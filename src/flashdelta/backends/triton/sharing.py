@@ -27,7 +27,11 @@ def _uses(x: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, FORM: tl.const
     is_draft = is_draft_row(x, s, n, row)
     is_live &= named.is_named & ~named.stays & (named.faults == 0)
     is_live &= end - start <= tl.where(is_draft, n.longest_draft, n.longest_row)
-    stores = is_live & (named.target >= n.first_live_slot) & (not FORM.verifies or x.marks is not None or x.record_counts is not None)
+    stores = (
+        is_live
+        & (named.target >= n.first_live_slot)
+        & (not FORM.verifies or x.marks is not None or x.record_counts is not None)
+    )
     stores &= ~(is_draft & FORM.has_table)
     loads = is_live & named.has_state & (stores | ~is_empty_row(x, s, n, row))
     slot = tl.where(loads & (place == _SOURCE), named.source, tl.where(stores & (place == _TARGET), named.target, -1))

@@ -257,7 +257,9 @@ def map_tokens(case: Case, function: Callable[[Tensor], Tensor]) -> Case:
 
 def fork(case: Case) -> Case:
     """The case with its own copy of all that a call may write, strides and padding included."""
-    return case | copy.deepcopy({name: case[name] for name in ("state", "snapshots", "checkpoints") if name in case})
+    return case | copy.deepcopy(
+        {name: case[name] for name in ("state", "snapshots", "checkpoints", "records") if name in case}
+    )
 
 
 def indices(case: Case, values: Sequence[Any] | None) -> Any:
@@ -267,8 +269,8 @@ def indices(case: Case, values: Sequence[Any] | None) -> Any:
 def index_tensors(case: Case) -> dict[str, Tensor]:
     """A case's offsets, slots, counts and parents, by the names of their arguments."""
     found = {name: case.get(name) for name in ("cu_seqlens", "slots", "write_slots", "accepted", "parents")}
-    for owner, field in (("snapshots", "rows"), ("checkpoints", "slots"), ("checkpoints", "positions")):
-        found[f"{owner}.{field}"] = getattr(case.get(owner), field, None)
+    for owner, fields in (("snapshots", "rows"), ("checkpoints", "slots positions"), ("records", "rows starts counts")):
+        found |= {f"{owner}.{field}": getattr(case.get(owner), field, None) for field in fields.split()}
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
@@ -280,6 +282,13 @@ def with_wide_indices(case: Case) -> Case:
         owner, _, field = name.partition(".")
         case[owner] = dataclasses.replace(case[owner], **{field: wide}) if field else wide
     return case
+
+
+def rolled_drafts(case: Case) -> int:
+    """Those that a rolling history has room for beside the caller's records, or else 0."""
+    pool = pool_of(case.get("state"))
+    is_rolled = "records" in case and "conv" in case and pool.rolling
+    return pool.history.size(-1) - case["conv"].weight.size(-1) + 2 if is_rolled else 0
 
 
 def slot_table(rows: int, width: int, first: int = 1) -> SlotTable:

@@ -11,9 +11,21 @@ from ...reference import reference, row_spans
 from ...spec.journal import Journal
 from ...spec.pool import StatePool
 from ...spec.problem import MAX_DRAFTS
-from .cases import Case, ModelledJournal, Pending, due_checkpoints, map_tokens, pool_of, take_tokens, token_inputs
+from .cases import (
+    Case,
+    ModelledJournal,
+    Pending,
+    due_checkpoints,
+    map_tokens,
+    pool_of,
+    rolled_drafts,
+    take_tokens,
+    token_inputs,
+)
+from .records import Cursor, capacity_of, room_of
 
 _ARITHMETIC = ("gates", "scale", "l2norm", "conv", "norm")
+_RECORDS = ("keys", "updates", "decays")
 _JOURNAL = ("journal.keys", "journal.updates", "journal.decays", "journal.marks", "journal.inputs")
 
 
@@ -26,6 +38,8 @@ def buffers(case: Case) -> dict[str, Tensor]:
             found |= {name: pool.tensor, f"{name}.history": pool.history}
     if snapshots is not None:
         found |= {"snapshots": snapshots.states, "snapshots.history": snapshots.history}
+    if (records := case.get("records")) is not None:  # by ring and then by place
+        found |= {f"records.{name}": getattr(records, name).transpose(1, 2) for name in _RECORDS}
     if isinstance(state, Journal):
         found |= dict(zip(_JOURNAL, state.tensors, strict=True))
     if found.get("pool.history") is not None:
@@ -49,6 +63,16 @@ class Memory(NamedTuple):
     window: Any  # None without a convolution
 
 
+class Recorded(NamedTuple):
+    """A token that goes to the caller's records, whose record must take one state to the other."""
+
+    cursor: Cursor
+    offset: int
+    is_first: bool  # after the stored state
+    before: Tensor
+    after: Tensor
+
+
 class Float64Pool(StatePool):
     def __post_init__(self) -> None:
         """No call serves float64, but the reference does."""
@@ -67,6 +91,7 @@ class Expectation:
         states: Each row's final state, if the call has no pool.
         writes: For each of `buffers`, the value that each index must get. Nothing else may change, except at an
             index whose value is None, which may hold anything.
+        recorded: The tokens that must go to the caller's records.
     """
 
     def __init__(self, phase: str, case: Case) -> None:
@@ -75,6 +100,8 @@ class Expectation:
         self.layout = case.get("layout", "vk") if self.pool is None else self.pool.layout
         self.writes: dict[str, dict[Any, Any]] = collections.defaultdict(dict)
         self.stored: dict[int, Memory] = {}  # what a prefill's journal has flushed
+        self.records: Any = case.get("records")
+        self.recorded: list[Recorded] = []
         if phase == "commit":
             self.window = 0 if self.pool.history is None else self.pool.history.size(-1)
             slots = self._listed("slots", range(len(self.pool)))
@@ -93,6 +120,8 @@ class Expectation:
         self.slots = self._listed("slots", range(len(spans)))
         self.offsets = self._listed("cu_seqlens", ())
         self.has_table = "slots" in case and case["slots"].ndim == 2
+        if drafts := rolled_drafts(case):
+            self.slots, self.has_table = [[slot] * drafts for slot in self.slots], True
         self.is_rolled = self.has_table and self.window > 0 and self.pool.rolling
         self.write_slots = self._listed("write_slots", [row[0] for row in self.slots] if self.has_table else self.slots)
         self.resumes = self._listed("has_state", [True] * len(spans))
@@ -220,7 +249,44 @@ class Expectation:
         pending = Pending() if self.journal is None else self._settled(slot, accepted, resumes)
         if pending is None or not _is_live(self.pool, slot):
             return None
-        return self._replay(self._load(slot, history_slot, offset), pending) if resumes else self._zeros()
+        memory = self._replay(self._load(slot, history_slot, offset), pending) if resumes else self._zeros()
+        if self.records is None:
+            return memory
+        if (cursor := self._cursor(row)) is None:
+            return None
+        return memory._replace(state=cursor.folded(memory.state, self.layout)) if resumes else memory
+
+    def _cursor(self, row: int) -> Any:
+        return Cursor.of(self.records, row, self.write_slots[row])
+
+    def _note_records(self, row: int, befores: list[Memory], afters: list[Memory], *, follows_state: bool) -> None:
+        cursor = self._cursor(row)
+        for token, (before, after) in enumerate(zip(befores, afters, strict=True)):
+            is_first = token == 0 and (follows_state or not cursor.pending)
+            self.recorded.append(Recorded(cursor, cursor.pending + token, is_first, before.state, after.state))
+            for name in _RECORDS:
+                self.writes[f"records.{name}"][cursor.place(cursor.pending + token)] = None
+
+    def _decode_to_records(self, row: int, span: range, base: Memory) -> bool:
+        """Whether a decode's tokens only go to the caller's records."""
+        if (
+            self.flushes[row]
+            or not self.resumes[row]
+            or self._cursor(row).pending + len(span) >= capacity_of(self.records)
+        ):
+            return False
+        memories = [base]
+        for token in span:
+            memories.append(self._advance(memories[-1], self._tokens(token, token + 1))[1])
+        self._note_records(row, memories[:-1], memories[1:], follows_state=False)
+        return True
+
+    def _verify_to_records(self, row: int, base: Memory, parents: list[int], memories: list[Memory]) -> None:
+        capacity = capacity_of(self.records)
+        is_due = self.flushes[row] or not self.resumes[row] or self._cursor(row).pending + len(parents) > capacity
+        if flushes := bool(capacity and is_due):
+            self.writes["pool"][self.write_slots[row]] = base.state
+        self._note_records(row, [[base, *memories][parent + 1] for parent in parents], memories, follows_state=flushes)
 
     def _run(self, row: int, span: range) -> None:
         """A row of a prefill or a decode."""
@@ -239,7 +305,8 @@ class Expectation:
             self.states[row] = memory.state
         elif _is_live(self.pool, destination):
             self._save("pool", destination, memory)
-            if self.journal is not None and self._defer(row, span):
+            is_deferred = self.records is not None and self._decode_to_records(row, span, base)
+            if is_deferred or (self.journal is not None and self._defer(row, span)):
                 del self.writes["pool"][destination]
 
     def _checkpoints(self, row: int, length: int) -> dict[int, tuple[str, int]]:
@@ -304,6 +371,7 @@ class Expectation:
         room += [len(slot)] if self.has_table else []
         room += [self.journal.max_drafts] if self.journal is not None else []
         room += [snapshots.states.size(1)] if snapshots is not None and not snapshots.newest_first else []
+        room += [room_of(self.records)] if self.records is not None else []
         parents = [-1, *parents[1:]][: len(span)]
         base = self._resume(row)
         if base is None or len(span) > min(room) or any(not -1 <= parent < t for t, parent in enumerate(parents)):
@@ -322,6 +390,8 @@ class Expectation:
 
         if self.journal is not None:
             self._add_drafts(row, base, paths, ancestors)
+        elif self.records is not None:
+            self._verify_to_records(row, base, parents, memories)
         elif snapshots is not None:
             number = row if snapshots.rows is None else snapshots.rows[row].item()
             kept = (memories[::-1] if snapshots.newest_first else memories)[: snapshots.states.size(1)]
@@ -331,9 +401,9 @@ class Expectation:
             for destination, memory in zip(slot, memories, strict=False):
                 if _is_live(self.pool, destination):
                     self._save("pool", destination, memory._replace(window=None) if self.is_rolled else memory)
-            if self.is_rolled and span:
-                inputs = packed_inputs(self._tokens(span.start, span.stop))
-                self.writes["pool.history"][slot[0]] = torch.cat([base.window[:, 1:], inputs], dim=1)
+        if self.is_rolled and span:
+            inputs = packed_inputs(self._tokens(span.start, span.stop))
+            self.writes["pool.history"][slot[0]] = torch.cat([base.window[:, 1:], inputs], dim=1)
 
 
 def _is_live(pool: StatePool, slot: int) -> bool:

@@ -20,10 +20,10 @@ template <class F> DEVICE void for_each_entry(State& state, F visit) {
   }
 }
 
-template <bool kBranches = !kChannelDecay> DEVICE void decay_state(State& state, const KeyCells<kChannelDecay>& decay) {
-  if constexpr (!kBranches) {
+template <bool kPresent> DEVICE void decay_state(State& state, const KeyCells<kPresent>& decay) {
+  if constexpr (kChannelDecay) {
     for_each_entry(state, [&](float& entry, int, int quad, int i) {
-      const float encoded = kChannelDecay ? decay.held(quad).at[i] : decay.cells[0].at[0];
+      const float encoded = decay.held(quad).at[i];
       const float one_if_slow = __uint_as_float(int(__float_as_uint(encoded)) >> 31 & __float_as_uint(1.f));
       entry = fmaf(entry, encoded, entry * one_if_slow);
     });
@@ -84,7 +84,7 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
   for (int t = 0; t < tile.count; ++t) {
     Token& token = shared.tokens[t];
     if constexpr (kTree) forks.pass(state, tile.node(t).fork);
-    decay_state<!kChannelDecay && !kRecords>(state, token.decay), decayed.add(token.decay);
+    decay_state(state, token.decay), decayed.add(token.decay);
     const float erased = read_state(state, [&](int quad) {
       return kChannelGates ? token.key().held(quad) * token.erase.held(quad) : token.key().held(quad);
     });
