@@ -102,7 +102,7 @@ def calls():
     for options in CUDA_PREFILLS:  # enough chunks to go round the ring
         yield Call("sm90", prefill, options | {"tokens": 330, "heads": (1, 1)})
     for options in CUDA_STEPS:
-        smaller = {"heads": (2, 4)} if options["heads"][0] > 1 else {}
+        smaller = {"heads": (2, 4)} if options.get("heads", (1,))[0] > 1 else {}
         form = options["form"].replace("commit", "replay")  # whose check also commits
         yield Call("sm90", step, options | smaller | {"form": form})
 

@@ -25,7 +25,7 @@ class Fault(enum.IntFlag):
     PARENTS = 128
     PENDING_DRAFTS = 256
     POSITIVE_DECAY = 512
-    RECORDS = 1024
+    CURSOR = 1024
 
 
 _MESSAGES = {
@@ -42,7 +42,7 @@ _MESSAGES = {
     Fault.PARENTS: "parents gives a token of row {} a parent that is neither -1 nor an earlier token",
     Fault.PENDING_DRAFTS: "accepted must be given: row {} would lose the drafts that are pending in its slot",
     Fault.POSITIVE_DECAY: "g is positive in row {}: it must be a log decay, or a raw gate that comes with gates=",
-    Fault.RECORDS: "records.rows, records.starts or records.counts is out of range in row {}",
+    Fault.CURSOR: "records.rows, records.starts or records.counts is out of range in row {}",
 }
 ROW_BITS = 32  # a report is a row's faults above its number
 _SERIAL_BITS = ROW_BITS + 16  # and a count above both, where it is copied to the host

@@ -44,6 +44,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     }
     spans = problem.rows + (problem.row_tokens is None)  # packed input has one more, for trailing padding
     grid = spans * problem.value_heads * ctas + cdiv(spare_workers(views), cluster * warps) * cluster
+    # The rows that fill the card.
     wave = cdiv(_RESIDENT_WARPS * device.multiprocessors, problem.value_heads * ctas * warps)
     params = _params(views, form, spans, wave)
     kernels = [Kernel("fused_step", grid, 32 * warps, launch_bytes, cluster)]
@@ -53,7 +54,7 @@ def add_step(program: Program, views: Views, device: Device) -> None:
 
 
 def _params(views: Views, form: Form, spans: int, wave: int) -> Struct:
-    """The kernel's `Params`. It calls a row a sequence, because a state has rows too. A `wave` of rows fills the card."""
+    """The kernel's `Params`. It calls a row a sequence, because a state has rows too."""
     problem, n = views.problem, Sizes.of(views)
     is_short = all(stride < 2**32 for strides in views.strides.values() for stride in strides.values)
     params = Struct(views, "u32" if is_short else "u64")
@@ -104,7 +105,7 @@ def _params(views: Views, form: Form, spans: int, wave: int) -> Struct:
 
 
 def _shared_bytes(views: Views, form: Form, *, has_conv: bool) -> int:
-    """For a step over records: room for a tile of them and for 9 tokens, or fewer in a tree, counted in fp32 vectors."""
+    """For a step over records: room for a tile of them and for 9 tokens, or fewer in a tree, counted in vectors."""
     problem, has_norm = views.problem, views.pointer["norm_weight"] is not None
     by_channel, has_write_gate = problem.rule != "gdn", problem.rule == "gdn2"
     token = 3.5 + 3 * by_channel + 2 * has_write_gate + 2 * has_norm + 1.5 * has_conv
@@ -121,7 +122,7 @@ def _early_rows(views: Views) -> int:
 
 
 def _ctas_per_head(views: Views, device: Device, most: int) -> int:
-    """Small CTAs stream best. But each would load all of a ring's keys, so only a head that has room splits those."""
+    """Small CTAs stream best. But each loads all of a ring's keys, so with records only an idle card splits a head."""
     work, wanted = views.problem.rows * views.problem.value_heads, 4
     if views.pointer["record_keys"] is not None:
         wanted = 1 if 2 * work > device.multiprocessors else 2

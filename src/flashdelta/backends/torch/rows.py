@@ -66,7 +66,7 @@ class Rows(NamedTuple):
         rings, places, capacity, _ = problem.records
         for given, end in ((x.record_rows, rings), (x.record_starts, places), (x.record_counts, capacity + 1)):
             if given is not None:
-                bad[Fault.RECORDS] = (given < 0) | (given >= end) | bad.get(Fault.RECORDS, False)
+                bad[Fault.CURSOR] = (given < 0) | (given >= end) | bad.get(Fault.CURSOR, False)
         faults = torch.zeros_like(number)
         for fault, rows in reversed(bad.items()):  # a later fault may only follow from an earlier one
             faults.masked_fill_(rows, fault.value)

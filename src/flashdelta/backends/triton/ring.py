@@ -1,4 +1,4 @@
-"""Where a row stands in its ring of records. `spec/journal.py` has the layout, and `csrc/step/cursor.cuh` these rules."""
+"""Where a row stands in its ring of records. `spec/journal.py` has the layout, and `cursor.cuh` the same rules."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...spec import journal
 from .addressing import at
-from .reports import ACCEPTED, PENDING_DRAFTS, RECORDS, first_of
+from .reports import ACCEPTED, CURSOR, PENDING_DRAFTS, first_of
 
 START, KEPT, GROUP = map(tl.constexpr, (journal.START, journal.KEPT, journal.GROUP))
 DRAFTS, LINEAGES = map(tl.constexpr, (journal.DRAFTS, journal.LINEAGES))
@@ -70,7 +70,7 @@ def given_cursor(
     count, is_over = _given(x.record_counts, s.record_counts, index, has_slot, n.capacity + 1)
     none, path = tl.full([], 0, tl.int64), tl.where(resumes, low_bits(count), 0)
     cursor = Cursor(slot if x.record_rows is None else ring, start, count, path, n.key_group, none, none)
-    return cursor, first_of(tl.zeros_like(index), is_outside | is_past | is_over, RECORDS)
+    return cursor, first_of(tl.zeros_like(index), is_outside | is_past | is_over, CURSOR)
 
 
 @triton.jit

@@ -174,7 +174,7 @@ class _Audit:
         rings, places, capacity, _ = self.problem.records
         for (name, values), most in zip(self.cursors.items(), (rings - 1, places - 1, capacity), strict=True):
             if values and not 0 <= values[row] <= most:
-                yield Fault.RECORDS, f"records.{name}[{row}] is {values[row]}; it must be from 0 to {most}"
+                yield Fault.CURSOR, f"records.{name}[{row}] is {values[row]}; it must be from 0 to {most}"
 
     def add_uses(self, row: int, length: int) -> Iterator[Finding]:
         """Note the slots of a row that is not null."""

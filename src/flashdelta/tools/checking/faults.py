@@ -61,7 +61,7 @@ def _row_faults(phase: str, case: Case, row: int, span: range | None, own: dict[
     if is_stuck and own.get("has_state", True) and (length or accepted is not None):
         yield Fault.PENDING_DRAFTS if accepted is None else Fault.ACCEPTED
     if "records" in case and Cursor.of(case["records"], row, named[0]) is None:
-        yield Fault.RECORDS
+        yield Fault.CURSOR
     if phase == "verify":
         yield from _draft_faults(case, row, length, table, own.get("parents"))
     elif (checkpoints := case.get("checkpoints")) is not None:

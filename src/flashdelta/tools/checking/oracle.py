@@ -185,7 +185,8 @@ class Expectation:
                 self._commit(slot, accepted)
         for row, span in live.items():
             saved = [slot for name, slot in self._checkpoints(row, len(span)).values() if name == "pool"]
-            for slot in (self.write_slots[row], *saved):
+            stays = bool(self.offsets) and not span and self.resumes[row] and self.write_slots[row] == self.slots[row]
+            for slot in saved if stays else (self.write_slots[row], *saved):
                 if _is_live(self.pool, slot):
                     self._record(slot, Pending())
         return [live.get(row) for row in range(len(spans))]

@@ -78,12 +78,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   const GivenCursor given = fetch_given_cursor(params, place);
   const Span span = span_of(params, place.sequence);
   // The sequence has not been checked yet.
-  const int length = span.in_range && (!kTree || span.end - span.start <= params.longest_sequence) ? span.end - span.start : 0;
+  const int length =
+      span.in_range && (!kTree || span.end - span.start <= params.longest_sequence) ? span.end - span.start : 0;
   const bool has_bad_parents = kTree && plan_tree(params, place, shared.tree, length);
   TokenTile tile = {span.start, 0, kOneToken ? 1 : min(length, kTileTokens)};
   const TokenLoads loads = kCommit ? TokenLoads{} : fetch_tokens(params, place, shared, tile);
   const Sequence located = locate(params, place, indices, span, has_bad_parents);
-  // Loads return in order, so the small ones that work can start on go before the state. A plain decode has no such work.
+  // Loads return in order, so the small ones that work can start on go before the state. A plain decode has no such
+  // work.
   constexpr bool kStateFirst = !kRecords && kOneToken;
   StoredState stored = kStateFirst ? fetch_state(params, place, located) : StoredState{};
   const u64 accepted = kRecords && located.live ? open_ring(params, place, located, shared, given, indices.count()) : 0;
@@ -98,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   }
   if (!kOneToken && !located.live) tile.count = 0;
 
-  if (kConv && place.warp < 3) keep_window(kStateFirst ? fetch_window(params, place, located, 0) : window, place, shared);
+  if (kConv && place.warp < 3)
+    keep_window(kStateFirst ? fetch_window(params, place, located, 0) : window, place, shared);
   if (!kCommit) activate_tokens(params, place, located, shared, tile, loads);
   __syncthreads();
 

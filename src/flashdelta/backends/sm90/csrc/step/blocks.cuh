@@ -76,7 +76,8 @@ DEVICE void run_blocks(const State& state, const Params& params, const Place& pl
     } else if (first + own < tile.count) {
       token.values(cell) = update;
       Recorded* updates = recorded_updates(params, place, seq.ring, seq.first_record + tile.step(t));
-      if (seq.first_record >= 0) reinterpret_cast<PackedQuad<Recorded>*>(updates)[cell] = PackedQuad<Recorded>::of(update);
+      if (seq.first_record >= 0)
+        reinterpret_cast<PackedQuad<Recorded>*>(updates)[cell] = PackedQuad<Recorded>::of(update);
     }
     __syncwarp();
   }

@@ -120,7 +120,8 @@ template <class T> DEVICE void store_entry(T* entry, const HistoryStrides& strid
 
 // Stores the window that ends at token `last` of the tile.
 template <class T>
-DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& place, Shared& shared, const TokenTile& tile, int last) {
+DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& place, Shared& shared,
+                         const TokenTile& tile, int last) {
 #pragma unroll
   for (int i = 1 - kWindow; i <= 0; ++i, entry += strides.entry)
     store_entry(entry, strides, input_before(place, shared, tile, last, -i));

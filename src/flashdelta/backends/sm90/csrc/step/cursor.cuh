@@ -82,7 +82,7 @@ DEVICE Cursor find_cursor(const Params& params, const Place& place, const Sequen
     if (kHas<RecordRow>) path.ring = clamp_index(given.ring);
     path.start = clamp_index(given.start), cursor.span = clamp_index(given.count);
     const bool is_outside = (path.ring >= params.rings) | (path.start >= params.places);
-    cursor.fault = first_of(0, is_outside | (u32(cursor.span) > u32(params.capacity)), kBadCursor);
+    cursor.fault = first_of(0, is_outside | (u32(cursor.span) > u32(params.capacity)), kCursor);
     path.records = seq.source >= 0 && !cursor.fault ? low_bits(cursor.span) : 0;
   }
   return cursor;
@@ -128,7 +128,9 @@ DEVICE TokenTile tile_of(const Sequence& seq, int index) {
   return {seq.start + first, first, kOneToken ? 1 : min(seq.length - first, kTileTokens)};
 }
 
-DEVICE TokenTile planned(const TokenTile& own, int index) { return kRecords ? tile_of(step_memory().plan.seq, index) : own; }
+DEVICE TokenTile planned(const TokenTile& own, int index) {
+  return kRecords ? tile_of(step_memory().plan.seq, index) : own;
+}
 
 // Follows the barrier behind which every reader of the marks lies.
 DEVICE void write_marks(const Params& params, const Place& place, const Sequence& seq, Shared& shared) {

@@ -19,8 +19,7 @@ DEVICE void fetch_norm_inputs(const Params& params, const Place& place, Shared& 
   fetch_channels(&shared.norm_weight[place.warp].own(), params.norm_weight);
 #pragma unroll 1
   for (int t = place.warp; t < tile.count; t += kWarps)
-    fetch_channels(&shared.tokens[t].gate.own(),
-                   params.norm_gate + params.norm_gate_strides(tile.at(t), place.head));
+    fetch_channels(&shared.tokens[t].gate.own(), params.norm_gate + params.norm_gate_strides(tile.at(t), place.head));
 }
 
 DEVICE void write_output(const Params& params, const Place& place, Shared& shared, int token, int t, int value,

@@ -39,7 +39,7 @@ constexpr int kWarps = kCtasPerHead == 1 ? 8 : 4;
 constexpr int kLanesAcross = kRecords ? 4 : 8;
 constexpr int kQuads = kKeyDim / 4 / kLanesAcross;
 constexpr int kRows = kValueDim / kCtasPerHead / kWarps / (32 / kLanesAcross);
-static_assert(kQuads * 4 * kLanesAcross == kKeyDim && kQuads % 2 == 0, "lanes divide a row into pairs of quads");
+static_assert(kQuads * 4 * kLanesAcross == kKeyDim && kQuads % 2 == 0, "lanes span a row in pairs of quads");
 static_assert(kCtasPerHead * kWarps * 32 / kLanesAcross * kRows == kValueDim, "a head's threads hold each row once");
 static_assert(kRows * kQuads <= 16 && (kRows & (kRows - 1)) == 0, "a thread has registers for 64 entries");
 static_assert(!kRecords || kRows == 2, "a lane holds two rows of a fragment");

@@ -91,7 +91,8 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
     const float update = token.update(value, erased);
     float updates[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) updates[r] = kRows == 1 ? update : shfl(update, lane() / kLanesAcross * kLanesAcross + r * kLanesPerRow);
+    for (int r = 0; r < kRows; ++r)
+      updates[r] = kRows == 1 ? update : shfl(update, lane() / kLanesAcross * kLanesAcross + r * kLanesPerRow);
     if (kRecords) scheduling_barrier();  // there are no registers to hold the key
     write_state(state, token.key(), updates);
 

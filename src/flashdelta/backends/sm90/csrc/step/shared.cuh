@@ -95,7 +95,7 @@ struct Plan {
 // What a token that reads through a tile of records needs, beside the records.
 struct Probes {
   KeyCells<kReadsThrough && kChannelDecay> vectors[2];  // its query and its eraser, times all decay since the state
-  float2 products[kReadsThrough ? kTileRecords : 1];              // each record's key by its query and by its eraser
+  float2 products[kReadsThrough ? kTileRecords : 1];    // each record's key by its query and by its eraser
   float overlap;                                        // its own key by its query
 };
 
@@ -122,8 +122,11 @@ struct BesideTokens {
 // A tile has as many tokens as fit what the host allows.
 constexpr int kFittingTokens =
     (SHARED_BYTES - sizeof(BesideTokens) - sizeof(Relations)) / (sizeof(Token) + kBlocked * sizeof(Relations));
-constexpr int kTileTokens = kOneToken || kCommit ? 1 : kFittingTokens < kMostTileTokens ? kFittingTokens : kMostTileTokens;
-static_assert(kOneToken || kCommit || kTileTokens >= (kTree ? 1 : kWindow), "a full tile must hold the next one's window");
+constexpr int kTileTokens = kOneToken || kCommit               ? 1
+                            : kFittingTokens < kMostTileTokens ? kFittingTokens
+                                                               : kMostTileTokens;
+static_assert(kOneToken || kCommit || kTileTokens >= (kTree ? 1 : kWindow),
+              "a full tile must hold the next one's window");
 static_assert(kTileTokens <= 32, "each token's scalars have a lane");
 
 struct Shared : BesideTokens {

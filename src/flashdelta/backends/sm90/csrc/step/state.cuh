@@ -14,7 +14,9 @@ template <class T> struct alignas(kRunQuads * 4 * sizeof(T) < 16 ? 8 : 16) Run {
 struct StoredState { Run<Source> rows[kRows][kQuads / kRunQuads]; };
 
 // Where this thread's entries start in a matrix, and each of its runs from there.
-DEVICE u32 first_entry(const Place& place) { return place.first_value() * kKeyDim + lane() % kLanesAcross * 4 * kRunQuads; }
+DEVICE u32 first_entry(const Place& place) {
+  return place.first_value() * kKeyDim + lane() % kLanesAcross * 4 * kRunQuads;
+}
 DEVICE u32 run_offset(int row, int run) { return row * kKeyDim + run * 4 * kLanesAcross * kRunQuads; }
 
 // Calls visit(row, run, address) on each of this thread's runs of a matrix.
@@ -108,7 +110,8 @@ struct Reloaded {
   DEVICE u32 sum() const {
     u32 sum = 0;
 #pragma unroll
-    for (int index = 0; index < 2 * kQuads * kRows; ++index) sum += pair(index / (2 * kQuads), index / 2 % kQuads, index % 2);
+    for (int index = 0; index < 2 * kQuads * kRows; ++index)
+      sum += pair(index / (2 * kQuads), index / 2 % kQuads, index % 2);
     if constexpr (8 / kRows * kLanesAcross >= 32) return __reduce_add_sync(kFullMask, sum);
 #pragma unroll
     for (int distance = 8; distance > 0; distance /= 2) sum += __shfl_xor_sync(kFullMask, sum, distance);

@@ -8,7 +8,9 @@
 #include "recurrence.cuh"
 
 // Whether the sequence may. A state that is stored has to be built, and so has one behind more than a tile.
-DEVICE bool may_read_through(const Plan& plan) { return kReadsThrough && plan.seq.target < 0 && !(kManyTiles && plan.rest.records); }
+DEVICE bool may_read_through(const Plan& plan) {
+  return kReadsThrough && plan.seq.target < 0 && !(kManyTiles && plan.rest.records);
+}
 
 // A thread takes a channel, as in `weigh_keys`.
 DEVICE void decay_probes(Shared& shared) {

@@ -26,7 +26,8 @@ DEVICE void* copy_target(Token& token, const Place& place) {
 }
 
 // A tile of a tree need not hold a token's ancestors, so for a convolution each token brings its own copies.
-DEVICE void fetch_nodes(const Input* sequence, Stride stride, const Place& place, Shared& shared, const TokenTile& tile) {
+DEVICE void fetch_nodes(const Input* sequence, Stride stride, const Place& place, Shared& shared,
+                        const TokenTile& tile) {
 #pragma unroll 1
   for (int t = 0; t < tile.count; ++t) {
     const Node node = tile.node(t);
