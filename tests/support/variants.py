@@ -142,12 +142,14 @@ CUDA_STEPS = list(
         state_dtype=(FP32, BF16, FP16),
         conv=(0, 2, 3, 4),
         norm=(None, "silu", "sigmoid"),
+        width=(4, 11),
         heads=((1, 1), (1, 3), (1, 8), (36, 72)),  # they set the blocks that share a head
     )
 )
 CUDA_STEPS += pairwise(
     form=("table", "side", "replay", "tuples"),
     tree=(True,),
+    width=(4, 11),
     rule=RULES,
     state_dtype=(FP32, BF16),
     conv=(0, 4),

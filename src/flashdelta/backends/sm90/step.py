@@ -12,7 +12,7 @@ from .params import Struct
 _EARLY_BYTES = 4 << 20  # of states, prefetched while the previous kernel ends; more only competes with it
 # Shared memory takes its room from the L1, which loads in flight need. So tiles of tokens are kept small.
 _DECLARED_BYTES = 46 << 10
-_TILE_RECORDS = 16
+_TILE_TOKENS, _SHORT_TILE_TOKENS, _TILE_RECORDS = 9, 4, 16
 _RESIDENT_WARPS = 16  # on a multiprocessor, in a step over records
 
 
@@ -25,11 +25,15 @@ def add_step(program: Program, views: Views, device: Device) -> None:
     ctas = _ctas_per_head(views, device, most=LARGEST_CLUSTER // (group if has_conv else 1))
     warps = 8 if ctas == 1 else 4
     cluster = group * ctas if has_conv else ctas if has_norm or has_journal else 1
-    launch_bytes = _shared_bytes(views, form, has_conv=has_conv) if views.pointer["record_keys"] else 0
+    has_short_rows = problem.options.phase == "verify" and problem.longest_row <= _SHORT_TILE_TOKENS
+    tile = _SHORT_TILE_TOKENS if has_short_rows else _TILE_TOKENS
+    launch_bytes = _shared_bytes(views, form, tile, has_conv=has_conv) if views.pointer["record_keys"] else 0
     switches = {
         "VERIFY": form.verifies,
         "COMMIT": problem.options.phase == "commit",
         "ONE_TOKEN": form.one_token,
+        "TILE_TOKENS": tile,
+        "SHORT_ROWS": has_short_rows,
         "CLAIMS": has_claims,
         "RECORDS": views.pointer["record_keys"] is not None,
         "JOURNAL": has_journal,
@@ -104,13 +108,13 @@ def _params(views: Views, form: Form, spans: int, wave: int) -> Struct:
     return params
 
 
-def _shared_bytes(views: Views, form: Form, *, has_conv: bool) -> int:
-    """For a step over records: room for a tile of them and for 9 tokens, or fewer in a tree, counted in vectors."""
+def _shared_bytes(views: Views, form: Form, tile: int, *, has_conv: bool) -> int:
+    """For a step over records: room for a tile of them and one of tokens, counted in vectors."""
     problem, has_norm = views.problem, views.pointer["norm_weight"] is not None
     by_channel, has_write_gate = problem.rule != "gdn", problem.rule == "gdn2"
     token = 3.5 + 3 * by_channel + 2 * has_write_gate + 2 * has_norm + 1.5 * has_conv
     beside = _TILE_RECORDS * (2 + by_channel) + 8 + 9 * has_conv + 8 * has_norm
-    vectors = (1.5 if form.one_token or form.commits else 9) * token + beside
+    vectors = (1.5 if form.one_token or form.commits else tile) * token + beside
     return int(vectors * 4 * max(problem.key_dim, problem.value_dim))
 
 

@@ -84,15 +84,10 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   TokenTile tile = {span.start, 0, kOneToken ? 1 : min(length, kTileTokens)};
   const TokenLoads loads = kCommit ? TokenLoads{} : fetch_tokens(params, place, shared, tile);
   const Sequence located = locate(params, place, indices, span, has_bad_parents);
-  // Loads return in order, so the small ones that work can start on go before the state. A plain decode has no such
-  // work.
-  constexpr bool kStateFirst = !kRecords && kOneToken;
-  StoredState stored = kStateFirst ? fetch_state(params, place, located) : StoredState{};
-  const u64 accepted = kRecords && located.live ? open_ring(params, place, located, shared, given, indices.count()) : 0;
-  Window window = {};
-  if (kConv && !kStateFirst && place.warp < 3) window = fetch_window(params, place, located, accepted);
-  if (!kStateFirst) stored = fetch_state(params, place, located);
-  prefetch_marks(params, place, place.sequence + params.wave_sequences);
+  // Loads that stay in flight share one scoreboard, so whatever waits for one waits for the state too. Where half the
+  // warps have no tokens, theirs keep the memory busy, and the others finish with their tokens first.
+  constexpr bool kStateLast = kRecords && kWarps == 8;
+  StoredState stored = kStateLast ? StoredState{} : fetch_state(params, place, located);
   if (located.faults && place.head == 0 && threadIdx.x == 0) report(params, located.faults, place.sequence);
   if (!located.live || located.first < located.start) {
     zero_padding(params, place, located);
@@ -100,17 +95,19 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   }
   if (!kOneToken && !located.live) tile.count = 0;
 
-  if (kConv && place.warp < 3)
-    keep_window(kStateFirst ? fetch_window(params, place, located, 0) : window, place, shared);
+  prefetch_marks(params, place, place.sequence + params.wave_sequences);
+  const u64 accepted = kRecords ? open_ring(params, place, located, shared, given, indices.count()) : 0;
+  if (kConv && place.warp < 3) load_window(params, place, located, shared, accepted);
   if (!kCommit) activate_tokens(params, place, located, shared, tile, loads);
+  if (kStateLast) stored = fetch_state(params, place, located);
   __syncthreads();
 
   const Held resumed(stored);
   if (kClustered) barrier_cluster_sync();
   const Sequence& seq = planned(located);
-  write_marks(params, planned(place), seq, shared);
   if (may_read_through(shared.plan)) {
     if constexpr (kReadsThrough) read_through(widen(stored), params, planned(place), seq, shared, planned(tile, 0));
+    write_marks(params, planned(place), seq, shared);
     return finish_tile(params, planned(place), seq, shared, planned(tile, 0), 0, true);
   }
   if constexpr (kBlocked) relate_tokens(place, shared, planned(tile, 0));
@@ -120,6 +117,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   if constexpr (kReadsRecords) folded = &fold_path(state, decayed, params, place, shared);
   else if (kBlocked) __syncthreads();
   if (kVerify && kReadsRecords) store_state(state, {folded->key, folded->decay}, decayed, params, planned(place), seq);
+  write_marks(params, planned(place), seq, shared);
   if (kCommit) return save_inputs(params, planned(place), seq, shared, {}, true);
 
   Forks forks;
@@ -127,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     if constexpr (kBlocked) run_blocks(state, params, planned(place), seq, shared, planned(tile, index));
     else run_tokens(state, decayed, resumed, forks, params, planned(place), seq, shared, planned(tile, index));
     tile = planned(tile, index);
-    const bool is_last = kOneToken || tile.first + tile.count == seq.length;
+    const bool is_last = kOneTile || tile.first + tile.count == seq.length;
     Token& token = shared.tokens[max(tile.count, 1) - 1];
     const Latest latest = {tile.count ? token.key() : folded->key, tile.count ? token.decay : folded->decay};
     if (!kVerify && is_last) store_state(state, latest, decayed, params, planned(place), seq);
@@ -137,7 +135,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     if constexpr (kBlocked) apply_blocks(state, place, shared);
     slide_window(place, shared);
     __syncthreads();
-    tile = tile_of(seq, ++index);
+    const int next = tile.first + kTileTokens;
+    tile = {tile.token + kTileTokens, next, min(seq.length - next, kTileTokens)}, ++index;
     activate_tokens(params, planned(place), seq, shared, tile, fetch_tokens(params, planned(place), shared, tile));
     __syncthreads();
     if constexpr (kBlocked) relate_tokens(place, shared, planned(tile, index)), __syncthreads();

@@ -34,13 +34,11 @@ DEVICE Taps fetch_taps(const Params& params, const Place& place) {
   return taps;
 }
 
-struct Window { History entries[kWindow][4]; };
-
 // The inputs before the sequence. The newest are a journal's accepted drafts, and the pool has the rest.
-DEVICE Window fetch_window(const Params& params, const Place& place, const Sequence& seq, u64 path) {
+DEVICE void load_window(const Params& params, const Place& place, const Sequence& seq, Shared& shared, u64 path) {
   const HistoryStrides& strides = params.history_strides;
   const u32 channel = first_channel(params, place);
-  Window window = {};
+  History window[kWindow][4] = {};
   if (params.history && seq.history >= 0) {
     const History* entry = params.history + strides(seq.history, channel, seq.history_offset + kWindow);
 #pragma unroll
@@ -50,16 +48,12 @@ DEVICE Window fetch_window(const Params& params, const Place& place, const Seque
       const History* input = is_recorded ? recorded_input(params, seq, newest, channel) : entry -= strides.entry;
       path &= ~(u64(1) << newest);
 #pragma unroll
-      for (int c = 0; c < 4; ++c, input += is_recorded ? 1 : strides.channel) window.entries[i][c] = *input;
+      for (int c = 0; c < 4; ++c, input += is_recorded ? 1 : strides.channel) window[i][c] = *input;
     }
   }
-  return window;
-}
-
-DEVICE void keep_window(const Window& window, const Place& place, Shared& shared) {
 #pragma unroll
   for (int i = 0; i < kWindow; ++i)
-    shared.earlier[place.warp][i].own() = Quad::of([&](int c) { return to_float(window.entries[i][c]); });
+    shared.earlier[place.warp][i].own() = Quad::of([&](int c) { return to_float(window[i][c]); });
 }
 
 DEVICE Quad input_at(const Place& place, Shared& shared, int t) {

@@ -123,13 +123,11 @@ DEVICE Place planned(Place own) {
   return own;
 }
 
-DEVICE TokenTile tile_of(const Sequence& seq, int index) {
+DEVICE TokenTile planned(const TokenTile& own, int index) {
+  if (!kRecords) return own;
+  const Sequence& seq = step_memory().plan.seq;
   const int first = index * kTileTokens;
   return {seq.start + first, first, kOneToken ? 1 : min(seq.length - first, kTileTokens)};
-}
-
-DEVICE TokenTile planned(const TokenTile& own, int index) {
-  return kRecords ? tile_of(step_memory().plan.seq, index) : own;
 }
 
 // Follows the barrier behind which every reader of the marks lies.

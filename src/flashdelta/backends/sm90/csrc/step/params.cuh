@@ -8,6 +8,8 @@
 constexpr bool kVerify = VERIFY;  // or a commit, which ends where a verify starts on its tokens
 constexpr bool kCommit = COMMIT;
 constexpr bool kOneToken = ONE_TOKEN;
+constexpr int kMostTileTokens = TILE_TOKENS;
+constexpr bool kShortRows = SHORT_ROWS;  // a verify has no room for more drafts than that
 constexpr bool kClaims = CLAIMS;
 constexpr bool kStochastic = STOCHASTIC;
 constexpr bool kClustered = CLUSTERED;

@@ -85,6 +85,7 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
     Token& token = shared.tokens[t];
     if constexpr (kTree) forks.pass(state, tile.node(t).fork);
     decay_state(state, token.decay), decayed.add(token.decay);
+    if (kRecords) scheduling_barrier();
     const float erased = read_state(state, [&](int quad) {
       return kChannelGates ? token.key().held(quad) * token.erase.held(quad) : token.key().held(quad);
     });

@@ -100,7 +100,6 @@ struct Probes {
 };
 
 // What the blocks of a tile need to know about one of its tokens.
-constexpr int kMostTileTokens = 9;
 struct Relations {
   KeyCells<kChannelDecay> kept;  // the decay from the start of the tile to its end
   // Its decayed key by each later token's query, and by its eraser.
@@ -127,6 +126,7 @@ constexpr int kTileTokens = kOneToken || kCommit               ? 1
                                                                : kMostTileTokens;
 static_assert(kOneToken || kCommit || kTileTokens >= (kTree ? 1 : kWindow),
               "a full tile must hold the next one's window");
+constexpr bool kOneTile = kOneToken || (kShortRows && kTileTokens == kMostTileTokens);
 static_assert(kTileTokens <= 32, "each token's scalars have a lane");
 
 struct Shared : BesideTokens {
