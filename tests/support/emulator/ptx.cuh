@@ -282,6 +282,7 @@ inline void cp_async_bulk_tensor_store(const void* box, const TensorMap& map, in
 }
 
 inline void cp_async_bulk_commit_and_wait() {}
+inline void prefetch_tensormap(const TensorMap&) {}
 inline void cp_async_bulk_prefetch_l2(const void*, int) {}
 
 // mma.cuh

@@ -30,14 +30,14 @@ class GpuBackend(Backend):
     def add_call(self, program: Program, views: Views, device: Device) -> None:
         """Add the launches for the rows of one route."""
 
-    def has_step(self, views: Views) -> bool:
-        """Whether it could decode the rows of this prefill."""
+    def prefers_step(self, views: Views) -> bool:
+        """Whether its step should take the one-token rows of this prefill."""
         return True
 
     def program(self, views: Views, device: Device) -> Program:
         """The launches of one call. Nothing is compiled yet."""
         program = Program()
-        for part in routed(program, views, has_step=self.has_step(views)):
+        for part in routed(program, views, prefers_step=self.prefers_step(views)):
             with program.reusing_scratch():
                 self.add_call(program, part, device)
         return program

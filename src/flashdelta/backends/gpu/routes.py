@@ -32,10 +32,10 @@ class Route(enum.IntEnum):
     VERIFY = 2
 
 
-def routed(program: Program, views: Views, *, has_step: bool) -> Iterator[Views]:
+def routed(program: Program, views: Views, *, prefers_step: bool) -> Iterator[Views]:
     """The calls that make up this one, in the order of their launches."""
     problem, has_drafts = views.problem, views.pointer["is_draft"] is not None
-    has_decodes = has_step and _has_decodes(views)
+    has_decodes = prefers_step and _has_decodes(views)
     if has_decodes or has_drafts or (problem.row_tokens is None and problem.rows >= MANY_ROWS):
         claims = program.scratch(torch.int32, problem.rows + 1, CLAIM_FIELDS)
         views = replace(views.replaced(claims=(claims, Strides((0,)))), hands_over_decodes=has_decodes)

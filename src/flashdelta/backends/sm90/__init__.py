@@ -30,8 +30,10 @@ class Sm90Backend(GpuBackend):
     def fuses(self, phase: Phase) -> frozenset[Part]:
         return PARTS
 
-    def has_step(self, views: Views) -> bool:
-        return not views.key_major and views.problem.value_heads <= LARGEST_CLUSTER * views.problem.key_heads
+    def prefers_step(self, views: Views) -> bool:
+        """The prefill moves fp32 states as fast as the step does, and beside the work on longer rows."""
+        can_step = not views.key_major and views.problem.value_heads <= LARGEST_CLUSTER * views.problem.key_heads
+        return can_step and (views.pointer["is_draft"] is not None or views.dtype("target") != torch.float32)
 
     def add_call(self, program: Program, views: Views, device: Device) -> None:
         """A call with its fusions on imports no Triton."""

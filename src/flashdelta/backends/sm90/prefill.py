@@ -22,7 +22,7 @@ _CHAIN_SLICES, _CHAIN_THREADS = 8, 256
 
 # The kernels assert that these are theirs.
 _THREADS, _SHARED_BYTES, _SCHEDULE_WARPS, _CONVOLVE_WARPS, _MOST_WORKERS = 512, 227 * 1024, 32, 8, 256
-_SEQUENCE_BYTES, _JOB_BYTES, _PIECE_TOKENS, _PARTIAL_STATES_EACH, _JOBS_EACH = 32, 48, 16, 3, 5
+_SEQUENCE_BYTES, _JOB_BYTES, _PIECE_TOKENS, _PARTIAL_STATES_EACH, _JOBS_EACH = 32, 48, 16, 3, 6
 
 
 def add_prefill(program: Program, views: Views, device: Device) -> None:

@@ -98,4 +98,6 @@ def _ctas_per_head(views: Views, device: Device, most: int) -> int:
     """Small CTAs stream best, but replaying a journal is arithmetic, and wants few."""
     work = views.problem.rows * views.problem.value_heads
     wanted = 2 if views.pointer["records"] is not None and work >= 2 * device.multiprocessors else 4
+    if views.route:  # most of its CTAs may only find that their row is another kernel's
+        wanted = 1
     return min(wanted, 1 << most.bit_length() - 1)

@@ -5,20 +5,23 @@
 //   fused_prefill      the recurrence, with the convolution of v and the gated norm
 //   prefill_chain      where a sequence may have been split: the state at each cut, and then `fused_prefill` again
 //
-// `fused_prefill` has one persistent CTA on each SM, with three warp roles around rings of chunks.
+// `fused_prefill` has one persistent CTA on each SM, with these warp roles around rings of chunks.
 //
 //   warp 15      loader    TMA: tiles in; output out              waits `released`, signals `loaded` and `landed`
 //   warps 8-14   prepare   gates, norms, products, inverse        waits `loaded`, signals `prepared`
 //   warps 0-7    scan      state in wgmma accumulators, output    waits `prepared` and `landed`, signals `released`
+//
+// With a gated norm, one or two warps run that and do not prepare. The scan signals `scanned`, and they `released`.
 #define PINNED_LANE
 #include "prefill/chain.cuh"
 #include "prefill/convolve.cuh"
 #include "prefill/loader.cuh"
+#include "prefill/norm.cuh"
 #include "prefill/prepare.cuh"
 #include "prefill/scan.cuh"
 #include "prefill/schedule.cuh"
 
-constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + 1);
+constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + kNormWarps + 1);
 // Longer chunks cost the scan registers, and GDN-2's fp16 tiles cost the preparers some.
 constexpr int kScanRegisters = kChunk == 32 ? 168 : kChannelGates && kSame<Input, f16> ? 152 : 160;
 constexpr int kPrepareRegisters = 256 - kScanRegisters;
@@ -33,7 +36,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x < kLoadedBarriers) mbarrier_init(shared.loaded[threadIdx.x], 1);
   if (threadIdx.x < kStages) {
     mbarrier_init(shared.prepared[threadIdx.x], 32);
-    mbarrier_init(shared.released[threadIdx.x], 32 * kScanWarps);
+    mbarrier_init(shared.scanned[threadIdx.x], 32 * kScanWarps);
+    mbarrier_init(shared.released[threadIdx.x], 32 * (kNorm ? kNormWarps : kScanWarps));
     shared.infos[threadIdx.x].job = {kNoJob}, shared.infos[threadIdx.x].chunk = {};
   }
   if (threadIdx.x < kValueStages) mbarrier_init(shared.landed[threadIdx.x], 1);
@@ -41,10 +45,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (ChunkInfo& info : shared.infos) reinterpret_cast<uint4*>(&info.mixer)[threadIdx.x] = {};
   }
+  if (threadIdx.x == kThreads - 1) prefetch_maps(maps);
   fence_proxy_async();
   __syncthreads();
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
+  if (blockIdx.x >= jobs_in(params) + params.queue->paddings) return;
 
   const int warp = shfl(threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
   if (warp < kScanWarps) {
@@ -52,8 +58,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Scan(params, shared, warp).run();
   } else {
     setmaxnreg_dec<kPrepareRegisters>();
-    if (warp == kScanWarps + kPrepareWarps) {
+    if (warp == kThreads / 32 - 1) {
       Loader(maps, params, shared).run();
+    } else if (kNorm && warp >= kScanWarps + kPrepareWarps) {
+      Norm(params, shared, warp - kScanWarps - kPrepareWarps).run();
     } else if constexpr (kChannelDecay) {
       prepare_chunks<ChannelDecay>(params, shared, warp - kScanWarps);
     } else {

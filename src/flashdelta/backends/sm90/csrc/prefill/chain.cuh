@@ -1,24 +1,85 @@
-// Between the two passes of a split: composes summaries into the state at each cut, and turns the queue over.
+// Between the two passes of a split: composes summaries into the state at each cut, copies states, and turns the queue
+// over.
 //
 // A CTA takes 16 value rows of a state, and each of its warps 16 keys of the result.
 #pragma once
 
 #include "../vector.cuh"
-#include "fragment.cuh"
-#include "params.cuh"
+#include "state.cuh"
 
 constexpr int kChainWarps = kKeyDim / 16, kChainSlices = kValueDim / 16;
 
 // One link's rows are read while the next one's are written. The padding keeps rows in different banks.
 struct ChainShared { alignas(16) float rows[2][16][kKeyDim + 16]; };
 
-// sum + a b^T, from three tf32 products. A slow decay is a factor so near 1 that one would lose it.
-DEVICE FragC add_product(const FragC& a, float2 b, FragC sum) {
-  const auto high = [](float2 x) { return float2{cvt_tf32(x.x), cvt_tf32(x.y)}; };
-  const FragC a_high = {high(a.top), high(a.bottom)};
-  const float2 b_high = high(b);
-  return mma_m16n8k8_tf32(a_high, b_high, sum) +
-         mma_m16n8k8_tf32(a - a_high, b_high, mma_m16n8k8_tf32(a_high, b - b_high));
+// A sum of products a b^T, each from three in tf32. A slow decay is a factor so near 1 that one would lose it.
+struct SplitSum {
+  FragC high, low = {};
+
+  DEVICE void add(const FragC& a, float2 b) {
+    const auto rounded = [](float2 x) { return float2{cvt_tf32(x.x), cvt_tf32(x.y)}; };
+    const FragC a_high = {rounded(a.top), rounded(a.bottom)};
+    const float2 b_high = rounded(b);
+    high = mma_m16n8k8_tf32(a_high, b_high, high);
+    low = mma_m16n8k8_tf32(a - a_high, b_high, mma_m16n8k8_tf32(a_high, b - b_high, low));
+  }
+};
+
+// A warp's 16 keys of 16 value rows.
+struct Patch {
+  FragC block[2];
+
+  template <class F> DEVICE void for_each_pair(float* first, int row_length, F visit) {
+#pragma unroll
+    for (int b = 0; b < 2; ++b) {
+      visit(block[b].top, *reinterpret_cast<float2*>(first + 8 * b));
+      visit(block[b].bottom, *reinterpret_cast<float2*>(first + 8 * b + 8 * row_length));
+    }
+  }
+  DEVICE void load(float* first) {
+    for_each_pair(first, kKeyDim, [](float2& held, float2& stored) { held = stored; });
+  }
+  DEVICE void store(float* first, int row_length) {
+    for_each_pair(first, row_length, [](float2& held, float2& stored) { stored = held; });
+  }
+};
+
+// Turns each N of one head into the state after its part. A summary's registers take the next one's as they fall free.
+DEVICE void compose(const Params& params, const Link& link, ChainShared& shared, int& buffer) {
+  const int first_key = threadIdx.x / 32 * 16, column = first_key + lane_column(), depth = lane() % 4 * 4;
+  const int own = (blockIdx.x % kChainSlices * 16 + lane_row()) * kKeyDim + column;
+  Quad columns[kKeyDim / 16][2];
+  // A transition is stored transposed. A lane takes four neighbouring keys of it, and so of the state too.
+  const auto load_columns = [&](int partial, int k) {
+    const float* first = partial_state(params, partial + 1) + (first_key + lane_row()) * kKeyDim + depth + 16 * k;
+#pragma unroll
+    for (int b = 0; b < 2; ++b) columns[k][b] = ld_global(reinterpret_cast<const Quad*>(first + 8 * b * kKeyDim));
+  };
+  Patch state, local;
+  state.load(partial_state(params, link.first) + own), local.load(partial_state(params, link.first + 1) + own);
+#pragma unroll
+  for (int k = 0; k < kKeyDim / 16; ++k) load_columns(link.first + 1, k);
+#pragma unroll 1
+  for (int partial = link.first + 1, left = link.summaries - 1; left >= 0; partial += 2, --left, buffer ^= 1) {
+    auto& rows = shared.rows[buffer];
+    state.store(&rows[lane_row()][column], kKeyDim + 16);
+    SplitSum sums[2] = {{local.block[0]}, {local.block[1]}};
+    if (left > 0) local.load(partial_state(params, partial + 2) + own);
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < kKeyDim / 16; ++k) {
+      const Quad top = reinterpret_cast<Quad&>(rows[lane_row()][16 * k + depth]);
+      const Quad bottom = reinterpret_cast<Quad&>(rows[lane_row() + 8][16 * k + depth]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto pair = [&](const Quad& x) { return float2{x.at[i / 2 * 2], x.at[i / 2 * 2 + 1]}; };
+        sums[i % 2].add({pair(top), pair(bottom)}, pair(columns[k][i % 2]));
+      }
+      if (left > 0) load_columns(partial + 2, k);
+    }
+    state = {sums[0].high + sums[0].low, sums[1].high + sums[1].low};
+    state.store(partial_state(params, partial) + own, kKeyDim);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(const __grid_constant__ Params params) {
@@ -27,50 +88,19 @@ extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(
   griddepcontrol_launch_dependents();
   Queue& queue = *params.queue;
   if (blockIdx.x == 0 && threadIdx.x == 0) {
-    queue.first_job = kFirstJobsEach * params.workers, queue.jobs = queue.second_jobs;
+    queue.first_job = first_job_of(params, kSecondPass), queue.jobs = queue.second_jobs;
     queue.sequences = queue.paddings = queue.claimed = 0;
   }
 
-  const int first_key = threadIdx.x / 32 * 16, column = first_key + lane_column(), depth = lane() % 4 * 4;
-  const int own = (blockIdx.x % kChainSlices * 16 + lane_row()) * kKeyDim + column;
-  const auto for_each_pair = [](FragC(&sums)[2], float* first, int row_length, auto visit) {
-#pragma unroll
-    for (int b = 0; b < 2; ++b) {
-      visit(sums[b].top, *reinterpret_cast<float2*>(first + 8 * b));
-      visit(sums[b].bottom, *reinterpret_cast<float2*>(first + 8 * b + 8 * row_length));
-    }
-  };
-  const auto load = [](float2& held, float2& stored) { held = stored; };
-  const auto store = [](float2& held, float2& stored) { stored = held; };
-
   int buffer = 0;
-  for (int index = blockIdx.x / kChainSlices; index < queue.links; index += gridDim.x / kChainSlices) {
-    const Link link = params.links[index];
-    FragC state[2];
-    for_each_pair(state, partial_state(params, link.first) + own, kKeyDim, load);
-#pragma unroll 1
-    for (int partial = link.first + 1; partial < link.first + 2 * link.summaries; partial += 2, buffer ^= 1) {
-      // A transition is stored transposed. A lane takes four neighbouring keys of it, and so of the state too.
-      const float* transition = partial_state(params, partial + 1) + (first_key + lane_row()) * kKeyDim + depth;
-      Quad columns[2][kKeyDim / 16];
-#pragma unroll
-      for (int i = 0; i < 2 * kKeyDim / 16; ++i)
-        columns[i % 2][i / 2] = *reinterpret_cast<const Quad*>(transition + i % 2 * 8 * kKeyDim + i / 2 * 16);
-      auto& rows = shared.rows[buffer];
-      for_each_pair(state, &rows[lane_row()][column], kKeyDim + 16, store);
-      for_each_pair(state, partial_state(params, partial) + own, kKeyDim, load);
-      __syncthreads();
-#pragma unroll
-      for (int k = 0; k < kKeyDim / 16; ++k) {
-        const Quad top = reinterpret_cast<Quad&>(rows[lane_row()][16 * k + depth]);
-        const Quad bottom = reinterpret_cast<Quad&>(rows[lane_row() + 8][16 * k + depth]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const auto pair = [&](const Quad& x) { return float2{x.at[i / 2 * 2], x.at[i / 2 * 2 + 1]}; };
-          state[i % 2] = add_product({pair(top), pair(bottom)}, pair(columns[i % 2][k]), state[i % 2]);
-        }
-      }
-      for_each_pair(state, partial_state(params, partial) + own, kKeyDim, store);
-    }
+  for (int index = blockIdx.x / kChainSlices; index < queue.links; index += gridDim.x / kChainSlices)
+    if (const Link link = params.links[index]; link.summaries > 0) compose(params, link, shared, buffer);
+
+  static_assert(kChainWarps == kChainSlices, "a warp copies 16 value rows");
+  for (int index = gridDim.x - 1 - blockIdx.x; index < queue.copies; index += gridDim.x) {
+    const Job copy = params.jobs[first_job_of(params, kCopies) + index];
+    State state;
+    load_state(state, params, copy, threadIdx.x / 32 * 16);
+    store_state(state, params, copy, threadIdx.x / 32 * 16);
   }
 }

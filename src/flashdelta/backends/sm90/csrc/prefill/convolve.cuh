@@ -79,7 +79,7 @@ DEVICE void convolve_piece(const Params& params, const Sequence& seq, const Inpu
     if (t == count) break;
     window[kLongestWindow] = raw[kLongestWindow + t].widen();
     const auto output = [&](int c) {
-      return taps[c](window[0].at[c], window[1].at[c], window[2].at[c], window[3].at[c]);
+      return Taps::silu(taps[c](window[0].at[c], window[1].at[c], window[2].at[c], window[3].at[c]));
     };
     *reinterpret_cast<PackedQuad<Input>*>(out) = PackedQuad<Input>::of(Quad::of(output));
 #pragma unroll

@@ -35,14 +35,14 @@ class HeadDecay {
 
 // The time in chunks that a warm-up is likely to take, from a sample of a sequence's gates. A warp calls this.
 DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head) {
-  constexpr int kSamples = kChannelDecay ? 32 : 128;
+  constexpr int kSamples = kChannelDecay ? 8 : 64;
   constexpr float kSteepest = -8.f;  // a rare steep gate says little about the tokens before a cut
   const HeadDecay decay(params, head);
   const auto sample = [&](int index) { return seq.start + int(i64(seq.length) * index / kSamples); };
   float rate = 0.f;
   if constexpr (kChannelDecay) {
     Quad sums = {};
-#pragma unroll 32 / sizeof(Gate)
+#pragma unroll
     for (int index = 0; index < kSamples; ++index) {
       const Quad gates = decay.of_channels(sample(index));
       sums = Quad::of([&](int i) { return sums.at[i] + fmaxf(gates.at[i], kSteepest); });

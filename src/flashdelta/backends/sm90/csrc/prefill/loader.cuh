@@ -7,15 +7,23 @@
 #include "output.cuh"
 #include "state.cuh"
 
+DEVICE int jobs_in(const Params& params) { return params.queue->jobs + params.queue->sequences * params.heads; }
+
+DEVICE void prefetch_maps(const Maps& maps) {
+  prefetch_tensormap(maps.k), prefetch_tensormap(maps.q), prefetch_tensormap(maps.v);
+  if (kChannelDecay) prefetch_tensormap(maps.g);
+  if (kChannelGates) prefetch_tensormap(maps.beta), prefetch_tensormap(maps.w);
+  if (kNorm) prefetch_tensormap(maps.norm_gate);
+}
+
 class Loader {
  public:
   DEVICE Loader(const Maps& maps, const Params& params, Shared& shared)
       : maps_(maps), params_(params), shared_(shared) {}
 
   DEVICE void run() {
-    invert_norm_weights(params_, shared_);
     const Queue& queue = *params_.queue;
-    const int jobs = queue.jobs + queue.sequences * params_.heads;
+    const int jobs = jobs_in(params_);
     int index = blockIdx.x;
     // After the last job, each preparer gets a numbered stop, and these push the last chunks through the rings.
     for (int stops = 0; stops < max(kStages, kPrepareWarps);) {
@@ -80,12 +88,10 @@ class Loader {
     if (elect_sync()) {
       info.job = job, info.chunk = chunk;
       load_keys(chunk, job.head, key_head);
-      prefetch_state(shared_.infos[(stage_.index + kStateLead) % kStages]);
+      prefetch_state(posted_ == 0 ? info : shared_.infos[(stage_.index + kStateLead) % kStages]);
     }
-    if (posted_ < kValueLag) {
-      ++posted_;
-    } else {
-      if (sizeof(Handed) == 2 && done.has(Chunk::kHasOutput)) send_output(done, done_head);
+    if (posted_++ >= kValueLag) {
+      if (!kNorm && sizeof(Output) == 2 && done.has(Chunk::kHasOutput)) send_output(done, done_head);
       __syncwarp();
       if (elect_sync()) load_values(shared_.infos[(stage_.index + kValueStages) % kStages]);
       values_.advance();
@@ -134,10 +140,9 @@ class Loader {
       cp_async_bulk_prefetch_l2(source, kKeyDim * kValueDim * sizeof(Source));
   }
 
-  // A whole chunk that needs no scaling leaves by TMA.
   DEVICE void send_output(const Chunk& chunk, int head) {
     ValueTiles& tiles = shared_.values[values_.index];
-    if (kNorm || chunk.count < kChunk) return write_output(params_, tiles, shared_.squares[values_.index], chunk, head);
+    if (chunk.count < kChunk) return copy_output(params_, tiles, chunk, head);
     if (!elect_sync()) return;
 #pragma unroll
     for (int channel = 0; channel < kValueDim; channel += ValueTile::kBoxChannels)
@@ -150,5 +155,5 @@ class Loader {
   PipelineState<kStages> stage_;
   PipelineState<kLoadedBarriers> loaded_;
   PipelineState<kValueStages> values_;
-  int posted_ = 0;  // up to the lag
+  int posted_ = 0;
 };

@@ -37,6 +37,8 @@ struct Params {
 
 DEVICE int chunks_in(int tokens) { return (tokens + kChunk - 1) / kChunk; }
 
+DEVICE int first_job_of(const Params& params, JobList list) { return list * kListedJobsEach * params.workers; }
+
 DEVICE float* partial_state(const Params& params, int index) {
   static_assert(kKeyDim == kValueDim, "a transition, K x K, is scanned and stored as if it were a state");
   return params.partial_states + index * (kValueDim * kKeyDim);

@@ -1,5 +1,5 @@
-// The preparer role: everything about a chunk that does not depend on the state. Each warp takes every seventh
-// chunk and works on it alone, so preparers never wait for each other.
+// The preparer role: everything about a chunk that does not depend on the state. The warps take chunks in
+// turn and each works alone, so preparers never wait for each other.
 #pragma once
 
 #include "channel_decay.cuh"

@@ -37,8 +37,7 @@ DEVICE FragA remainder(const FragC& left, const FragC& right, const FragA& high)
 //
 // A load from shared memory waits behind the warp's own products, so each is issued before the products that hide it.
 template <bool kStored, class F>
-DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo& info, ValueTiles& values,
-                       int first_value, F use_output) {
+DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo& info, F use_output) {
   constexpr int kHalfBytes = sizeof(KeyTiles) / 2;
   const WeightRegisters erase(info.erase);
   FragA state_bf16[kKeyDim / 16];
@@ -51,6 +50,7 @@ DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo
   for (int b = 0; b < kKeyDim / 16; ++b)
     wgmma_bf16(read, state_bf16[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
   wgmma_commit_group();
+  if constexpr (kLateSilu) fence_registers(residual.block), residual = silu_of(residual), fence_registers(residual.block);
   wgmma_wait_group(read);
 
   const WeightRegisters decay(info.decay);
@@ -70,7 +70,6 @@ DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo
   wgmma_wait_group(mixed);
 
   const WeightRegisters query(info.query);
-  const Tokens gates = load_norm_gates(values, first_value);
   FragA high[kBlocks / 2], low[kBlocks / 2];
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
@@ -91,7 +90,7 @@ DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b)
     output.block[b] = mixed[Mixer::output_row(b)] + scale_columns(read[kBlocks + b], query.block[b]);
-  use_output(output, gates);
+  use_output(output);
   wgmma_wait_group(state);
 }
 
@@ -103,7 +102,7 @@ class Scan {
   DEVICE void run() {
     for (bool is_last = false; !is_last;) {
       acquire();
-      is_last = info().job.kind == kNoJob && info().job.sequence == kPrepareWarps - 1;
+      is_last = is_last_stop(info().job);
       if (info().job.kind == kNoJob) release();
       else run_job();
     }
@@ -113,7 +112,10 @@ class Scan {
   DEVICE ChunkInfo& info() const { return shared_.infos[stage_.index]; }
   DEVICE bool reflects() const { return kMayReflect && info().reflects; }
   DEVICE void acquire() { mbarrier_wait(shared_.prepared[stage_.index], stage_.parity); }
-  DEVICE void release() { mbarrier_arrive(shared_.released[stage_.index]), stage_.advance(), values_.advance(); }
+  DEVICE void release() {
+    mbarrier_arrive((kNorm ? shared_.scanned : shared_.released)[stage_.index]);
+    stage_.advance(), values_.advance();
+  }
 
   DEVICE void run_job() {
     State state;
@@ -146,16 +148,15 @@ class Scan {
       x = load_values(tiles, shared_.conv, first_value_);
       if constexpr (kCareful) x = first_tokens(x, chunk.count);
     }
-    const auto use_output = [&](const Tokens& output, const Tokens& gates) {
-      if (chunk.has(Chunk::kHasOutput))
-        hand_over(output, gates, params_, info(), tiles, shared_.squares[values_.index], shared_.inverse_norm_weights,
-                  first_value_);
+    const auto use_output = [&](const Tokens& output) {
+      if (chunk.has(Chunk::kHasOutput)) hand_over(output, params_, info(), tiles, first_value_);
     };
     if (kCareful && reflects()) {
+      if constexpr (kLateSilu) x = silu_of(x);
       run_tokens(state, x, params_, info().job, chunk);
-      use_output(x, load_norm_gates(tiles, first_value_));
+      use_output(x);
     } else {
-      scan_chunk<kCareful>(state, x, shared_.keys[stage_.index], info(), tiles, first_value_, use_output);
+      scan_chunk<kCareful>(state, x, shared_.keys[stage_.index], info(), use_output);
     }
   }
 

@@ -24,6 +24,7 @@ DEVICE void list_pieces(Piece* list, int& listed, int first, int pieces, int las
   for (u32 lanes = __ballot_sync(kFullMask, pieces > 0); lanes; lanes &= lanes - 1) {
     const int source = __ffsll(lanes) - 1;
     const int its_place = shfl(place, source), its_first = shfl(first, source), its_last = shfl(last, source);
+#pragma unroll 1
     for (int i = lane(), count = shfl(pieces, source); i < count; i += 32)
       list[its_place + i] = {its_first + i * kPieceTokens, its_last};
   }
@@ -109,7 +110,9 @@ DEVICE void schedule(const Params& params, ScheduleShared& shared, int warp) {
   if (split > 0 && !splitter.split(float(work) / params.workers, shared.longest, shared.background)) split = 0;
   if (threadIdx.x > 0) return;
   const int whole = shared.classes[kClasses - 1] - split, *listed = shared.split.listed;
-  *params.queue = {0, listed[0], split, whole, shared.paddings, shared.convolutions, shared.split.links, listed[1], 0};
+  Queue queue = {0, listed[kFirstPass], split, whole, shared.paddings, shared.convolutions};
+  queue.links = shared.split.links, queue.second_jobs = listed[kSecondPass], queue.copies = listed[kCopies];
+  *params.queue = queue;
 }
 
 extern "C" __global__ void __launch_bounds__(kScheduleThreads, 1)

@@ -16,8 +16,18 @@
 constexpr int kScheduleWarps = 32;
 constexpr int kMostWorkers = 256;
 constexpr int kShortestSplit = 8;  // chunks
-// What a plan costs beyond its turns, in chunks.
-constexpr int kCopyCost = 3, kSecondPassCost = 6, kLinkCost = 1;
+// What a plan costs beyond its turns, in chunks, from times in microseconds.
+constexpr float kChunkTime = (kChunk == 32 ? 1.3f : 1.f) * (1.f + 0.3f * kConv + 0.3f * kNorm);
+constexpr float kCopyCost = 3.f / kChunkTime, kTurnCost = 3.f / kChunkTime;
+constexpr float kSecondPassCost = 15.f / kChunkTime, kLinkCost = 1.4f / kChunkTime;
+
+// Where each of some nearly equal parts of a length starts.
+struct EvenParts {
+  u32 each, longer;
+
+  DEVICE EvenParts(u32 length, u32 parts) : each(length / parts), longer(length - each * parts) {}
+  DEVICE int operator()(int part) const { return part * each + min(part, int(longer)); }
+};
 
 // The turns that each CTA has in the first pass and in the second, and their length in chunks.
 struct Shape {
@@ -50,9 +60,9 @@ struct Cut {
 // A unit is one head of a long sequence. There are fewer than CTAs, as each is more than an even share of the work.
 struct SplitShared {
   Sequence sequences[kMostWorkers];
-  int warm_ups[kMostWorkers];
+  int warm_ups[kMostWorkers], first_partials[kMostWorkers];
   int costs[Shape::kCount][kScheduleWarps];
-  int listed[2], second_turns, partial_states, links;
+  int listed[kJobLists], second_turns, partial_states, links;
 };
 
 // The sequences that are not long. They run whole, in the first pass.
@@ -66,6 +76,7 @@ class Splitter {
 
   // Lists the jobs of all long sequences, unless running them whole is as fast.
   DEVICE bool split(float even_share, int longest, const Background& background) {
+#pragma unroll 1
     for (int unit = warp_; unit < units_; unit += kScheduleWarps) {
       const int chunks = expected_warm_up(params_, sequence_of(unit), unit % params_.heads);
       if (lane() == 0) shared_.warm_ups[unit] = chunks;
@@ -87,16 +98,16 @@ class Splitter {
     }
     if (chosen < 0) return false;
     const Shape shape = Shape::of(chosen % Shape::kCount, chosen / Shape::kCount, even_share);
-    // Exact cuts go first, because their first jobs are the longest, and their last need the second pass.
+    // The leads of exact cuts are listed first, as they may take two turns. Those cuts also claim their second turns.
+    if (const int unit = threadIdx.x; unit < units_)
+      if (const Cut cut = cut_of(unit, shape); cut.is_exact) list_lead(unit, cut.pieces, shape);
+    __syncthreads();
 #pragma unroll 1
-    for (int is_exact = 1; is_exact >= 0; --is_exact) {
-      for (int unit = warp_; unit < units_; unit += kScheduleWarps) {
-        const Cut cut = cut_of(unit, shape);
-        if (cut.is_exact && is_exact) list_exact(unit, cut.pieces, shape);
-        if (!cut.is_exact && !is_exact) list_warmed(unit, cut.pieces, shape);
-      }
-      __syncthreads();
+    for (int unit = warp_; unit < units_; unit += kScheduleWarps) {
+      if (const Cut cut = cut_of(unit, shape); cut.is_exact) list_exact(unit, cut.pieces, shape);
+      else list_warmed(unit, cut.pieces, shape);
     }
+    __syncthreads();
     return true;
   }
 
@@ -109,6 +120,7 @@ class Splitter {
   DEVICE int cost_of(const Shape& shape, const Background& background) const {
     u32 first = 0, second = 0, either = 0;
     int links = 0;
+#pragma unroll 1
     for (int unit = lane(); unit < units_; unit += 32) {
       const Cut cut = cut_of(unit, shape);
       if (cut.is_exact) first += shape.first + 2 * cut.pieces, second += cut.pieces + 1, links = max(links, cut.pieces);
@@ -120,13 +132,14 @@ class Splitter {
     links = __reduce_max_sync(kFullMask, links);
     if (in_second > second_room || in_first + spilled > shape.first * params_.workers) return 0x7fffffff;
     const int first_pass = max(shape.first * shape.turn, background.longest);
-    return first_pass + (shape.second ? shape.turn + kSecondPassCost + kLinkCost * links : kCopyCost);
+    const float between = shape.second ? kSecondPassCost + kLinkCost * links : kCopyCost;
+    return first_pass + shape.second * shape.turn + int(between + kTurnCost * (shape.first - 1));
   }
 
   // Takes `count` from a counter for the whole warp.
   static DEVICE int reserve(int& counter, int count) { return shfl(lane() == 0 ? atomicAdd(&counter, count) : 0, 0); }
-  DEVICE Job* reserve_jobs(int pass, int count) {
-    return params_.jobs + pass * kFirstJobsEach * params_.workers + reserve(shared_.listed[pass], count);
+  DEVICE Job* reserve_jobs(JobList list, int count) {
+    return params_.jobs + first_job_of(params_, list) + reserve(shared_.listed[list], count);
   }
 
   // Some chunks of a unit, from and to nowhere.
@@ -137,55 +150,59 @@ class Splitter {
             -1,   -1,        -1};
   }
 
+  DEVICE void list_lead(int unit, int summaries, const Shape& shape) {
+    const Sequence& seq = sequence_of(unit);
+    const EvenParts cut(chunks_in(seq.length), shape.first + summaries + 1);
+    Job lead = job_of(unit, kResumed, 0, cut(shape.first));
+    lead.source = lead.origin = seq.source;
+    lead.partial_target = shared_.first_partials[unit] = atomicAdd(&shared_.partial_states, 1 + 2 * summaries);
+    params_.jobs[atomicAdd(&shared_.listed[kFirstPass], 1)] = lead;
+    params_.links[atomicAdd(&shared_.links, 1)] = {lead.partial_target, summaries};
+    atomicAdd(&shared_.second_turns, summaries + 1);
+  }
+
   DEVICE void list_exact(int unit, int summaries, const Shape& shape) {
     const Sequence& seq = sequence_of(unit);
-    const auto cut = [&](int i) {
-      return int(i64(shape.first + i) * chunks_in(seq.length) / (shape.first + summaries + 1));
-    };
-    const int partial = reserve(shared_.partial_states, 1 + 2 * summaries), link = reserve(shared_.links, 1);
-    reserve(shared_.second_turns, summaries + 1);
-    Job *first_pass = reserve_jobs(0, 1 + 2 * summaries), *second_pass = reserve_jobs(1, summaries + 1);
-    if (lane() == 0) {
-      Job lead = job_of(unit, kResumed, 0, cut(0));
-      lead.source = lead.origin = seq.source, lead.partial_target = partial;
-      first_pass[0] = lead, params_.links[link] = {partial, summaries};
-    }
+    const EvenParts cut(chunks_in(seq.length), shape.first + summaries + 1);
+    const int partial = shared_.first_partials[unit];
+    Job *first_pass = reserve_jobs(kFirstPass, 2 * summaries), *second_pass = reserve_jobs(kSecondPass, summaries + 1);
+#pragma unroll 1
     for (int i = lane(); i <= summaries; i += 32) {
-      Job job = job_of(unit, kResumed, cut(i), cut(i + 1));
+      Job job = job_of(unit, kResumed, cut(shape.first + i), cut(shape.first + i + 1));
       job.partial_source = partial + max(2 * i - 1, 0);
       if (i == summaries) job.target = seq.target, job.origin = seq.source;
       second_pass[i] = job;
-      for (int which = 1; i < summaries && which <= 2; ++which) {
-        job.kind = which == 1 ? kLocal : kTransition, job.partial_source = -1;
-        job.partial_target = partial + 2 * i + which;
+      for (int which = 0; i < summaries && which < 2; ++which) {
+        job.kind = which ? kTransition : kLocal, job.partial_source = -1;
+        job.partial_target = partial + 1 + 2 * i + which;
         first_pass[2 * i + which] = job;
       }
     }
   }
 
-  // Any piece may turn out to need the state that the sequence resumes from, and the last overwrites it. So a job of no
-  // tokens copies one of the two states, and the slot is read only in the first pass and written only in the second.
+  // Any piece may turn out to need the state that the sequence resumes from, and the last overwrites it. So one of the
+  // two states is copied between the passes, and the slot is read only before that and written only after.
   DEVICE void list_warmed(int unit, int pieces, const Shape& shape) {
     const Sequence& seq = sequence_of(unit);
     const int chunks = chunks_in(seq.length), warm_up = min(shared_.warm_ups[unit] + 1, chunks);
-    const auto cut = [&](int i) { return i == 0 ? 0 : warm_up + int(i64(i) * (chunks - warm_up) / pieces); };
+    const EvenParts cut(chunks - warm_up, pieces);
     // Whether a piece is in the second pass changes no bit, so it does not matter that warps race for its turns.
     const int room = shape.second * params_.workers - reserve(shared_.second_turns, pieces);
     const int late = min(max(room, 0), pieces), early = pieces - late, partial = reserve(shared_.partial_states, 1);
-    Job *first_pass = reserve_jobs(0, early + (late > 0)), *second_pass = reserve_jobs(1, max(late, 1));
+    Job *first_pass = reserve_jobs(kFirstPass, early), *second_pass = reserve_jobs(kSecondPass, late);
+#pragma unroll 1
     for (int i = lane(); i < pieces; i += 32) {
-      Job job = job_of(unit, i == 0 ? kResumed : kWarmed, cut(i), cut(i + 1));
+      Job job = job_of(unit, i == 0 ? kResumed : kWarmed, i == 0 ? 0 : warm_up + cut(i), warm_up + cut(i + 1));
       if (i < early) job.source = seq.source;
       else job.partial_source = partial;
       if (i == pieces - 1) job.origin = seq.source, job.target = seq.target, job.partial_target = late ? -1 : partial;
       (i < early ? first_pass[i] : second_pass[i - early]) = job;
     }
-    if (lane() == 0) {
-      Job copy = job_of(unit, kResumed, late ? 0 : chunks, late ? 0 : chunks);
-      if (late) copy.source = seq.source, copy.partial_target = partial;
-      else copy.partial_source = partial, copy.target = seq.target, copy.origin = seq.source;
-      (late ? first_pass[early] : second_pass[0]) = copy;
-    }
+    if (lane() > 0) return;
+    Job copy = job_of(unit, kResumed, chunks, chunks);
+    if (late) copy.source = seq.source, copy.partial_target = partial;
+    else copy.partial_source = partial, copy.target = seq.target, copy.origin = seq.source;
+    params_.jobs[first_job_of(params_, kCopies) + atomicAdd(&shared_.listed[kCopies], 1)] = copy;
   }
 
   const Params& params_;

@@ -8,7 +8,8 @@
 #include "taps.cuh"
 
 constexpr int kScanWarps = 8;
-constexpr int kPrepareWarps = 7;
+constexpr int kNormWarps = kNorm ? kChunk / 16 : 0;
+constexpr int kPrepareWarps = 7 - kNormWarps;
 static_assert(16 * kScanWarps == kValueDim, "each scan warp holds 16 rows of the state");
 static_assert(kScanWarps % 4 == 0, "wgmma needs whole warpgroups");
 
@@ -74,8 +75,6 @@ struct ValueTiles { char halves[2][NormGateTile::kEnd]; };
 template <bool kIsNormed> struct Handover { using Type = Output; };
 template <> struct Handover<true> { using Type = bf16; };
 using Handed = Handover<kNorm>::Type;
-
-struct Squares { float by_warp[kScanWarps][kNorm ? kChunk : 1]; };
 
 // What the scan keeps of its job's convolution. Each warp has its own rows.
 struct Convolution {
@@ -146,7 +145,7 @@ struct alignas(16) PreparerScratch {
 constexpr int kSharedBytes = SHARED_BYTES;
 constexpr int kRingBytes = kSharedBytes - kPrepareWarps * sizeof(PreparerScratch) - sizeof(Convolution) - 1024;
 constexpr int kKeyStageBytes = sizeof(KeyTiles) + sizeof(ChunkInfo);
-constexpr int kValueStageBytes = sizeof(ValueTiles) + sizeof(Squares);
+constexpr int kValueStageBytes = sizeof(ValueTiles);
 constexpr __device__ int least(int a, int b) { return a < b ? a : b; }
 // Values wait only for their load and the scan, which takes about as long as scanning so many chunks.
 constexpr int kValueStages =
@@ -160,14 +159,15 @@ struct Shared {
   KeyTiles keys[kStages];
   ValueTiles values[kValueStages];
   ChunkInfo infos[kStages];
-  Squares squares[kValueStages];
   Convolution conv;
-  float2 inverse_norm_weights[kNorm ? kValueDim / 2 : 1];  // of each scan thread's two rows
-  Job claimed;                                             // the loader has no registers for it
+  Job claimed;  // the loader has no registers for it
   PreparerScratch scratch[kPrepareWarps];
-  MBarrier loaded[kLoadedBarriers], prepared[kStages], released[kStages], landed[kValueStages];
+  MBarrier loaded[kLoadedBarriers], prepared[kStages], scanned[kStages], released[kStages], landed[kValueStages];
 };
 static_assert(kValueStages > 2 && sizeof(Shared) <= kSharedBytes, "the rings must fit the launch's shared memory");
+
+// The last of the stops that every role but the loader sees.
+DEVICE bool is_last_stop(const Job& job) { return job.kind == kNoJob && job.sequence == kPrepareWarps - 1; }
 
 // A position in a ring of barriers, with the parity of its phase.
 template <int kSize> struct PipelineState {

@@ -29,7 +29,8 @@ struct alignas(16) Taps {
     float x = bias;
     if constexpr (kWindow > 2) x = fmaf(weights[0], first, x);
     if constexpr (kWindow > 1) x = fmaf(weights[1], second, x);
-    x = fmaf(weights[3], own, fmaf(weights[2], third, x));
-    return x * rcp_approx(fmaf(ex2_approx(x), -kLog2E, -kLog2E));
+    return fmaf(weights[3], own, fmaf(weights[2], third, x));
   }
+
+  static DEVICE float silu(float sum) { return sum * rcp_approx(fmaf(ex2_approx(sum), -kLog2E, -kLog2E)); }
 };

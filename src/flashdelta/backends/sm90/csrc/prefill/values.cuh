@@ -1,4 +1,4 @@
-// A scan warp's values on their way in and its output on the way out, with the convolution and the norm's gate.
+// A scan warp's values on their way in, through the convolution, and its output on the way out.
 #pragma once
 
 #include "stage.cuh"
@@ -53,6 +53,16 @@ DEVICE void restore_window(const ChunkInfo& info, const Convolution& conv, Value
   __syncwarp();
 }
 
+// The convolution's SiLU waits for the scan's first product, which hides it, unless a write gate has to follow.
+constexpr bool kLateSilu = kConv && !kChannelGates;
+
+DEVICE Tokens silu_of(Tokens x) {
+  const auto silu = [](float2 sums) { return float2{Taps::silu(sums.x), Taps::silu(sums.y)}; };
+#pragma unroll
+  for (FragC& block : x.block) block = {silu(block.top), silu(block.bottom)};
+  return x;
+}
+
 // What the chunk's tokens write. A lane holds tokens t and t + 1, so two shifted loads bring the three before them.
 DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_value) {
   Tokens x = load_tokens<ValueTile>(tiles, first_value);
@@ -67,6 +77,7 @@ DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_
     for (int b = 0; b < kBlocks; ++b)
       x.block[b] = {convolve(top, far.block[b].top, near.block[b].top, x.block[b].top),
                     convolve(bottom, far.block[b].bottom, near.block[b].bottom, x.block[b].bottom)};
+    if constexpr (!kLateSilu) x = silu_of(x);
   }
   if constexpr (kChannelGates)
     x = scaled_by(x, load_tokens<WriteTile>(tiles, first_value), [](float w) { return write_gate(w); });
@@ -83,54 +94,9 @@ DEVICE Tokens first_tokens(Tokens x, int count) {
   return x;
 }
 
-// Leaves each token's sum of squares over this warp's rows. Each exchange halves the tokens that a lane still sums.
-DEVICE void share_squares(const Tokens& x, Squares& squares, int first_value) {
-  float sums[2 * kBlocks];
-#pragma unroll
-  for (int b = 0; b < kBlocks; ++b) {
-    const float2 pair = x.block[b].top * x.block[b].top + x.block[b].bottom * x.block[b].bottom;
-    sums[2 * b] = pair.x, sums[2 * b + 1] = pair.y;
-  }
-#pragma unroll
-  for (int distance = 16, half = kBlocks; distance >= 4; distance /= 2, half /= 2) {
-    const bool upper = lane() & distance;
-#pragma unroll
-    for (int i = 0; i < half; ++i)
-      sums[i] =
-          (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kFullMask, upper ? sums[i] : sums[i + half], distance);
-    if (half == 0) sums[0] += __shfl_xor_sync(kFullMask, sums[0], distance);
-  }
-  const int held = lane_row() * kBlocks / 4;
-  if (kBlocks == 4 || lane_row() % 2 == 0)
-    squares.by_warp[first_value / 16][held / 2 * 8 + lane_column() + held % 2] = sums[0];
-}
-
-DEVICE Tokens load_norm_gates(ValueTiles& tiles, int first_value) {
-  if constexpr (kNorm) return load_tokens<NormGateTile>(tiles, first_value);
-  else return {};
-}
-
-// Dividing by the norm's weight costs the sigmoid nothing.
-DEVICE float2 gated(float2 x, float2 z, float inverse_weight) {
-  const auto gate = [&](float z) {
-    const float weighted = rcp_approx(fmaf(ex2_approx(-kLog2E * z), inverse_weight, inverse_weight));
-    return kNormSilu ? z * weighted : weighted;
-  };
-  return x * float2{gate(z.x), gate(z.y)};
-}
-
-// The warp no longer needs its values, so its output replaces them in the tile. With a norm it is gated and weighted
-// but not yet scaled, because that takes every warp's squares, and the two warpgroups must not wait for each other.
-DEVICE void hand_over(Tokens x, const Tokens& gates, const Params& params, const ChunkInfo& info, ValueTiles& tiles,
-                      Squares& squares, const float2* inverse_weights, int first_value) {
-  if constexpr (kNorm) {
-    share_squares(x, squares, first_value);
-    const float2 weights = inverse_weights[threadIdx.x / 4];
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b)
-      x.block[b] = {gated(x.block[b].top, gates.block[b].top, weights.x),
-                    gated(x.block[b].bottom, gates.block[b].bottom, weights.y)};
-  }
+// The warp no longer needs its values, so its output replaces them in the tile.
+DEVICE void hand_over(const Tokens& x, const Params& params, const ChunkInfo& info, ValueTiles& tiles,
+                      int first_value) {
   if constexpr (sizeof(Handed) == 2) {
 #pragma unroll
     for (int b = 0; b < kBlocks; b += 2) {
@@ -138,7 +104,7 @@ DEVICE void hand_over(Tokens x, const Tokens& gates, const Params& params, const
       stmatrix<true>(ValueTile::row(tiles, first_value, 8 * b),
                      pack<Handed>({early.top, late.top}, {early.bottom, late.bottom}));
     }
-    fence_proxy_async();
+    if constexpr (!kNorm) fence_proxy_async();
   } else {
     const Chunk chunk = info.chunk;
     Output* first = params.out + params.out_strides(chunk.token, info.job.head) + first_value + lane_row();

@@ -34,12 +34,13 @@ struct alignas(8) Link { int first, summaries; };
 // A launch runs some listed jobs, then every head of some sequences, and then zeroes padding.
 struct alignas(16) Queue {
   int first_job, jobs, first_sequence, sequences;
-  int paddings, convolutions, links, second_jobs;
+  int paddings, convolutions, links, second_jobs, copies;
   int claimed;
 };
 
-// Partial states, and listed jobs in the first pass and the second, for each CTA of a pass.
-constexpr int kPartialStatesEach = 3, kFirstJobsEach = 3, kSecondJobsEach = 2;
+// Jobs are listed for the first pass, for the second, and as copies of a state between the two.
+enum JobList { kFirstPass, kSecondPass, kCopies, kJobLists };
+constexpr int kPartialStatesEach = 3, kListedJobsEach = 2;  // for each CTA of a pass
 
 static_assert(sizeof(Sequence) == SEQUENCE_BYTES && sizeof(Job) == JOB_BYTES && sizeof(Queue) <= JOB_BYTES);
-static_assert(kPartialStatesEach == PARTIAL_STATES_EACH && kFirstJobsEach + kSecondJobsEach == JOBS_EACH);
+static_assert(kPartialStatesEach == PARTIAL_STATES_EACH && kJobLists * kListedJobsEach == JOBS_EACH);
