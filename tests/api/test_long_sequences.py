@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from cases import LAYER, RULES, fork, token_inputs, with_checkpoints
-from harness import REPEATED_KEY_TOLERANCE, assert_same_bits, same_bits
+from harness import HALF_TOLERANCE, REPEATED_KEY_TOLERANCE, assert_close, assert_same_bits, same_bits
 
 pytestmark = pytest.mark.heavy
 
@@ -128,11 +128,17 @@ def test_split_rows_are_repeatable_and_isolated(prefill, rule):
     clean = prefill.run(fork(case))
     for _ in range(10):
         assert_same_bits(prefill.run(fork(case)), clean)
-    for tensor in token_inputs(case).values():
-        tensor[:4100] = math.nan
-    out, state = prefill.run(case)
+    for name, tensor in token_inputs(case).items():
+        if name != "g":
+            tensor[:4100] = math.nan
+    out, state = prefill.run(fork(case))
     assert same_bits(out[4100:], clean.out[4100:])
     assert same_bits(state[1], clean.state[1])
+    # The first row's gates decide how much of the card it takes, and so where the second is cut.
+    case["g"][:4100] = math.nan
+    out, state = prefill.run(case)
+    assert_close(out[4100:], clean.out[4100:], HALF_TOLERANCE)
+    assert_close(state[1], clean.state[1], HALF_TOLERANCE)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -174,6 +174,7 @@ template <class T> u32 pack(float2 x) { return narrow<T>(x.x) | narrow<T>(x.y) <
 inline float max_nan(float a, float b) { return std::isnan(a) || a > b ? a : b; }
 inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0.f : x; }
 inline float ex2_approx(float x) { return flushed(std::exp2(x)); }
+inline float tanh_approx(float x) { return std::tanh(x); }
 inline float rcp_approx(float x) { return flushed(1 / x); }
 inline float rsqrt_approx(float x) { return 1 / std::sqrt(x); }
 
@@ -249,6 +250,7 @@ inline void st_async(float& to, float value, MBarrier& landed, int rank) {
 // copy.cuh
 
 template <int kBytes> void cp_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
+inline void cp_async_cg(void* to, const void* from) { cp_async<16>(to, from); }
 inline void cp_async_wait_all() {}
 template <class T> T ld_volatile(const T* from) { return *from; }
 inline void st_global(uint4* to, const uint4& x, bool predicate) {

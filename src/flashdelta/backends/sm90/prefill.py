@@ -18,7 +18,7 @@ _INDICES = "cu_seqlens slots write_slots has_state accepted is_draft snapshot_sl
 _UNMAPPED_BY_RULE = {"gdn": ("g", "beta"), "kda": ("beta",), "gdn2": ()}
 _HALO, _WINDOW = 8, 3  # tokens before a tile of values, and those of them that a convolution reads
 _SHORTEST_SPLIT = 24  # chunks; below this, two more launches cost more than a split can gain
-_CHAIN_SLICES, _CHAIN_THREADS = 8, 256
+_CHAIN_SLICES, _CHAIN_THREADS, _CHAIN_SHARED_BYTES = 8, 256, 82 * 1024
 
 # The kernels assert that these are theirs.
 _THREADS, _SHARED_BYTES, _SCHEDULE_WARPS, _CONVOLVE_WARPS, _MOST_WORKERS = 512, 227 * 1024, 32, 8, 256
@@ -45,7 +45,7 @@ def add_prefill(program: Program, views: Views, device: Device) -> None:
     kernels.append(recurrence)
     if may_split:
         heads = least(problem.rows * problem.value_heads, max(1, 2 * workers // _CHAIN_SLICES))
-        kernels += Kernel("prefill_chain", heads * _CHAIN_SLICES, _CHAIN_THREADS), recurrence
+        kernels += Kernel("prefill_chain", heads * _CHAIN_SLICES, _CHAIN_THREADS, _CHAIN_SHARED_BYTES), recurrence
 
     params = _params(views, tables, workers, may_split)
     macros = variant.macros(
@@ -58,6 +58,7 @@ def add_prefill(program: Program, views: Views, device: Device) -> None:
         NORM_SILU=problem.options.norm_silu and views.pointer["norm_weight"] is not None,
         THREADS=_THREADS,
         SHARED_BYTES=_SHARED_BYTES,
+        CHAIN_SHARED_BYTES=_CHAIN_SHARED_BYTES,
         SCHEDULE_WARPS=_SCHEDULE_WARPS,
         CONVOLVE_WARPS=_CONVOLVE_WARPS,
         MOST_WORKERS=_MOST_WORKERS,

@@ -11,7 +11,7 @@
 //   warps 8-14   prepare   gates, norms, products, inverse        waits `loaded`, signals `prepared`
 //   warps 0-7    scan      state in wgmma accumulators, output    waits `prepared` and `landed`, signals `released`
 //
-// With a gated norm, one or two warps run that and do not prepare. The scan signals `scanned`, and they `released`.
+// With a gated norm, some warps run that and do not prepare. The scan signals `scanned`, and they `released`.
 #define PINNED_LANE
 #include "prefill/chain.cuh"
 #include "prefill/convolve.cuh"

@@ -28,11 +28,15 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
     fused_step(const __grid_constant__ Params params) {
   Shared& shared = static_shared_memory<Shared>();
   const Place place(params);
+  if (place.sequence >= params.first_spare_sequence) {  // tested before the wait, which hides it from the others
+    griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
+    return find_shared_slots(params, place);
+  }
   if (kSendsOutputs && threadIdx.x == 0) mbarrier_init(shared.outputs_landed, 1), fence_mbarrier_init();
   prefetch_state(params, place);
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
-  if (place.sequence >= params.first_spare_sequence) return find_shared_slots(params, place);
   if (kClaims && params.claims[place.sequence].route != params.route) return;
 
   const Indices indices = fetch_indices(params, place);

@@ -9,8 +9,12 @@
 
 constexpr int kChainWarps = kKeyDim / 16, kChainSlices = kValueDim / 16;
 
-// One link's rows are read while the next one's are written. The padding keeps rows in different banks.
-struct ChainShared { alignas(16) float rows[2][16][kKeyDim + 16]; };
+struct ChainShared {
+  Quad next_columns[kKeyDim / 8][32 * kChainWarps];  // each thread's own part of the next transition
+  // One link's rows are read while the next one's are written. The padding keeps rows in different banks.
+  float rows[2][16][kKeyDim + 16];
+};
+static_assert(sizeof(ChainShared) == CHAIN_SHARED_BYTES);
 
 // A sum of products a b^T, each from three in tf32. A slow decay is a factor so near 1 that one would lose it.
 struct SplitSum {
@@ -44,28 +48,32 @@ struct Patch {
   }
 };
 
-// Turns each N of one head into the state after its part. A summary's registers take the next one's as they fall free.
-DEVICE void compose(const Params& params, const Link& link, ChainShared& shared, int& buffer) {
+// Turns each N of one head into the state after its part.
+DEVICE void compose(const Params& params, const Link& link, ChainShared& shared) {
   const int first_key = threadIdx.x / 32 * 16, column = first_key + lane_column(), depth = lane() % 4 * 4;
   const int own = (blockIdx.x % kChainSlices * 16 + lane_row()) * kKeyDim + column;
-  Quad columns[kKeyDim / 16][2];
   // A transition is stored transposed. A lane takes four neighbouring keys of it, and so of the state too.
-  const auto load_columns = [&](int partial, int k) {
-    const float* first = partial_state(params, partial + 1) + (first_key + lane_row()) * kKeyDim + depth + 16 * k;
-#pragma unroll
-    for (int b = 0; b < 2; ++b) columns[k][b] = ld_global(reinterpret_cast<const Quad*>(first + 8 * b * kKeyDim));
-  };
   Patch state, local;
-  state.load(partial_state(params, link.first) + own), local.load(partial_state(params, link.first + 1) + own);
+  const auto fetch_summary = [&](int partial) {
+    const float* first = partial_state(params, partial + 1) + (first_key + lane_row()) * kKeyDim + depth;
 #pragma unroll
-  for (int k = 0; k < kKeyDim / 16; ++k) load_columns(link.first + 1, k);
+    for (int i = 0; i < kKeyDim / 8; ++i)
+      cp_async_cg(&shared.next_columns[i][threadIdx.x], first + i % 2 * 8 * kKeyDim + i / 2 * 16);
+    local.load(partial_state(params, partial) + own);
+  };
+  fetch_summary(link.first + 1);
+  state.load(partial_state(params, link.first) + own);
 #pragma unroll 1
-  for (int partial = link.first + 1, left = link.summaries - 1; left >= 0; partial += 2, --left, buffer ^= 1) {
-    auto& rows = shared.rows[buffer];
+  for (int partial = link.first + 1, left = link.summaries - 1; left >= 0; partial += 2, --left) {
+    auto& rows = shared.rows[left % 2];
     state.store(&rows[lane_row()][column], kKeyDim + 16);
     SplitSum sums[2] = {{local.block[0]}, {local.block[1]}};
-    if (left > 0) local.load(partial_state(params, partial + 2) + own);
+    Quad columns[kKeyDim / 8];
+    cp_async_wait_all();
+#pragma unroll
+    for (int i = 0; i < kKeyDim / 8; ++i) columns[i] = shared.next_columns[i][threadIdx.x];
     __syncthreads();
+    if (left > 0) fetch_summary(partial + 2);
 #pragma unroll
     for (int k = 0; k < kKeyDim / 16; ++k) {
       const Quad top = reinterpret_cast<Quad&>(rows[lane_row()][16 * k + depth]);
@@ -73,17 +81,17 @@ DEVICE void compose(const Params& params, const Link& link, ChainShared& shared,
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto pair = [&](const Quad& x) { return float2{x.at[i / 2 * 2], x.at[i / 2 * 2 + 1]}; };
-        sums[i % 2].add({pair(top), pair(bottom)}, pair(columns[k][i % 2]));
+        sums[i % 2].add({pair(top), pair(bottom)}, pair(columns[2 * k + i % 2]));
       }
-      if (left > 0) load_columns(partial + 2, k);
     }
     state = {sums[0].high + sums[0].low, sums[1].high + sums[1].low};
     state.store(partial_state(params, partial) + own, kKeyDim);
   }
+  __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(const __grid_constant__ Params params) {
-  ChainShared& shared = static_shared_memory<ChainShared>();
+  ChainShared& shared = shared_memory<ChainShared>();
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   Queue& queue = *params.queue;
@@ -92,9 +100,8 @@ extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(
     queue.sequences = queue.paddings = queue.claimed = 0;
   }
 
-  int buffer = 0;
   for (int index = blockIdx.x / kChainSlices; index < queue.links; index += gridDim.x / kChainSlices)
-    if (const Link link = params.links[index]; link.summaries > 0) compose(params, link, shared, buffer);
+    if (const Link link = params.links[index]; link.summaries > 0) compose(params, link, shared);
 
   static_assert(kChainWarps == kChainSlices, "a warp copies 16 value rows");
   for (int index = gridDim.x - 1 - blockIdx.x; index < queue.copies; index += gridDim.x) {

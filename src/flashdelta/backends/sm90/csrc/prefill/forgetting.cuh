@@ -19,8 +19,8 @@ class HeadDecay {
   }
 
   DEVICE float of_token(int token) const { return gate_(to_float(*at(token)), biases_.at[0]); }
-  DEVICE Quad of_channels(int token) const {
-    const Quad raw = load_channels(at(token));
+  DEVICE Quad raw_channels(int token) const { return load_channels(at(token)); }
+  DEVICE Quad of_channels(const Quad& raw) const {
     return Quad::of([&](int i) { return gate_(raw.at[i], biases_.at[i]); });
   }
 
@@ -35,20 +35,28 @@ class HeadDecay {
 
 // The time in chunks that a warm-up is likely to take, from a sample of a sequence's gates. A warp calls this.
 DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head) {
-  constexpr int kSamples = kChannelDecay ? 8 : 64;
+  constexpr int kSamples = kChannelDecay ? 32 : 64;
   constexpr float kSteepest = -8.f;  // a rare steep gate says little about the tokens before a cut
   const HeadDecay decay(params, head);
   const auto sample = [&](int index) { return seq.start + int(i64(seq.length) * index / kSamples); };
   float rate = 0.f;
   if constexpr (kChannelDecay) {
-    Quad sums = {};
+    const auto slowest_of = [](const Quad& x) { return warp_max(fmaxf(fmaxf(x.at[0], x.at[1]), fmaxf(x.at[2], x.at[3]))); };
+    // Most heads have a channel that is slow at every token, which shows at the cost of one gate.
+    Quad fastest = decay.raw_channels(sample(0));
 #pragma unroll
+    for (int index = 4; index < kSamples; index += 4) {
+      const Quad raw = decay.raw_channels(sample(index));
+      fastest = Quad::of([&](int i) { return kActivatedDecay ? fminf(fastest.at[i], raw.at[i]) : fmaxf(fastest.at[i], raw.at[i]); });
+    }
+    if (slowest_of(decay.of_channels(fastest)) > -0.1f) return kNeverForgets;
+    Quad sums = {};
+#pragma unroll 8
     for (int index = 0; index < kSamples; ++index) {
-      const Quad gates = decay.of_channels(sample(index));
+      const Quad gates = decay.of_channels(decay.raw_channels(sample(index)));
       sums = Quad::of([&](int i) { return sums.at[i] + fmaxf(gates.at[i], kSteepest); });
     }
-    const float slowest = warp_max(fmaxf(fmaxf(sums.at[0], sums.at[1]), fmaxf(sums.at[2], sums.at[3])));
-    rate = -slowest / kSamples - 0.5f;  // erases make the bound grow by about this much
+    rate = -slowest_of(sums) / kSamples - 0.5f;  // erases make the bound grow by about this much
   } else if (params.scalars.l2norm) {
 #pragma unroll
     for (int index = 0; index < kSamples; index += 32) rate -= fmaxf(decay.of_token(sample(index + lane())), kSteepest);
@@ -99,7 +107,7 @@ DEVICE int channel_warm_up_start(const Params& params, const Job& job) {
       const Beta* beta = params.beta + params.beta_strides(token, job.head);
       const Quad raw = kChannelGates ? load_channels(beta) : Quad::of([&](int) { return to_float(*beta); });
       const Quad eraser = key * magnitudes(raw.map([&](float x) { return params.scalars.erase_gate(x); }));
-      const Quad gates = decay.of_channels(token);
+      const Quad gates = decay.of_channels(decay.raw_channels(token));
       const float norm = params.scalars.inverse_norm(warp_sum(key.dot(key)));
       const float moved = warp_sum(key.dot(left)) * norm * norm;
       left = Quad::of([&](int i) { return ex2_approx(gates.at[i]) * fmaf(eraser.at[i], moved, left.at[i]); });

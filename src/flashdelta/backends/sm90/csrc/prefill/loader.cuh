@@ -27,7 +27,7 @@ class Loader {
     int index = blockIdx.x;
     // After the last job, each preparer gets a numbered stop, and these push the last chunks through the rings.
     for (int stops = 0; stops < max(kStages, kPrepareWarps);) {
-      post_chunks(index < jobs ? job_at(index) : Job{kNoJob, stops});
+      post_job(index < jobs ? job_at(index) : Job{kNoJob, stops});
       if (index < jobs) index = claim();
       else ++stops;
     }
@@ -52,51 +52,57 @@ class Loader {
     return {kResumed, seq.index, seq.start, head, 0, seq.length, seq.source, seq.target, -1, -1, seq.source};
   }
 
-  // A job of no tokens still takes a stage. A chunk ends early at a checkpoint.
-  DEVICE void post_chunks(const Job& claimed) {
+  // The warp finds where a job starts and where its checkpoints fall. One thread posts the chunks between.
+  DEVICE void post_job(const Job& claimed) {
     Job& job = shared_.claimed;
     __syncwarp();
     if (elect_sync()) job = claimed;
     __syncwarp();
-    int position = job.kind == kWarmed ? warm_up_start(params_, job) : job.first;
-    if (job.kind == kWarmed && position > 0 && elect_sync()) job.source = job.partial_source = -1;
-    const int first_output = job.kind == kResumed || job.kind == kWarmed ? job.first : job.end;
-    const int key_head = job.head / params_.group;
-    Checkpoint checkpoint = first_output < job.end ? next_checkpoint(params_, job.sequence, job.first) : Checkpoint();
-    int flags = Chunk::kFirst;
+    const int start = job.kind == kWarmed ? warm_up_start(params_, job) : job.first;
+    __syncwarp();
+    if (job.kind == kWarmed && start > 0 && elect_sync()) job.source = job.partial_source = -1;
+    int position = start;
     do {
-      const int end = min(min(position + kChunk, job.end), checkpoint.position);
-      const bool is_saved = kSnapshots && end == checkpoint.position;
-      if (position >= first_output) flags |= Chunk::kHasOutput;
-      if (job.kind != kTransition) flags |= Chunk::kHasValues;
-      if (end == job.end || is_saved || params_.batch_invariant || (kConv && position < kLongestWindow))
-        flags |= Chunk::kCareful;
-      if (end == job.end) flags |= Chunk::kLast;
-      post(job, {job.start + position, end - position, flags, is_saved ? checkpoint.slot : -1}, key_head);
-      if (is_saved) checkpoint = next_checkpoint(params_, job.sequence, end);
-      position = end, flags = 0;
+      const bool saves = has_output(job) && job.first < job.end;
+      const Checkpoint next = saves ? next_checkpoint(params_, job.sequence, max(position, job.first)) : Checkpoint();
+      const int end = min(job.end, next.position);
+      if (elect_sync()) post_run(job, position, end, position == start, end == next.position ? next.slot : -1);
+      __syncwarp();
+      position = end;
     } while (position < job.end);
   }
 
-  // Waits for the scan to finish with the oldest chunk, and refills its stage of each ring.
+  static DEVICE bool has_output(const Job& job) { return job.kind == kResumed || job.kind == kWarmed; }
+
+  // A run of no tokens still takes a stage. The time of this loop can limit the kernel.
+  DEVICE void post_run(const Job job, int position, int end, bool is_first, int snapshot) {
+    const int first_output = has_output(job) ? job.first : job.end, key_head = job.head / params_.group;
+    const int common = (job.kind != kTransition) * Chunk::kHasValues | params_.batch_invariant * Chunk::kCareful;
+    const int closing = Chunk::kCareful | (end == job.end) * Chunk::kLast;
+    int flags = common | is_first * Chunk::kFirst | (kConv && position < kLongestWindow) * Chunk::kCareful;
+#pragma unroll 1
+    do {
+      const bool closes = position + kChunk >= end;
+      flags |= (position >= first_output) * Chunk::kHasOutput | closes * closing;
+      post(job, {job.start + position, min(end - position, kChunk), flags, closes ? snapshot : -1}, key_head);
+      position += kChunk, flags = common;
+    } while (position < end);
+  }
+
+  // Waits for the oldest chunk to be finished with, and refills its stage of each ring.
   DEVICE void post(const Job& job, const Chunk& chunk, int key_head) {
+    const auto ahead = [&](u32 stages) -> ChunkInfo& { return shared_.infos[(stage_.index + stages) % kStages]; };
+    ChunkInfo &info = shared_.infos[stage_.index], &soon = ahead(kStateLead), &lagging = ahead(kValueStages);
+    const Chunk done = info.chunk, unloaded = kValueLag ? lagging.chunk : chunk;
+    const int done_head = info.job.head, unloaded_head = kValueLag ? lagging.job.head : job.head;
+    const bool starts_soon = soon.chunk.has(Chunk::kFirst);
+
     mbarrier_wait(shared_.released[stage_.index], stage_.parity ^ 1);
-    ChunkInfo& info = shared_.infos[stage_.index];
-    const Chunk done = info.chunk;
-    const int done_head = info.job.head;
-    __syncwarp();
-    if (elect_sync()) {
-      info.job = job, info.chunk = chunk;
-      load_keys(chunk, job.head, key_head);
-      prefetch_state(posted_ == 0 ? info : shared_.infos[(stage_.index + kStateLead) % kStages]);
-    }
-    if (posted_++ >= kValueLag) {
-      if (!kNorm && sizeof(Output) == 2 && done.has(Chunk::kHasOutput)) send_output(done, done_head);
-      __syncwarp();
-      if (elect_sync()) load_values(shared_.infos[(stage_.index + kValueStages) % kStages]);
-      values_.advance();
-    }
-    __syncwarp();
+    if (!kNorm && done.has(Chunk::kHasOutput) && is_handed_over(done.count == kChunk)) send_output(done, done_head);
+    info.job = job, info.chunk = chunk;
+    load_keys(chunk, job.head, key_head);
+    if (starts_soon || posted_ == 0) prefetch_state((posted_ == 0 ? info : soon).job);
+    if (posted_++ >= kValueLag) load_values(unloaded, unloaded_head), values_.advance();
     stage_.advance(), loaded_.advance();
   }
 
@@ -112,9 +118,7 @@ class Loader {
     load<QueryTile>(tiles, maps_.q, chunk.has(Chunk::kHasOutput) ? chunk.token : -kChunk, key_head, loaded);
   }
 
-  DEVICE void load_values(const ChunkInfo& info) {
-    const Chunk chunk = info.chunk;
-    const int head = info.job.head;
+  DEVICE void load_values(const Chunk& chunk, int head) {
     MBarrier& landed = shared_.landed[values_.index];
     if (!kNorm) cp_async_bulk_commit_and_wait();
     if (chunk.count == 0 || !chunk.has(Chunk::kHasValues)) return mbarrier_arrive(landed);
@@ -134,16 +138,13 @@ class Loader {
                                 landed);
   }
 
-  DEVICE void prefetch_state(const ChunkInfo& info) const {
-    if (!kAlignedStates || !info.chunk.has(Chunk::kFirst)) return;
-    if (const Source* source = source_of(params_, info.job))
+  DEVICE void prefetch_state(const Job& job) const {
+    if (const Source* source = source_of(params_, job); kAlignedStates && source)
       cp_async_bulk_prefetch_l2(source, kKeyDim * kValueDim * sizeof(Source));
   }
 
   DEVICE void send_output(const Chunk& chunk, int head) {
     ValueTiles& tiles = shared_.values[values_.index];
-    if (chunk.count < kChunk) return copy_output(params_, tiles, chunk, head);
-    if (!elect_sync()) return;
 #pragma unroll
     for (int channel = 0; channel < kValueDim; channel += ValueTile::kBoxChannels)
       cp_async_bulk_tensor_store(ValueTile::at(tiles, 0, channel), maps_.out, chunk.token, head, channel);

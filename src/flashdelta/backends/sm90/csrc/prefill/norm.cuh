@@ -9,7 +9,7 @@
 struct Octet {
   float2 pairs[4];
 
-  template <class Tile, class T = typename Tile::Element> static DEVICE Octet load(ValueTiles& tiles, int token) {
+  template <class Tile, class T = typename Tile::Element> static DEVICE Octet load(ValueTiles& tiles, u32 token) {
     const auto words = [&](int channel) {
       return *reinterpret_cast<uint4*>(Tile::at(tiles, token % 8 + lane() / 16, output_channel() + channel) +
                                        token / 8 * 8 * 128);
@@ -43,14 +43,10 @@ struct Octet {
 
 class Norm {
  public:
-  // Dividing by the weight costs the sigmoid nothing. The limit keeps a weight of zero from giving NaN.
-  DEVICE Norm(const Params& params, Shared& shared, int warp) : params_(params), shared_(shared), warp_(warp) {
-    const auto inverse = [&](int i) {
-      const float weight = to_float(params.norm_weight[output_channel() + i]);
-      return fabsf(weight) < 0x1p-126f ? 0x1p127f : rcp_approx(weight);
-    };
+  DEVICE Norm(const Params& params, Shared& shared, int warp) : params_(params), shared_(shared), first_(8 * warp) {
+    const auto half = [&](int i) { return 0.5f * to_float(params.norm_weight[output_channel() + i]); };
 #pragma unroll
-    for (int i = 0; i < 4; ++i) inverse_weights_.pairs[i] = {inverse(2 * i), inverse(2 * i + 1)};
+    for (int i = 0; i < 4; ++i) half_weights_.pairs[i] = {half(2 * i), half(2 * i + 1)};
   }
 
   DEVICE void run() {
@@ -68,13 +64,13 @@ class Norm {
   }
 
  private:
-  static constexpr int kTokens = kChunk / (kNorm ? kNormWarps : 1);
-
-  DEVICE void write(ValueTiles& tiles, const Chunk& chunk, int head) const {
-    const int own = kTokens * warp_;
-    Output* out = params_.out + params_.out_strides(chunk.token + own + lane() / 16, head) + output_channel();
+  // The warps take eight tokens each in turn.
+  DEVICE void write(ValueTiles& tiles, const Chunk& chunk, int head) {
 #pragma unroll 1
-    for (int first = own; first < min(own + kTokens, chunk.count); first += 8) {
+    for (; first_ < kChunk; first_ += 8 * kNormWarps) {
+      const u32 first = first_;
+      if (first >= chunk.count) continue;
+      Output* out = params_.out + params_.out_strides(chunk.token + first + lane() / 16, head) + output_channel();
       Octet x[4];
       float squares[4] = {};
 #pragma unroll
@@ -90,10 +86,11 @@ class Norm {
         const float scale = shfl(scales, lane() / 16 * 16 + 4 * i);
 #pragma unroll
         for (int c = 0; c < 4; ++c)
-          x[i].pairs[c] = x[i].pairs[c] * scale * weighted_gates(gates.pairs[c], inverse_weights_.pairs[c]);
+          x[i].pairs[c] = x[i].pairs[c] * scale * weighted_gates(gates.pairs[c], half_weights_.pairs[c]);
         x[i].store(out, first + 2 * i + lane() / 16 < chunk.count);
       }
     }
+    first_ -= kChunk;
   }
 
   // Sums four tokens' parts over half a warp. Lanes 4i to 4i + 3 of the half get token i's.
@@ -110,16 +107,16 @@ class Norm {
     return sums[0];
   }
 
-  static DEVICE float2 weighted_gates(float2 z, float2 inverse_weights) {
-    const auto gate = [](float z, float inverse_weight) {
-      const float weighted = rcp_approx(fmaf(ex2_approx(-kLog2E * z), inverse_weight, inverse_weight));
+  static DEVICE float2 weighted_gates(float2 z, float2 half_weights) {
+    const auto gate = [](float z, float half_weight) {
+      const float weighted = fmaf(tanh_approx(0.5f * z), half_weight, half_weight);
       return kNormSilu ? z * weighted : weighted;
     };
-    return {gate(z.x, inverse_weights.x), gate(z.y, inverse_weights.y)};
+    return {gate(z.x, half_weights.x), gate(z.y, half_weights.y)};
   }
 
   const Params& params_;
   Shared& shared_;
-  const int warp_;
-  Octet inverse_weights_;
+  int first_;  // of this warp's next eight tokens, from the start of the current chunk
+  Octet half_weights_;
 };

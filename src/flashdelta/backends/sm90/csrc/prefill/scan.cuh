@@ -149,7 +149,7 @@ class Scan {
       if constexpr (kCareful) x = first_tokens(x, chunk.count);
     }
     const auto use_output = [&](const Tokens& output) {
-      if (chunk.has(Chunk::kHasOutput)) hand_over(output, params_, info(), tiles, first_value_);
+      if (chunk.has(Chunk::kHasOutput)) hand_over<kCareful>(output, params_, info(), tiles, first_value_);
     };
     if (kCareful && reflects()) {
       if constexpr (kLateSilu) x = silu_of(x);

@@ -19,7 +19,7 @@ constexpr int kShortestSplit = 8;  // chunks
 // What a plan costs beyond its turns, in chunks, from times in microseconds.
 constexpr float kChunkTime = (kChunk == 32 ? 1.3f : 1.f) * (1.f + 0.3f * kConv + 0.3f * kNorm);
 constexpr float kCopyCost = 3.f / kChunkTime, kTurnCost = 3.f / kChunkTime;
-constexpr float kSecondPassCost = 15.f / kChunkTime, kLinkCost = 1.4f / kChunkTime;
+constexpr float kSecondPassCost = 15.f / kChunkTime, kLinkCost = 1.f / kChunkTime;
 
 // Where each of some nearly equal parts of a length starts.
 struct EvenParts {
@@ -37,7 +37,7 @@ struct Shape {
   static DEVICE Shape of(int index, int attempt, float even_share) {
     const int first = index == 2 ? 2 : 1, second = index > 0;
     const float total = fmaxf(even_share, 4.f) * ex2_approx(0.057f * attempt);  // up to 3.4 shares
-    return {first, second, int(total / (first + second)) + 1};
+    return {first, second, int(total * rcp_approx(first + second)) + 1};
   }
 };
 
@@ -60,7 +60,7 @@ struct Cut {
 // A unit is one head of a long sequence. There are fewer than CTAs, as each is more than an even share of the work.
 struct SplitShared {
   Sequence sequences[kMostWorkers];
-  int warm_ups[kMostWorkers], first_partials[kMostWorkers];
+  int chunks[kMostWorkers], warm_ups[kMostWorkers], first_partials[kMostWorkers];
   int costs[Shape::kCount][kScheduleWarps];
   int listed[kJobLists], second_turns, partial_states, links;
 };
@@ -78,8 +78,8 @@ class Splitter {
   DEVICE bool split(float even_share, int longest, const Background& background) {
 #pragma unroll 1
     for (int unit = warp_; unit < units_; unit += kScheduleWarps) {
-      const int chunks = expected_warm_up(params_, sequence_of(unit), unit % params_.heads);
-      if (lane() == 0) shared_.warm_ups[unit] = chunks;
+      const int warm_up = expected_warm_up(params_, sequence_of(unit), unit % params_.heads);
+      if (lane() == 0) shared_.chunks[unit] = chunks_in(sequence_of(unit).length), shared_.warm_ups[unit] = warm_up;
     }
     __syncthreads();
 #pragma unroll 1
@@ -89,7 +89,8 @@ class Splitter {
     }
     __syncthreads();
 
-    int best = longest, chosen = -1;
+    // A chunk takes longer on a full card, so a split has to promise a clear gain.
+    int best = longest - longest / 8, chosen = -1;
 #pragma unroll
     for (int index = 0; index < Shape::kCount; ++index) {
       const int own = shared_.costs[index][lane()], least = __reduce_min_sync(kFullMask, own);
@@ -114,7 +115,7 @@ class Splitter {
  private:
   DEVICE const Sequence& sequence_of(int unit) const { return shared_.sequences[unit / params_.heads]; }
   DEVICE Cut cut_of(int unit, const Shape& shape) const {
-    return {chunks_in(sequence_of(unit).length), shared_.warm_ups[unit], shape};
+    return {shared_.chunks[unit], shared_.warm_ups[unit], shape};
   }
 
   DEVICE int cost_of(const Shape& shape, const Background& background) const {
@@ -126,7 +127,8 @@ class Splitter {
       if (cut.is_exact) first += shape.first + 2 * cut.pieces, second += cut.pieces + 1, links = max(links, cut.pieces);
       else either += cut.pieces;
     }
-    const float in_first = __reduce_add_sync(kFullMask, first) + float(background.chunks) * params_.heads / shape.turn;
+    const float whole = float(background.chunks) * params_.heads * rcp_approx(shape.turn);
+    const float in_first = __reduce_add_sync(kFullMask, first) + whole;
     const int in_second = __reduce_add_sync(kFullMask, second), second_room = shape.second * params_.workers;
     const int spilled = max(int(__reduce_add_sync(kFullMask, either)) - (second_room - in_second), 0);
     links = __reduce_max_sync(kFullMask, links);

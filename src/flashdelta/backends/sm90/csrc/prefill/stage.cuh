@@ -8,7 +8,7 @@
 #include "taps.cuh"
 
 constexpr int kScanWarps = 8;
-constexpr int kNormWarps = kNorm ? kChunk / 16 : 0;
+constexpr int kNormWarps = !kNorm ? 0 : kChunk == 32 ? 3 : 2;
 constexpr int kPrepareWarps = 7 - kNormWarps;
 static_assert(16 * kScanWarps == kValueDim, "each scan warp holds 16 rows of the state");
 static_assert(kScanWarps % 4 == 0, "wgmma needs whole warpgroups");
@@ -71,10 +71,13 @@ using WriteTile = Tile<Write, kValueDim, ValueTile::kEnd, kChannelGates>;
 using NormGateTile = Tile<NormGate, kValueDim, WriteTile::kEnd, kNorm>;
 struct ValueTiles { char halves[2][NormGateTile::kEnd]; };
 
-// The type in which the scan hands its output over. Before a norm it could overflow fp16. It stores fp32 itself.
-template <bool kIsNormed> struct Handover { using Type = Output; };
-template <> struct Handover<true> { using Type = bf16; };
-using Handed = Handover<kNorm>::Type;
+// The scan hands a chunk's output to the norm, or to TMA if it is whole and 16 bits wide. It stores any other itself.
+DEVICE bool is_handed_over(bool is_whole) { return kNorm || (sizeof(Output) == 2 && is_whole); }
+
+// Before a norm the output could overflow fp16.
+template <bool kIsHalf> struct Handover { using Type = bf16; };
+template <> struct Handover<true> { using Type = f16; };
+using Handed = Handover<!kNorm && kSame<Output, f16>>::Type;
 
 // What the scan keeps of its job's convolution. Each warp has its own rows.
 struct Convolution {

@@ -4,7 +4,7 @@
 #include "../vector.cuh"
 #include "params.cuh"
 
-// They are scaled by -log2(e), so that their sum is the argument of the sigmoid's exponential.
+// They are halved, because SiLU(2 x) = x + x tanh(x).
 struct alignas(16) Taps {
   float weights[kMostTaps], bias;
 
@@ -15,12 +15,12 @@ struct alignas(16) Taps {
     if constexpr (kUnused == 0) {
       const Quad weights = reinterpret_cast<const PackedQuad<Tap>*>(given)->widen();
 #pragma unroll
-      for (int i = 0; i < kMostTaps; ++i) taps.weights[i] = -kLog2E * weights.at[i];
+      for (int i = 0; i < kMostTaps; ++i) taps.weights[i] = 0.5f * weights.at[i];
     } else {
 #pragma unroll
-      for (int i = kUnused; i < kMostTaps; ++i) taps.weights[i] = -kLog2E * to_float(given[i - kUnused]);
+      for (int i = kUnused; i < kMostTaps; ++i) taps.weights[i] = 0.5f * to_float(given[i - kUnused]);
     }
-    if (params.conv_bias) taps.bias = -kLog2E * to_float(params.conv_bias[channel]);
+    if (params.conv_bias) taps.bias = 0.5f * to_float(params.conv_bias[channel]);
     return taps;
   }
 
@@ -32,5 +32,5 @@ struct alignas(16) Taps {
     return fmaf(weights[3], own, fmaf(weights[2], third, x));
   }
 
-  static DEVICE float silu(float sum) { return sum * rcp_approx(fmaf(ex2_approx(sum), -kLog2E, -kLog2E)); }
+  static DEVICE float silu(float sum) { return fmaf(sum, tanh_approx(sum), sum); }
 };

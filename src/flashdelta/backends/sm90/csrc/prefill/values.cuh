@@ -95,9 +95,10 @@ DEVICE Tokens first_tokens(Tokens x, int count) {
 }
 
 // The warp no longer needs its values, so its output replaces them in the tile.
+template <bool kMayBeShort>
 DEVICE void hand_over(const Tokens& x, const Params& params, const ChunkInfo& info, ValueTiles& tiles,
                       int first_value) {
-  if constexpr (sizeof(Handed) == 2) {
+  if (is_handed_over(!kMayBeShort || info.chunk.count == kChunk)) {
 #pragma unroll
     for (int b = 0; b < kBlocks; b += 2) {
       const FragC &early = x.block[b], &late = x.block[b + 1];

@@ -62,6 +62,11 @@ DEVICE float ex2_approx(float x) {
   return x;
 }
 
+DEVICE float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float rcp_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
