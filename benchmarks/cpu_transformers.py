@@ -9,6 +9,7 @@ case is timed only after its outputs and states have matched.
 import argparse
 import contextlib
 import inspect
+import re
 import statistics
 import sys
 import time
@@ -28,7 +29,7 @@ import small_models
 
 HEADS, SIZE = 16, 128
 SHAPES = [(1, 1), (4, 1), (16, 1), (1, 4), (1, 16), (1, 64), (1, 512), (4, 128)]  # rows and tokens
-PADDED_SHAPES = [(2, 12), (4, 64), (8, 32), (8, 64), (32, 64)]  # on the left, each row by another amount
+MASKED_SHAPES = [(4, 1), (2, 12), (4, 64), (8, 32), (8, 64), (32, 64), (4, 256)]
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # in bf16 the stock code rounds between its steps
 REAL_LAYERS = {
     "qwen3_5": {
@@ -93,17 +94,28 @@ def model_cases(dtype: torch.dtype, monkeypatch: pytest.MonkeyPatch) -> Iterator
         for rows, tokens in SHAPES:
             ids = torch.randint(1, small_models.VOCABULARY, (rows, tokens))
             yield f"Small {family}, {rows} x {tokens}", *(continuing(logits, ids, new_cache) for _ in range(2))
-        for rows, tokens in PADDED_SHAPES:
+        for rows, tokens in MASKED_SHAPES:
             ids = torch.randint(1, small_models.VOCABULARY, (rows, tokens))
-            mask = torch.arange(tokens) >= torch.arange(rows)[:, None] * (tokens // rows // 2 + 1)
+            for place, mask in masks(rows, tokens).items():
 
-            def padded(ids, cache, model=model, mask=mask):
-                return model(ids, attention_mask=mask.long(), past_key_values=cache).logits[:, -1]
+                def masked(ids, cache, model=model, mask=mask):
+                    whole = torch.nn.functional.pad(mask.long(), (cache.get_seq_length(), 0), value=1)
+                    return model(ids, attention_mask=whole, past_key_values=cache).logits
 
-            yield f"Small {family}, {rows} x {tokens} padded", *(continuing(padded, ids, new_cache) for _ in range(2))
+                # The stock code lets masked tokens change their rows, so only row 0 can be compared.
+                calls = (continuing(masked, ids, new_cache, compared=slice(1)) for _ in range(2))
+                yield f"Small {family}, {rows} x {tokens}, masked {place}", *calls
 
 
-def continuing(forward: Callable, inputs: torch.Tensor, new_cache: Callable) -> Call:
+def masks(rows: int, tokens: int) -> dict[str, torch.Tensor]:
+    """Row 0 keeps every token, and each other row loses another number of them."""
+    if tokens == 1:
+        return {"rows": torch.arange(rows)[:, None] % 2 == 0}
+    left = torch.arange(tokens) >= torch.arange(rows)[:, None] * max(1, tokens // rows // 2)
+    return {"left": left, "right": left.flip(1), "inside": left[:, torch.randperm(tokens)]}
+
+
+def continuing(forward: Callable, inputs: torch.Tensor, new_cache: Callable, compared: slice = slice(None)) -> Call:
     """A prompt starts from an empty cache. A single token follows the earlier ones."""
     kept = new_cache() if inputs.size(1) == 1 else None
     if kept is not None:
@@ -111,7 +123,7 @@ def continuing(forward: Callable, inputs: torch.Tensor, new_cache: Callable) -> 
 
     def call() -> list[torch.Tensor]:
         cache = new_cache() if kept is None else kept
-        return [forward(inputs, cache), cache.layers[0].recurrent_states[0]]
+        return [forward(inputs, cache)[compared], cache.layers[0].recurrent_states[0][compared]]
 
     return call
 
@@ -149,7 +161,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--filter", default="", help="run only the cases whose names contain this")
+    parser.add_argument("--filter", default="", help="run only the cases whose names match this regular expression")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
@@ -159,7 +171,7 @@ def main() -> None:
     with pytest.MonkeyPatch.context() as monkeypatch:
         for cases in (rule_cases(dtype), layer_cases(dtype, monkeypatch), model_cases(dtype, monkeypatch)):
             for name, stock, ours in cases:
-                if args.filter in name:
+                if re.search(args.filter, name):
                     print(compare(name, stock, ours, TOLERANCES[dtype], args.rounds), flush=True)
 
 
