@@ -62,12 +62,18 @@ def rule_cases(dtype: torch.dtype) -> Iterator[Case]:
 
 def rule_calls(rows: int, form: str, dtype: torch.dtype) -> tuple[Call, Call]:
     q, k, v = torch.randn(3, rows, 1, HEADS, SIZE, dtype=dtype)
-    inputs = q, k, v, -torch.rand(rows, 1, HEADS), torch.rand(rows, 1, HEADS, dtype=dtype)
+    inputs = q, k, v, trained_decays(rows), torch.rand(rows, 1, HEADS, dtype=dtype)
     initial = torch.randn(rows, HEADS, SIZE, SIZE)
     state = fd.StatePool(initial.clone(), layout="kv") if form == "pool" else initial
     stock = inspect.unwrap(qwen.torch_recurrent_gated_delta_rule)
     settings = {"initial_state": initial, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     return lambda: list(stock(*inputs, **settings)), lambda: list(fd.decode(*inputs, state=state, layout="kv"))
+
+
+def trained_decays(rows: int) -> torch.Tensor:
+    """Spread as those of Qwen3.6's heads are, from -6e-5 to -92 with a median of -0.067, in a random order."""
+    quantiles = torch.special.ndtri((torch.randperm(HEADS) + 0.5) / HEADS)
+    return -0.067 * (2.2 * quantiles).exp().repeat(rows, 1, 1)
 
 
 def layer_cases(dtype: torch.dtype, monkeypatch: pytest.MonkeyPatch) -> Iterator[Case]:

@@ -14,6 +14,7 @@ from .commit import Commit
 from .drafts import Drafts
 from .faults import find_faults
 from .host_schedule import HostSchedule
+from .host_step import HostStep, is_one_view
 from .mixed import Mixed
 from .schedule import Schedule
 
@@ -60,12 +61,16 @@ def _runner(x: Operands, problem: Problem, *, on_host: bool) -> Runner:
     return run
 
 
-def _schedule(x: Operands, problem: Problem, *, on_host: bool) -> Schedule | HostSchedule | Drafts | Commit | Mixed:
+def _schedule(
+    x: Operands, problem: Problem, *, on_host: bool
+) -> Schedule | HostSchedule | HostStep | Drafts | Commit | Mixed:
     phase, window = problem.options.phase, _CPU_WINDOW if on_host else _DEVICE_WINDOW
     if phase == "commit":
         return Commit(problem, window=window, on_host=on_host)
     if phase == "verify" or (phase == "decode" and x.records is not None):
         return Drafts(problem, window=window, on_host=on_host)
+    if on_host and phase == "decode" and is_one_view(x, problem, window=window):
+        return HostStep(problem)
     advance = chunked.advance if phase == "prefill" else recurrent.advance
     step = chunked.CHUNK if phase == "prefill" else 1
     kind = functools.partial(HostSchedule, x) if on_host else Schedule

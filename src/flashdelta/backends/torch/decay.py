@@ -41,4 +41,5 @@ def decay_(state: Tensor, whole: Tensor, rest: Tensor, origin: Tensor | None = N
 
     Wherever `rest` is not 0, `whole` is 1.
     """
-    torch.mul(state if origin is None else origin, whole, out=state).addcmul_(state, rest)
+    origin = state if origin is None else origin
+    torch.addcmul(origin, origin, rest, out=state).mul_(whole)

@@ -22,14 +22,23 @@ class Step(NamedTuple):
 
     def apply(self, state: Tensor, origin: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Update `state`, `[rows * HV, K, V]`, in place. Return the unscaled output, and the update under the key."""
-        decay_(state, _column(self.whole), _column(self.rest), origin)
-        update = self.written - torch.bmm(self.erased, state)
-        state.addcmul_(_column(self.key), update)
-        return torch.bmm(self.query, state), update
+        query, key, erased, written, whole, rest = self
+        key = key.mT
+        if whole.size(2) > 1:
+            whole, rest = whole.mT, rest.mT
+        decay_(state, whole, rest, origin)
+        update = written - torch.bmm(erased, state)
+        return torch.bmm(query, state.addcmul_(key, update)), update
+
+
+def terms_of(tokens: Tokens) -> Step:
+    """Those of all the steps, side by side."""
+    q, k, v, log2_decay, erase, write = tokens
+    return Step(q, k, erase * k, write * v, *split_factor(log2_decay))
 
 
 def steps(tokens: Tokens) -> Iterable[Step]:
-    return _split(_terms(tokens), 1, dim=1)
+    return _split(terms_of(tokens), 1, dim=1)
 
 
 def advance(tokens: Tokens, *blocks: Tensor, origins: Sequence[Tensor] = ()) -> Tensor:
@@ -39,18 +48,12 @@ def advance(tokens: Tokens, *blocks: Tensor, origins: Sequence[Tensor] = ()) -> 
     `origins`, one a block, the first token reads those instead, which saves copying them into the blocks.
     """
     outputs = []
-    for index, terms in enumerate(_split(_terms(tokens), blocks[0].size(0), dim=0)):
+    for index, terms in enumerate(_split(terms_of(tokens), blocks[0].size(0), dim=0)):
         first, *later = _split(terms, 1, dim=1)
         results = [first.apply(blocks[index], origins[index] if origins else None)[0]]
         results += [step.apply(blocks[index])[0] for step in later]
         outputs.append(_join(results, dim=1))
     return _join(outputs, dim=0)
-
-
-def _terms(tokens: Tokens) -> Step:
-    """Those of all the steps, side by side."""
-    q, k, v, log2_decay, erase, write = tokens
-    return Step(q, k, erase * k, write * v, *split_factor(log2_decay))
 
 
 def _split(terms: Step, size: int, dim: int) -> Iterable[Step]:
@@ -59,7 +62,3 @@ def _split(terms: Step, size: int, dim: int) -> Iterable[Step]:
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-
-
-def _column(row: Tensor) -> Tensor:
-    return row if row.size(2) == 1 else row.mT
