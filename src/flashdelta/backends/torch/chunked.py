@@ -19,12 +19,14 @@ from .decay import decay_, factor, floored, flush_, split_factor
 from .tokens import Tokens
 
 CHUNK = 32
+# From this many heads on, a CPU saves more on the pairs of half chunks than it spends on twice the steps.
+_MANY_HEADS = 8
 
 
 def advance(tokens: Tokens, state: Tensor) -> Tensor:
     """Update `state`, `[rows * HV, K, V]`, in place, and return the unscaled output, `[rows * HV, T, V]`."""
-    length = tokens.q.shape[1]
-    size = min(CHUNK, 1 << (length - 1).bit_length())
+    heads, length, _ = tokens.q.shape
+    size = min(CHUNK // 2 if state.is_cpu and heads >= _MANY_HEADS else CHUNK, 1 << (length - 1).bit_length())
     q, k, v, log2_decay, erase, write = (_in_chunks(term, size) for term in tokens)
     log2_decay = floored(log2_decay)
     readers = torch.stack((q, erase * k), dim=2)
