@@ -189,7 +189,7 @@ def test_a_left_padded_row_generates_what_it_does_alone(family, monkeypatch, cal
     alone = [torch.stack(greedy(model, row[row != 0][None], **options).logits) for row in tokens]
     patch()
     together = torch.stack(greedy(model, tokens, **options).logits)
-    assert calls == {"prefill": DELTA_LAYERS, "decode": 7 * DELTA_LAYERS}
+    assert calls == {"unfused prefill": DELTA_LAYERS, "decode": 7 * DELTA_LAYERS}  # the host convolves a masked call
     assert error(together, torch.cat(alone, dim=1)) < 3e-4
 
 
@@ -199,8 +199,8 @@ def test_a_left_padded_row_generates_what_it_does_alone(family, monkeypatch, cal
 def test_other_ways_to_generate_give_the_stock_tokens(options, monkeypatch, calls):
     model, tokens = small_model("qwen3_5", monkeypatch), random_tokens(9).cpu()
     tokens[0, :3] = 0
-    for user in ("padding", "forward"):  # as on a GPU, where each step gets a mask because it cannot be read
-        monkeypatch.setattr(f"flashdelta.adapters.transformers.{user}.is_known_to_keep_all", lambda mask: False)
+    for user in ("masks", "forward"):  # as on a GPU, where each step gets a mask because it cannot be read
+        monkeypatch.setattr(f"flashdelta.adapters.transformers.{user}.is_readable", lambda mask: False)
     stock = greedy(model, tokens, **options)
     patch()
     assert torch.equal(greedy(model, tokens, **options), stock)

@@ -1,13 +1,17 @@
 """Masked tokens, wherever they lie, leave the state and the convolution's window as they were."""
 
+import functools
+import itertools
+
 import pytest
 import torch
 
 pytest.importorskip("transformers")
 
+import transformers
 from small_models import MODELS, VOCABULARY, count_calls, error, layer_of, new_cache, small_model
 
-from flashdelta.adapters.transformers import families, padding, patch, unpatch
+from flashdelta.adapters.transformers import families, forward, packing, patch, skipping, unpatch
 
 calls = pytest.fixture(count_calls, name="calls")
 # One word a call. Pads on the right, on the left and inside; runs shorter than the window; calls with no token at all.
@@ -18,8 +22,17 @@ ROWS = [
     "00000000000000000000000000 0 010 1 01000 1",
     "11111111111111111111111111 1 111 1 11111 1",
 ]
+original = None  # where a library keeps the forward that it wraps
 LENGTHS = [len(word) for word in ROWS[0].split()]
 KEEP = torch.tensor([[mark == "1" for mark in row.replace(" ", "")] for row in ROWS])
+
+
+@pytest.fixture(params=["read", "unread"])
+def reading(request, monkeypatch):
+    """A mask on the host is read, and one on a GPU is not."""
+    if request.param == "unread":
+        monkeypatch.setattr(forward, "is_readable", lambda mask: False)
+    return request.param
 
 
 def alone(layer, hidden):
@@ -45,14 +58,59 @@ def worst(got, want):
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
-def test_a_masked_row_gives_what_it_does_alone(family, monkeypatch, calls):
+def test_a_masked_row_gives_what_it_does_alone(family, reading, monkeypatch, calls):
     layer, hidden = layer_of(family, monkeypatch), torch.randn(*KEEP.shape, 32)
     want = alone(layer, hidden)
     patch()
     for dtype in (torch.long, torch.bool, torch.float32):
         assert worst(together(layer, hidden, new_cache(), dtype), want) < 1e-4
     assert error(layer(hidden, None, KEEP)[KEEP], want[0]) < 1e-4
-    assert calls == {"prefill": 10, "decode": 9}
+    assert calls == {"unfused prefill" if reading == "read" else "prefill": 10, "decode": 9}
+
+
+def add_bias(layer):
+    layer.conv1d.bias = torch.nn.Parameter(torch.randn(layer.conv_dim), requires_grad=False)
+
+
+def hook_gate(layer):
+    layer.forget_gate.register_forward_hook(lambda module, inputs, decay: decay - 0.1)
+
+
+def hook_norm(layer):
+    layer.o_norm.register_forward_hook(lambda module, inputs, out: 2 * out)
+
+
+@pytest.mark.parametrize("change", [add_bias, hook_gate, hook_norm])
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_changed_layer_skips_masked_tokens(width, change, reading, monkeypatch, calls):
+    layer, hidden = layer_of("kimi_linear", monkeypatch, linear_conv_kernel_dim=width), torch.randn(*KEEP.shape, 32)
+    change(layer)
+    want = alone(layer, hidden)[:2]
+    patch()
+    assert worst(together(layer, hidden, new_cache())[:2], want) < 1e-4
+    assert calls.total() == len(LENGTHS)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_bf16_layer_on_the_host_skips_masked_tokens(autocast, reading, monkeypatch, calls):
+    layer, hidden = layer_of("qwen3_5", monkeypatch).bfloat16(), torch.randn(*KEEP.shape, 32).bfloat16()
+    want = alone(layer.float(), hidden.float())
+    patch()
+    dtype = torch.float32 if autocast else torch.bfloat16
+    with torch.autocast("cpu", enabled=autocast):
+        got = together(layer.to(dtype), hidden.to(dtype), new_cache())
+    assert got[0].dtype == torch.bfloat16 and worst(got, want) < 3e-2
+
+
+@pytest.mark.parametrize("length", [1, 7])
+def test_a_first_call_takes_a_mask_of_one_row_for_all(length, reading, monkeypatch, calls):
+    layer, hidden, mask = layer_of("qwen3_5", monkeypatch), torch.randn(3, length + 2, 32), torch.ones(1, length)
+    mask[0, length // 2] = 0
+    keep = torch.cat((mask[0], torch.ones(2))).bool()
+    want, cache = layer(hidden[:, keep])[:, -2:], new_cache()
+    patch()
+    layer(hidden[:, :length], cache, mask)
+    assert error(layer(hidden[:, length:], cache), want) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
@@ -64,6 +122,7 @@ def test_each_back_end_skips_masked_tokens(family, backend, monkeypatch, calls):
     layer, hidden = layer_of(family, monkeypatch, **heads), torch.randn(*KEEP.shape, 32)
     want = alone(layer, hidden)
     monkeypatch.setenv("FLASHDELTA_BACKEND", backend.name)
+    monkeypatch.setattr(forward, "is_readable", lambda mask: False)
     patch()
     assert worst(together(layer.to(backend.device), hidden.to(backend.device), new_cache()), want) < 1e-4
 
@@ -113,13 +172,13 @@ def test_a_masked_batch_has_the_gradients_of_its_rows_alone(family, monkeypatch,
 
 
 @pytest.mark.parametrize("length", [1, 7])
-def test_a_call_with_every_token_masked_changes_no_bit(length, monkeypatch, calls):
+def test_a_call_with_every_token_masked_changes_no_bit(length, reading, monkeypatch, calls):
     layer, cache = layer_of("qwen3_5", monkeypatch), new_cache()
     patch()
     layer(torch.randn(2, 9, 32), cache)
     before = [tensor.clone() for tensor in kept_by(cache)]
-    layer(torch.full((2, length, 32), torch.nan), cache, torch.zeros(2, length, dtype=torch.long))
-    assert all(map(torch.equal, kept_by(cache), before))
+    out = layer(torch.full((2, length, 32), torch.nan), cache, torch.zeros(2, length, dtype=torch.long))
+    assert not out.any() and all(map(torch.equal, kept_by(cache), before))
 
 
 @pytest.mark.slow
@@ -149,27 +208,136 @@ def masked_logits(model, tokens):
 
 @pytest.mark.parametrize("family", MODELS)
 @torch.no_grad()
-def test_a_padded_batch_continues_as_its_rows_do_alone(family, monkeypatch, calls):
+def test_a_padded_batch_continues_as_its_rows_do_alone(family, reading, monkeypatch, calls):
     model, tokens = small_model(family, monkeypatch), torch.randint(1, VOCABULARY, KEEP.shape)
     want = torch.cat([model(row[keep][None]).logits[0] for row, keep in zip(tokens, KEEP, strict=True)])
     patch()
     assert error(masked_logits(model, tokens), want) < 3e-4
-    assert calls == {"prefill": 6, "decode": 6}
+    assert calls == {"unfused prefill" if reading == "read" else "prefill": 6, "decode": 6}
     unpatch()
     assert error(masked_logits(model, tokens), want) > 1e-2
 
 
-def test_the_layers_of_a_model_share_the_work_on_its_mask(monkeypatch, calls):
-    model, packings = small_model("qwen3_5", monkeypatch), []
-
-    def counted(mask):
-        packings.append(mask)
-        return padding.packing(mask)
-
-    monkeypatch.setattr("flashdelta.adapters.transformers.forward.packing", counted)
+def test_the_layers_of_a_model_share_the_work_on_its_mask(reading, monkeypatch, calls):
+    model, orders = small_model("qwen3_5", monkeypatch), []
+    module, name = (skipping, "_trail_order") if reading == "read" else (packing, "_packing")
+    order = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: orders.append(1) or order(*arguments))
     patch()
     masked_logits(model, torch.randint(1, VOCABULARY, KEEP.shape))
-    assert len(packings) == 3 and calls["prefill"] == 6
+    assert len(orders) == 3 and calls["prefill"] + calls["unfused prefill"] == 6
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_generate_skips_a_masked_chunk_of_one_token_with_a_static_cache(family, monkeypatch, calls):
+    model, tokens = small_model(family, monkeypatch), torch.randint(1, VOCABULARY, (2, 5))
+    mask = torch.tensor([[1, 1, 0, 0, 1], [1, 1, 1, 1, 1]])
+    options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    want = torch.stack(model.generate(tokens[:1, mask[0].bool()], **options).logits)
+    patch()
+    got = model.generate(tokens, attention_mask=mask, cache_implementation="static", prefill_chunk_size=1, **options)
+    assert error(torch.stack(got.logits)[:, :1], want) < 3e-4
+
+
+def test_generate_makes_the_stock_masks_for_a_family_that_is_not_patched(calls):
+    patch()
+    mask, embeddings = torch.tensor([[1, 0], [1, 1]]), torch.empty(2, 1, 0)
+    for kind, is_patched in ((transformers.Qwen3_5TextConfig, True), (transformers.LlamaConfig, False)):
+        config = kind(num_hidden_layers=1)
+        config.layer_types = ["linear_attention"]
+        masks = transformers.generation.utils.create_masks_for_generate(config, embeddings, mask, None)
+        assert (masks["linear_attention"] is not None) == is_patched
+
+
+@pytest.mark.parametrize("removed", range(8))
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+def test_a_cropped_cache_is_that_of_the_shorter_input(family, removed, monkeypatch, calls):
+    layer, hidden = layer_of(family, monkeypatch), torch.randn(len(ROWS), 15, 32)
+    keep, cache, shorter = torch.cat((KEEP[:, 22:36], torch.ones_like(KEEP[:, :1])), 1), new_cache(), new_cache()
+    keep[:, 9:11] = True  # a call without a mask, among those with one
+    keeps_states = hasattr(cache, "get_recurrent_states_to_keep")  # older releases crop only the window
+    cache.layers[0].activate_past_recording(*[8] if keeps_states else [])
+    patch()
+    for start, end in itertools.pairwise((0, 9, 11, 14, 15)):
+        layer(hidden[:, start:end], cache, keep[:, start:end])
+    cache.crop(-removed)
+    layer(hidden[:, : 15 - removed], shorter, keep[:, : 15 - removed])
+    compared = slice(None) if keeps_states else slice(1, None)
+    assert worst(kept_by(cache)[compared], kept_by(shorter)[compared]) < 1e-4
+
+
+def test_a_cache_that_is_reset_forgets_which_tokens_were_masked(monkeypatch, calls):
+    layer, hidden, cache, shorter = layer_of("qwen3_5", monkeypatch), torch.randn(2, 9, 32), new_cache(), new_cache()
+    cache.layers[0].activate_past_recording(*[4] if hasattr(cache, "get_recurrent_states_to_keep") else [])
+    patch()
+    layer(hidden, cache, (torch.arange(9) < 6).expand(2, 9))
+    cache.reset()
+    layer(hidden, cache)
+    cache.crop(-2)
+    layer(hidden[:, :7], shorter)
+    assert error(kept_by(cache)[1], kept_by(shorter)[1]) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_leaves_a_cache_that_can_be_cropped(monkeypatch, calls):
+    layer, hidden, cache, shorter = layer_of("qwen3_5", monkeypatch), torch.randn(2, 9, 32), new_cache(), new_cache()
+    cache.layers[0].activate_past_recording(*[4] if hasattr(cache, "get_recurrent_states_to_keep") else [])
+    keep = torch.tensor([[1, 1, 1, 1, 1, 1, 0, 1, 0], [1] * 9])
+    patch()
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for piece in (slice(7), slice(7, 9)):
+        compiled(hidden[:, piece], cache, keep[:, piece])
+    cache.crop(-3)
+    layer(hidden[:, :6], shorter)
+    assert error(kept_by(cache)[1], kept_by(shorter)[1]) < 1e-4
+
+
+def test_a_forward_that_another_library_wrote_gets_the_stock_mask(monkeypatch, calls):
+    model, masks = small_model("qwen3_5", monkeypatch), []
+
+    def own_forward(layer, hidden_states, attention_mask, **options):
+        masks.append(attention_mask)
+        return hidden_states
+
+    monkeypatch.setattr(type(model.model.layers[0].linear_attn), "forward", own_forward)
+    patch()
+    model(torch.ones(2, 1, dtype=torch.long), attention_mask=torch.tensor([[0], [1]]), use_cache=False)
+    assert masks == [None, None]
+
+
+def wrapped_in_a_closure(kind, monkeypatch):
+    stock = kind.forward
+    return lambda layer, hidden, cache=None, mask=None: 2 * stock(layer, hidden, cache, mask)
+
+
+def wrapped_twice(kind, monkeypatch):
+    inner = wrapped_in_a_closure(kind, monkeypatch)
+    return functools.wraps(kind.forward)(lambda *arguments: inner(*arguments))
+
+
+def wrapped_by_a_global(kind, monkeypatch):
+    monkeypatch.setitem(globals(), "original", kind.forward)
+    return lambda *arguments: 2 * original(*arguments)
+
+
+def wrapped_by_an_attribute(kind, monkeypatch):
+    monkeypatch.setattr(kind, "original", kind.forward, raising=False)
+    return lambda layer, *arguments: 2 * layer.original(*arguments)
+
+
+@pytest.mark.parametrize("wrap", [wrapped_in_a_closure, wrapped_twice, wrapped_by_a_global, wrapped_by_an_attribute])
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+def test_a_forward_that_another_library_wrapped_skips_masked_tokens(family, wrap, monkeypatch, calls):
+    layer, hidden = layer_of(family, monkeypatch), torch.randn(*KEEP.shape, 32)
+    monkeypatch.setattr(type(layer), "forward", wrap(type(layer), monkeypatch))
+    want, stock = alone(layer, hidden), layer(hidden, None, KEEP)
+    patch()
+    patch()
+    assert worst(together(layer, hidden, new_cache()), want) < 1e-4
+    assert calls == {"unfused prefill": 3, "unfused decode": 3}
+    unpatch()
+    assert torch.equal(layer(hidden, None, KEEP), stock)
 
 
 def test_a_mask_that_the_caller_changes_in_place_is_read_again(monkeypatch, calls):

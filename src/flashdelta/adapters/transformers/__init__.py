@@ -2,7 +2,7 @@
 
 Each layer class gets a new `forward`, which makes one call from the projections to the gated norm. The convolution
 and the two delta-rule functions that the stock `forward` looks up are rebound too, for the calls that the new one hands
-back to it, and so is the function that makes the layers' mask.
+back to it, and so are the functions that make the layers' mask and crop their cache.
 """
 
 import gc
@@ -12,7 +12,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -20,18 +20,21 @@ import torch
 from ...api import decode, prefill
 from .families import FAMILIES
 from .forward import fused_forward
-from .padding import mask_for_layers
+from .masks import mask_for_layers, masks_for_generate
+from .recording import crop_of_kept_tokens
 from .submodules import is_stock, stock_forwards
 from .tracing import is_exporting
 from .unfused import convolution_of_kept_tokens, rule_only
+from .wrappers import places_of_stock_forward
 
 __all__ = ["patch", "unpatch"]
 
 _OLDEST, _NEWEST = "5.17", "5.27"
 _CONVOLUTION, _MASK = "causal_conv1d_fn", "create_recurrent_attention_mask"
 _log = logging.getLogger("flashdelta")
-_stock: dict[tuple[Any, str], Callable[..., Any]] = {}
+_stock: dict[tuple[int, str], tuple[Any, Callable[..., Any]]] = {}  # by the owner's id, since a cell has no hash
 _patched: list[str] = []
+_masked: set[str] = set()  # the families whose layers skip masked tokens
 
 
 def patch() -> list[str]:
@@ -59,12 +62,15 @@ def patch() -> list[str]:
             warnings.warn(f"flashdelta leaves {name} unpatched: this transformers has no {missing[0]}", stacklevel=2)
             continue
         layer = getattr(module, family.layer)
-        if is_stock(stock := layer.forward):
-            _replace(layer, "forward", partial(fused_forward, family, stock_forwards(module), _is_patched))
-            _replace(module, _CONVOLUTION, convolution_of_kept_tokens)
-            _replace(module, _MASK, mask_for_layers)
+        stock = layer.forward
+        is_wrapped = not is_stock(stock)
+        for owner, attribute in places_of_stock_forward(layer) if is_wrapped else [(layer, "forward")]:
+            ours = partial(fused_forward, family, stock_forwards(module), _is_patched, is_wrapped=is_wrapped)
+            _replace(owner, attribute, ours)
+            _pass_masks(name, module)
+        if not is_wrapped:
             forwards[stock] = layer.forward
-        elif (layer, "forward") not in _stock:
+        elif name not in _masked:
             _log.info("%s keeps the forward that another library gave it, and gets the delta rule alone", family.layer)
         chunked, recurrent = family.functions
         _replace(module, chunked, partial(rule_only, prefill))
@@ -81,8 +87,9 @@ def patch() -> list[str]:
 def unpatch() -> None:
     """Give every model its stock code back."""
     _patched.clear()
+    _masked.clear()
     while _stock:
-        (owner, name), function = _stock.popitem()
+        (_, name), (owner, function) = _stock.popitem()
         setattr(owner, name, function)
 
 
@@ -91,9 +98,19 @@ def _is_patched() -> bool:
 
 
 def _replace(owner: Any, name: str, wrap: Callable[..., Any]) -> None:
-    if (owner, name) not in _stock:
-        stock = _stock[owner, name] = getattr(owner, name)
+    if (id(owner), name) not in _stock:
+        _stock[id(owner), name] = owner, (stock := getattr(owner, name))
         setattr(owner, name, wrap(stock))
+
+
+def _pass_masks(family: str, modeling: ModuleType) -> None:
+    """Rebind all else that a masked token goes through."""
+    _masked.add(family)
+    generation, caches = map(importlib.import_module, ("transformers.generation.utils", "transformers.cache_utils"))
+    _replace(modeling, _CONVOLUTION, convolution_of_kept_tokens)
+    _replace(modeling, _MASK, mask_for_layers)
+    _replace(generation, "create_masks_for_generate", partial(masks_for_generate, _masked))
+    _replace(caches.LinearAttentionCacheLayerMixin, "crop", crop_of_kept_tokens)
 
 
 def _rebind_kept_forwards(forwards: dict[Callable[..., Any], Callable[..., Any]]) -> None:

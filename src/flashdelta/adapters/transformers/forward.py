@@ -16,7 +16,9 @@ from ...spec.fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
 from ...spec.gates import Gates
 from .cache import cache_refusal, pool_of, record_tokens, tensors_of
 from .families import Family
-from .padding import blanked, is_known_to_keep_all, is_readable, leading_blanks, once_a_pass, packing, step_slots
+from .masks import is_known_to_keep_all, is_readable, once_a_pass
+from .packing import run_packed, step_with_null_slots
+from .skipping import run_skipping, step_and_restore
 from .submodules import Forwards, is_plain
 from .tracing import is_ordinary
 from .unfused import run_stock, unserved
@@ -26,7 +28,9 @@ _ACTIVATIONS: dict[str, Literal["silu", "sigmoid"]] = {"silu": "silu", "swish": 
 _log = logging.getLogger("flashdelta")
 
 
-def fused_forward(family: Family, forwards: Forwards, is_patched: Callable[[], bool], stock: _Forward) -> _Forward:
+def fused_forward(
+    family: Family, forwards: Forwards, is_patched: Callable[[], bool], stock: _Forward, *, is_wrapped: bool = False
+) -> _Forward:
     """accelerate's hooks keep the `forward` that they found, so this one may outlive the patch, and must ask."""
     caches = importlib.import_module("transformers.cache_utils")
     stock_cache, stock_entry = caches.Cache, caches.LinearAttentionLayer
@@ -44,12 +48,14 @@ def fused_forward(family: Family, forwards: Forwards, is_patched: Callable[[], b
         if not is_patched():
             return stock(layer, hidden_states, cache, attention_mask, **options)
         entry = None if cache is None else cache.layers[layer.layer_idx]
-        mask = None if attention_mask is None or is_known_to_keep_all(attention_mask) else attention_mask
+        mask = None if attention_mask is None or once_a_pass(is_known_to_keep_all, attention_mask) else attention_mask
         conv, offsets = layer.conv1d, options.get("cu_seq_lens_q")
 
         refusal = unserved(hidden_states, offsets, *family.head_sizes(layer))
         refusal = refusal or _gradient_refusal(layer, entry, hidden_states)
         served_offsets = None if refusal else offsets
+        if not refusal and is_wrapped:  # the wrapper may count on the functions that the stock code calls
+            refusal = "another library has wrapped it"
         refusal = refusal or _layer_refusal(layer, conv, forwards)
         if not refusal and entry is not None:
             refusal = cache_refusal(cache, entry, layer.conv_kernel_size, stock_cache, stock_entry)
@@ -76,48 +82,42 @@ def _fused(
     offsets: Tensor | None,
 ) -> Tensor:
     batch, tokens, _ = hidden.shape
-    slots = order = blanks = None
+    is_step = tokens == 1 and offsets is None and entry is not None
     if mask is not None:
         mask = mask if mask.size(0) == batch else mask.expand(batch, tokens)
-        if tokens == 1 and offsets is None and entry is not None:
-            slots = once_a_pass(step_slots, mask)
-        else:
-            starts_from_zeros = entry is None or not entry.has_previous_state[0]
-            if offsets is None and starts_from_zeros and conv.bias is None and is_readable(mask):
-                blanks = once_a_pass(leading_blanks, mask)
-            if blanks is None:
-                order = once_a_pass(packing, mask) if offsets is None else packing(mask, offsets)
+        if not is_step:
             hidden = hidden * mask[:, :, None].to(hidden.dtype)  # what a hook or an adapter sees in the stock code
 
     x = family.project(layer, hidden, forwards)
+    resumes = entry is not None and entry.has_previous_state[0]
     cache = None if entry is None else tensors_of(entry, x, batch if offsets is None else offsets.size(0) - 1, layer)
-    q, k, v, g, beta = x[:5]
     norm = getattr(layer, family.norm)
-    if order is not None:
-        q, k, v, g, beta = (order.pack(tensor) for tensor in x[:5])
-        offsets = order.offsets
-    elif blanks is not None:  # zeros leave a state and a window of zeros as they are
-        q, k, v, g, beta = (blanked(tensor, blanks) for tensor in x[:5])
-    gate, fuses_norm = None, is_plain(norm, forwards) and norm.activation in _ACTIVATIONS
-    if fuses_norm:
-        gate = x.output_gate if order is None else order.pack(x.output_gate)
-        gate = gate if blanks is None else blanked(gate, blanks)
+    fuses_norm = is_plain(norm, forwards) and norm.activation in _ACTIVATIONS
 
-    call = _bound(decode if tokens == 1 else prefill, cache, x.gates, conv, norm if fuses_norm else None)
-    out, _ = call(q, k, v, g, beta, gate=gate, slots=slots, cu_seqlens=offsets)
+    def rule(*terms: Tensor, conv: Any = conv, **indices: Any) -> Tensor:
+        """`terms` run from `q` to the norm's gate."""
+        call = _bound(decode if tokens == 1 else prefill, cache, x.gates, conv, norm if fuses_norm else None, resumes)
+        return call(*terms[:5], gate=terms[5] if fuses_norm else None, **indices).out
+
+    if mask is None:
+        out = rule(*x[:6], cu_seqlens=offsets)
+    elif offsets is not None or not once_a_pass(is_readable, mask):
+        out = step_with_null_slots(rule, x, mask) if is_step else run_packed(rule, x, mask, offsets)
+    elif is_step and cache is not None:
+        out = step_and_restore(rule, x, mask, cache)
+    else:
+        out = run_skipping(rule, x, mask, conv, None if cache is None else cache[1])
     if entry is not None:
         record_tokens(entry, tokens)
-    if order is not None:
-        out = order.unpack(out)
     if not fuses_norm:
         out = family.call_norm(norm, out, x.output_gate).reshape(out.shape)
     return getattr(layer, family.out_proj)(out.flatten(2))
 
 
 def _bound(
-    call: Callable[..., Result], cache: tuple[Tensor, Tensor] | None, gates: Gates, conv: Any, norm: Any
+    call: Callable[..., Result], cache: tuple[Tensor, Tensor] | None, gates: Gates, conv: Any, norm: Any, resumes: bool
 ) -> BoundCall[Result]:
-    taps, bias = conv.weight, conv.bias
+    taps, bias = (None, None) if conv is None else (conv.weight, conv.bias)
     gain, eps, activation = (None, 0, "") if norm is None else (norm.weight, norm.variance_epsilon, norm.activation)
 
     def make(*cache: Tensor) -> Any:  # torch.compile cannot evaluate a generic annotation
@@ -125,15 +125,15 @@ def _bound(
             call,
             state=pool_of(*cache) if cache else None,
             gates=gates,
-            conv=ShortConv(taps, bias),
+            conv=None if taps is None else ShortConv(taps, bias),
             norm=None if gain is None else GatedNorm(gain, eps=eps, activation=_ACTIVATIONS[activation]),
             tolerate=Fault.POSITIVE_DECAY,  # a hooked gate may give any decay, and the stock code applies it
         )
 
-    if cache is None:
-        return make()
+    if cache is None or not resumes:  # a cache has just one first call
+        return make(*cache or ())
     settings = gates.lower_bound, gates.allow_neg_eigval, eps, activation
-    return kept(make, call, cache, (gates.A_log, gates.dt_bias, taps, bias, gain), settings)
+    return kept(make, (call, conv is None), cache, (gates.A_log, gates.dt_bias, taps, bias, gain), settings)
 
 
 def _gradient_refusal(layer: Any, entry: Any, hidden: Tensor) -> str | None:

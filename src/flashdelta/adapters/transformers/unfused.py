@@ -15,6 +15,7 @@ from ...api import Result
 from ...spec.faults import Fault
 from ...spec.pool import FLOAT_DTYPES
 from ...spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM
+from .recording import masked_so_far, note_masked
 from .tracing import needs_pytorch_operations
 
 _Kernel = Callable[..., tuple[Tensor, Tensor | None]]
@@ -53,9 +54,10 @@ def run_stock(
     options: dict[str, Any],
 ) -> Tensor:
     """Pass `offsets` only if the rule will be ours: the convolution must restart where the state does."""
-    if mask is None and offsets is None:
-        return stock(layer, hidden, cache, mask, **options)
     entry = None if cache is None else cache.layers[layer.layer_idx]
+    earlier = masked_so_far(entry)
+    if mask is None and offsets is None and earlier is None:
+        return stock(layer, hidden, cache, mask, **options)
     keep = None if mask is None else mask.bool().expand(hidden.shape[:2])
     tokens = _Tokens(hidden.size(1), keep, offsets, entry)
     is_step = entry is not None and entry.has_previous_state[0] and hidden.size(1) == 1
@@ -65,6 +67,7 @@ def run_stock(
         # A step has a convolution of its own, which gets no keywords and shifts the window in place.
         shifted = tokens.entry.conv_states[0]
         shifted.copy_(torch.where(keep[:, :, None], shifted, window))
+    note_masked(entry, earlier, keep if tokens.is_convolved else None, tokens.length)
     return out
 
 

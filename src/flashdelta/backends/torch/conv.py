@@ -36,22 +36,35 @@ def tap_entries(parents: Tensor, width: int) -> Tensor:
     return torch.stack(taps, dim=2)
 
 
+def chain_taps(trail: Tensor, length: int) -> Iterable[Tensor]:
+    """The taps of a trail's last `length` entries, where each follows the one before."""
+    return trail.unfold(1, length, 1).permute(1, 0, 3, 2).unbind()
+
+
 def convolve_chain(window: Tensor, inputs: Inputs, x: Operands) -> tuple[Inputs, Tensor]:
     """`convolve` for tokens that each follow the one before. Also return their trail."""
-    trail, length = trail_of(window, inputs), inputs.q.size(1)
-    return convolve(inputs, trail.unfold(1, length, 1).permute(1, 0, 3, 2).unbind(), x), trail
+    trail = trail_of(window, inputs)
+    return convolve(inputs, chain_taps(trail, inputs.q.size(1)), x), trail
 
 
 def convolve(inputs: Inputs, taps: Iterable[Tensor], x: Operands) -> Inputs:
-    """Replace q, k and v. `taps` are the W tensors, each `[rows, T, C]`, that the weight's columns multiply."""
+    """Replace q, k and v."""
     assert x.conv_weight is not None
-    weight = x.conv_weight if x.conv_weight.ndim == 3 else x.conv_weight.unsqueeze(1)
+    return Inputs._make((*split_like(mix(taps, x.conv_weight, x.conv_bias), *inputs[:3]), *inputs[3:]))
+
+
+def mix(taps: Iterable[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The activated output. `taps` are the W tensors, each `[rows, T, C]`, that the weight's columns multiply."""
+    weight = weight if weight.ndim == 3 else weight.unsqueeze(1)
     columns = weight.permute(2, 1, 0).contiguous().float().unbind()  # PyTorch's own path for 2 axes is slower
     (tap, column), *later = zip(taps, columns, strict=True)
-    total = tap * column if x.conv_bias is None else torch.addcmul(x.conv_bias.float().contiguous(), tap, column)
+    total = tap * column if bias is None else torch.addcmul(bias.float().contiguous(), tap, column)
     for tap, column in later:
         total.addcmul_(tap, column)
-    q, k, v, *gates = inputs
+    return functional.silu(total, inplace=True)
+
+
+def split_like(mixed: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     keys, values = q.size(2) * q.size(3), v.size(2) * v.size(3)
-    parts = functional.silu(total, inplace=True).split_with_sizes((keys, keys, values), 2)
-    return Inputs._make((parts[0].view_as(q), parts[1].view_as(k), parts[2].view_as(v), *gates))
+    parts = mixed.split_with_sizes((keys, keys, values), 2)
+    return parts[0].view_as(q), parts[1].view_as(k), parts[2].view_as(v)
