@@ -14,6 +14,7 @@ import flashdelta as fd
 from flashdelta.backends import torch as torch_backend
 from flashdelta.backends.torch import chunked, host_groups
 from flashdelta.backends.torch.host_rows import HostRows
+from flashdelta.backends.torch.host_step import HostStep
 from flashdelta.backends.torch.rows import Rows
 from flashdelta.runtime import plans
 from flashdelta.runtime.arguments import fix, gather
@@ -242,3 +243,36 @@ def test_small_prompts_of_different_lengths_advance_together(rule, state_dtype, 
     case["v"][0], case["v"][8:12] = math.nan, math.nan
     Kernel(Backend("torch", "cpu"), "prefill").check(case)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("layout", ["kv", "vk"])
+@pytest.mark.parametrize("shape", [(1,), (3, 1)], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pool_slots": 5},
+        {"pool_slots": 5, **LAYER},
+        {"state": "tensor"},
+        {"state": "tensor", "state_dtype": torch.half},
+    ],
+    ids=["pool", "layer", "plain", "half"],
+)
+def test_a_step_on_one_view_gives_the_bits_of_the_schedule(rule, layout, shape, settings, monkeypatch):
+    def step():
+        case = make_case(rule, shape=shape, layout=layout, **settings) | {"slots": None}
+        with plans.planning_afresh():
+            return *fd.decode(**case, backend="torch"), getattr(case["state"], "history", None)
+
+    steps, run = [], HostStep.run
+    monkeypatch.setattr(HostStep, "run", lambda *arguments: steps.append(1) or run(*arguments))
+    direct = step()
+    monkeypatch.setattr(torch_backend, "is_one_view", lambda *_, **__: False)
+    torch.testing.assert_close(direct, step(), rtol=0, atol=0)
+    assert len(steps) == 1
+
+
+@pytest.mark.parametrize("heads", [4, 8], ids=["whole_chunks", "half_chunks"])
+@pytest.mark.parametrize("rule", RULES)
+def test_a_prompt_matches_the_reference_in_chunks_of_either_size(rule, heads):
+    Kernel(Backend("torch", "cpu"), "prefill").check(make_case(rule, shape=(1, 75), heads=(2, heads), dims=(8, 16)))
