@@ -260,7 +260,7 @@ def test_small_prompts_of_different_lengths_advance_together(rule, state_dtype, 
 )
 def test_a_step_on_one_view_gives_the_bits_of_the_schedule(rule, layout, shape, settings, monkeypatch):
     def step():
-        case = make_case(rule, shape=shape, layout=layout, **settings) | {"slots": None}
+        case = make_case(rule, shape=shape, layout=layout, dense=True, **settings) | {"slots": None}
         with plans.planning_afresh():
             return *fd.decode(**case, backend="torch"), getattr(case["state"], "history", None)
 
