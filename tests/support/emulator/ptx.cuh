@@ -250,7 +250,6 @@ inline void st_async(float& to, float value, MBarrier& landed, int rank) {
 // copy.cuh
 
 template <int kBytes> void cp_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
-inline void cp_async_cg(void* to, const void* from) { cp_async<16>(to, from); }
 inline void cp_async_wait_all() {}
 template <class T> T ld_volatile(const T* from) { return *from; }
 inline void st_global(uint4* to, const uint4& x, bool predicate) {
@@ -281,6 +280,11 @@ inline void cp_async_bulk_tensor_load(void* box, const TensorMap& map, int token
 
 inline void cp_async_bulk_tensor_store(const void* box, const TensorMap& map, int token, int head, int channel) {
   for_each_byte(box, map, token, head, channel, [](char from, char* to) { *to = from; });
+}
+
+inline void cp_async_bulk(void* to, const void* from, int bytes, MBarrier& landed) {
+  std::memcpy(to, from, bytes);
+  emulator::settle(landed, 0, -bytes);
 }
 
 inline void cp_async_bulk_commit_and_wait() {}

@@ -10,6 +10,7 @@ from ..gpu.views import Views
 from ..interface import BackendError, Request
 
 LARGEST_CLUSTER = 8  # blocks that Hopper can make work together
+_FEW_TOKENS_EACH = 16
 
 
 class Sm90Backend(GpuBackend):
@@ -31,9 +32,13 @@ class Sm90Backend(GpuBackend):
         return PARTS
 
     def prefers_step(self, views: Views) -> bool:
-        """The prefill moves fp32 states as fast as the step does, and beside the work on longer rows."""
-        can_step = not views.key_major and views.problem.value_heads <= LARGEST_CLUSTER * views.problem.key_heads
-        return can_step and (views.pointer["is_draft"] is not None or views.dtype("target") != torch.float32)
+        """The step runs after the prefill. Where tokens are the main work, fp32 states move faster in its gaps."""
+        problem = views.problem
+        if views.key_major or problem.value_heads > LARGEST_CLUSTER * problem.key_heads:
+            return False
+        if views.pointer["is_draft"] is not None or views.dtype("target") != torch.float32:
+            return True
+        return problem.tokens < _FEW_TOKENS_EACH * problem.rows
 
     def add_call(self, program: Program, views: Views, device: Device) -> None:
         """A call with its fusions on imports no Triton."""

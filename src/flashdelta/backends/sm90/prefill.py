@@ -18,7 +18,7 @@ _INDICES = "cu_seqlens slots write_slots has_state accepted is_draft snapshot_sl
 _UNMAPPED_BY_RULE = {"gdn": ("g", "beta"), "kda": ("beta",), "gdn2": ()}
 _HALO, _WINDOW = 8, 3  # tokens before a tile of values, and those of them that a convolution reads
 _SHORTEST_SPLIT = 24  # chunks; below this, two more launches cost more than a split can gain
-_CHAIN_SLICES, _CHAIN_THREADS, _CHAIN_SHARED_BYTES = 8, 256, 82 * 1024
+_CHAIN_SLICES, _CHAIN_THREADS, _CHAIN_SHARED_BYTES = 8, 256, 83 * 1024
 
 # The kernels assert that these are theirs.
 _THREADS, _SHARED_BYTES, _SCHEDULE_WARPS, _CONVOLVE_WARPS, _MOST_WORKERS = 512, 227 * 1024, 32, 8, 256

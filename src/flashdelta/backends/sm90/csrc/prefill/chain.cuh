@@ -10,11 +10,12 @@
 constexpr int kChainWarps = kKeyDim / 16, kChainSlices = kValueDim / 16;
 
 struct ChainShared {
-  Quad next_columns[kKeyDim / 8][32 * kChainWarps];  // each thread's own part of the next transition
+  Quad transition[kKeyDim / 16][kKeyDim / 8][32];  // the next one. A lane has four neighbouring rows of a column
   // One link's rows are read while the next one's are written. The padding keeps rows in different banks.
   float rows[2][16][kKeyDim + 16];
+  MBarrier landed;
 };
-static_assert(sizeof(ChainShared) == CHAIN_SHARED_BYTES);
+static_assert(sizeof(ChainShared) <= CHAIN_SHARED_BYTES);
 
 // A sum of products a b^T, each from three in tf32. A slow decay is a factor so near 1 that one would lose it.
 struct SplitSum {
@@ -49,29 +50,28 @@ struct Patch {
 };
 
 // Turns each N of one head into the state after its part.
-DEVICE void compose(const Params& params, const Link& link, ChainShared& shared) {
+DEVICE void compose(const Params& params, const Link& link, ChainShared& shared, int& parity) {
   const int first_key = threadIdx.x / 32 * 16, column = first_key + lane_column(), depth = lane() % 4 * 4;
   const int own = (blockIdx.x % kChainSlices * 16 + lane_row()) * kKeyDim + column;
-  // A transition is stored transposed. A lane takes four neighbouring keys of it, and so of the state too.
   Patch state, local;
   const auto fetch_summary = [&](int partial) {
-    const float* first = partial_state(params, partial + 1) + (first_key + lane_row()) * kKeyDim + depth;
-#pragma unroll
-    for (int i = 0; i < kKeyDim / 8; ++i)
-      cp_async_cg(&shared.next_columns[i][threadIdx.x], first + i % 2 * 8 * kKeyDim + i / 2 * 16);
+    if (threadIdx.x == 0) {
+      mbarrier_arrive_expect_tx(shared.landed, sizeof shared.transition);
+      cp_async_bulk(shared.transition, partial_state(params, partial + 1), sizeof shared.transition, shared.landed);
+    }
     local.load(partial_state(params, partial) + own);
   };
   fetch_summary(link.first + 1);
   state.load(partial_state(params, link.first) + own);
 #pragma unroll 1
-  for (int partial = link.first + 1, left = link.summaries - 1; left >= 0; partial += 2, --left) {
-    auto& rows = shared.rows[left % 2];
+  for (int partial = link.first + 1, left = link.summaries - 1; left >= 0; partial += 2, --left, parity ^= 1) {
+    auto& rows = shared.rows[parity];
     state.store(&rows[lane_row()][column], kKeyDim + 16);
     SplitSum sums[2] = {{local.block[0]}, {local.block[1]}};
     Quad columns[kKeyDim / 8];
-    cp_async_wait_all();
+    mbarrier_wait(shared.landed, parity);
 #pragma unroll
-    for (int i = 0; i < kKeyDim / 8; ++i) columns[i] = shared.next_columns[i][threadIdx.x];
+    for (int i = 0; i < kKeyDim / 8; ++i) columns[i] = shared.transition[i / 2][first_key / 8 + i % 2][lane()];
     __syncthreads();
     if (left > 0) fetch_summary(partial + 2);
 #pragma unroll
@@ -87,11 +87,13 @@ DEVICE void compose(const Params& params, const Link& link, ChainShared& shared)
     state = {sums[0].high + sums[0].low, sums[1].high + sums[1].low};
     state.store(partial_state(params, partial) + own, kKeyDim);
   }
-  __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(const __grid_constant__ Params params) {
   ChainShared& shared = shared_memory<ChainShared>();
+  if (threadIdx.x == 0) mbarrier_init(shared.landed, 1);
+  fence_proxy_async();
+  __syncthreads();
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   Queue& queue = *params.queue;
@@ -100,8 +102,9 @@ extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(
     queue.sequences = queue.paddings = queue.claimed = 0;
   }
 
+  int parity = 0;
   for (int index = blockIdx.x / kChainSlices; index < queue.links; index += gridDim.x / kChainSlices)
-    if (const Link link = params.links[index]; link.summaries > 0) compose(params, link, shared);
+    if (const Link link = params.links[index]; link.summaries > 0) compose(params, link, shared, parity);
 
   static_assert(kChainWarps == kChainSlices, "a warp copies 16 value rows");
   for (int index = gridDim.x - 1 - blockIdx.x; index < queue.copies; index += gridDim.x) {

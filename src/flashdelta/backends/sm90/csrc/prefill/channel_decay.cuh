@@ -30,10 +30,10 @@ class ChannelDecay {
     u32 mildest = 0;  // two fp16 gates
 #pragma unroll 1
     for (int channel = 0; channel < kKeyDim; channel += 16) {
+      const FloatFragA raw = GateTile::load<true>(tiles, channel);
       const FragA k = ldmatrix(KeyTile::row(tiles, channel)), q = ldmatrix(QueryTile::row(tiles, channel));
       float total;
-      const FragA gates = activate(gate, GateTile::load<true>(tiles, channel), channel, total);
-      if (lane() % 4 < 2) (&info.decay[lane() % 2 * 8 + lane_row()])[channel] = ex2_approx(total / kGateScale);
+      const FragA gates = activate(gate, raw, channel, total);
       for (const u32 pair : gates.block) mildest = max_nan_f16x2(mildest, pair);
       key_squares.add(k), query_squares.add(q);
       const FragA e = erasers(k, tiles, channel);
@@ -41,7 +41,9 @@ class ChannelDecay {
       const FloatFragA exponents = sums(up_to_, gates), from_start = exp2_of(exponents);
       const FragA decayed_erasers = scaled(e, from_start), decayed_queries = scaled(q, from_start);
       FloatFragA to_end;
-      if (__all_sync(kFullMask, total >= kMildTotal * kGateScale)) {
+      const float2 left = exponents.block[1], right = exponents.block[3];
+      const float decay = ex2_approx(total / kGateScale);
+      if (__all_sync(kFullMask, fminf(fminf(left.x, left.y), fminf(right.x, right.y)) >= kMildTotal)) {
         const FloatFragA undone = exp2_of(exponents, -1.f);
         const FragA keys = scaled(k, undone);
         for_each_block([&](int i, int j) { add_block(products, i, j, decayed_erasers, decayed_queries, keys); });
@@ -56,6 +58,7 @@ class ChannelDecay {
         add_steep(products, e, q, k, gates);
         to_end = exp2_of(sums(selection([](int i, int j) { return j > i; }), gates));
       }
+      if (lane() % 4 < 2) (&info.decay[lane() % 2 * 8 + lane_row()])[channel] = decay;
       if constexpr (kSame<Gate, f32>) __syncwarp();  // other lanes' plain loads read what is overwritten next
       stmatrix(KeyTile::row(tiles, channel), decayed_erasers);
       stmatrix(QueryTile::row(tiles, channel), decayed_queries);

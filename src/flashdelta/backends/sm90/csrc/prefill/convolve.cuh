@@ -67,7 +67,7 @@ DEVICE void convolve_piece(const Params& params, const Sequence& seq, const Inpu
     if (t < 0 ? first > 0 : t < count) raw[kLongestWindow + t] = inputs.packed(first + t);
   Taps taps[4];
 #pragma unroll
-  for (int c = 0; c < 4; ++c) taps[c] = Taps::of(params, inputs.channel + c);
+  for (int c = 0; c < 4; ++c) taps[c] = StoredTaps::of(params, inputs.channel + c).halved();
   Quad window[kMostTaps];
 #pragma unroll
   for (int i = 0; i < kLongestWindow; ++i) window[i] = first > 0 ? raw[i].widen() : inputs.earlier(kLongestWindow - i);

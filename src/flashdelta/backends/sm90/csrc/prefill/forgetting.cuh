@@ -35,31 +35,31 @@ class HeadDecay {
 
 // The time in chunks that a warm-up is likely to take, from a sample of a sequence's gates. A warp calls this.
 DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head) {
-  constexpr int kSamples = kChannelDecay ? 32 : 64;
+  constexpr int kSamples = kChannelDecay ? 32 : 64, kScreened = 12;
   constexpr float kSteepest = -8.f;  // a rare steep gate says little about the tokens before a cut
   const HeadDecay decay(params, head);
-  const auto sample = [&](int index) { return seq.start + int(i64(seq.length) * index / kSamples); };
+  const auto sample = [&](int index, int of) { return seq.start + seq.length / of * index; };
   float rate = 0.f;
   if constexpr (kChannelDecay) {
     const auto slowest_of = [](const Quad& x) { return warp_max(fmaxf(fmaxf(x.at[0], x.at[1]), fmaxf(x.at[2], x.at[3]))); };
     // Most heads have a channel that is slow at every token, which shows at the cost of one gate.
-    Quad fastest = decay.raw_channels(sample(0));
+    Quad fastest = decay.raw_channels(seq.start);
 #pragma unroll
-    for (int index = 4; index < kSamples; index += 4) {
-      const Quad raw = decay.raw_channels(sample(index));
+    for (int index = 1; index < kScreened; ++index) {
+      const Quad raw = decay.raw_channels(sample(index, kScreened));
       fastest = Quad::of([&](int i) { return kActivatedDecay ? fminf(fastest.at[i], raw.at[i]) : fmaxf(fastest.at[i], raw.at[i]); });
     }
     if (slowest_of(decay.of_channels(fastest)) > -0.1f) return kNeverForgets;
     Quad sums = {};
 #pragma unroll 8
     for (int index = 0; index < kSamples; ++index) {
-      const Quad gates = decay.of_channels(decay.raw_channels(sample(index)));
+      const Quad gates = decay.of_channels(decay.raw_channels(sample(index, kSamples)));
       sums = Quad::of([&](int i) { return sums.at[i] + fmaxf(gates.at[i], kSteepest); });
     }
     rate = -slowest_of(sums) / kSamples - 0.5f;  // erases make the bound grow by about this much
   } else if (params.scalars.l2norm) {
 #pragma unroll
-    for (int index = 0; index < kSamples; index += 32) rate -= fmaxf(decay.of_token(sample(index + lane())), kSteepest);
+    for (int index = 0; index < kSamples; index += 32) rate -= fmaxf(decay.of_token(sample(index + lane(), kSamples)), kSteepest);
     rate = warp_sum(rate) / kSamples;
   }
   const float chunks = -kForgottenLog2 / (rate * kChunk);

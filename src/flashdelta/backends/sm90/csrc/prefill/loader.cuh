@@ -25,12 +25,10 @@ class Loader {
     const Queue& queue = *params_.queue;
     const int jobs = jobs_in(params_);
     int index = blockIdx.x;
-    // After the last job, each preparer gets a numbered stop, and these push the last chunks through the rings.
-    for (int stops = 0; stops < max(kStages, kPrepareWarps);) {
-      post_job(index < jobs ? job_at(index) : Job{kNoJob, stops});
-      if (index < jobs) index = claim();
-      else ++stops;
-    }
+    for (; index < jobs; index = claim()) post_job(job_at(index));
+    // Each preparer gets a numbered stop, and these push the last chunks through the rings.
+#pragma unroll 1
+    for (int stop = 0; stop < max(kStages, kPrepareWarps); ++stop) post({kNoJob, stop}, {}, 0);
     for (; index < jobs + queue.paddings; index = claim()) zero_output(params_, params_.paddings[index - jobs]);
     if (elect_sync()) cp_async_bulk_commit_and_wait();
   }
@@ -52,7 +50,7 @@ class Loader {
     return {kResumed, seq.index, seq.start, head, 0, seq.length, seq.source, seq.target, -1, -1, seq.source};
   }
 
-  // The warp finds where a job starts and where its checkpoints fall. One thread posts the chunks between.
+  // The warp finds where a job starts and where its checkpoints fall.
   DEVICE void post_job(const Job& claimed) {
     Job& job = shared_.claimed;
     __syncwarp();
@@ -61,13 +59,13 @@ class Loader {
     const int start = job.kind == kWarmed ? warm_up_start(params_, job) : job.first;
     __syncwarp();
     if (job.kind == kWarmed && start > 0 && elect_sync()) job.source = job.partial_source = -1;
+    __syncwarp();
     int position = start;
     do {
       const bool saves = has_output(job) && job.first < job.end;
       const Checkpoint next = saves ? next_checkpoint(params_, job.sequence, max(position, job.first)) : Checkpoint();
       const int end = min(job.end, next.position);
-      if (elect_sync()) post_run(job, position, end, position == start, end == next.position ? next.slot : -1);
-      __syncwarp();
+      post_run(job, position, end, position == start, end == next.position ? next.slot : -1);
       position = end;
     } while (position < job.end);
   }
@@ -91,19 +89,25 @@ class Loader {
 
   // Waits for the oldest chunk to be finished with, and refills its stage of each ring.
   DEVICE void post(const Job& job, const Chunk& chunk, int key_head) {
+    mbarrier_wait(shared_.released[stage_.index], stage_.parity ^ 1);
+    __syncwarp();
+    if (elect_sync()) refill(job, chunk, key_head);
+    if (posted_++ >= kValueLag) values_.advance();
+    stage_.advance(), loaded_.advance();
+  }
+
+  DEVICE void refill(const Job& job, const Chunk& chunk, int key_head) {
     const auto ahead = [&](u32 stages) -> ChunkInfo& { return shared_.infos[(stage_.index + stages) % kStages]; };
     ChunkInfo &info = shared_.infos[stage_.index], &soon = ahead(kStateLead), &lagging = ahead(kValueStages);
     const Chunk done = info.chunk, unloaded = kValueLag ? lagging.chunk : chunk;
     const int done_head = info.job.head, unloaded_head = kValueLag ? lagging.job.head : job.head;
     const bool starts_soon = soon.chunk.has(Chunk::kFirst);
 
-    mbarrier_wait(shared_.released[stage_.index], stage_.parity ^ 1);
     if (!kNorm && done.has(Chunk::kHasOutput) && is_handed_over(done.count == kChunk)) send_output(done, done_head);
     info.job = job, info.chunk = chunk;
     load_keys(chunk, job.head, key_head);
     if (starts_soon || posted_ == 0) prefetch_state((posted_ == 0 ? info : soon).job);
-    if (posted_++ >= kValueLag) load_values(unloaded, unloaded_head), values_.advance();
-    stage_.advance(), loaded_.advance();
+    if (posted_ >= kValueLag) load_values(unloaded, unloaded_head);
   }
 
   DEVICE void load_keys(const Chunk& chunk, int head, int key_head) {

@@ -37,7 +37,7 @@ DEVICE FragA remainder(const FragC& left, const FragC& right, const FragA& high)
 //
 // A load from shared memory waits behind the warp's own products, so each is issued before the products that hide it.
 template <bool kStored, class F>
-DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo& info, F use_output) {
+DEVICE void scan_chunk(State& state, Tokens residual, bool has_values, KeyTiles& tiles, ChunkInfo& info, F use_output) {
   constexpr int kHalfBytes = sizeof(KeyTiles) / 2;
   const WeightRegisters erase(info.erase);
   FragA state_bf16[kKeyDim / 16];
@@ -50,7 +50,7 @@ DEVICE void scan_chunk(State& state, Tokens residual, KeyTiles& tiles, ChunkInfo
   for (int b = 0; b < kKeyDim / 16; ++b)
     wgmma_bf16(read, state_bf16[b], readers + (b / 4 * kHalfBytes + b % 4 * 32), b > 0);
   wgmma_commit_group();
-  if constexpr (kLateSilu) fence_registers(residual.block), residual = silu_of(residual), fence_registers(residual.block);
+  if (kLateSilu && has_values) residual = silu_of(residual);  // the branch keeps the assembler from moving this
   wgmma_wait_group(read);
 
   const WeightRegisters decay(info.decay);
@@ -119,8 +119,9 @@ class Scan {
 
   DEVICE void run_job() {
     State state;
+    const ConvolutionStart convolution(params_, info(), first_value_);
     load_state(state, params_, info().job, first_value_);
-    start_convolution(params_, info(), shared_.conv, first_value_);
+    convolution.store(shared_.conv);
     for (;; release(), acquire()) {
       for (; !info().chunk.has(Chunk::kCareful) && !reflects(); release(), acquire()) run_chunk<false>(state);
       run_chunk<true>(state);
@@ -156,7 +157,7 @@ class Scan {
       run_tokens(state, x, params_, info().job, chunk);
       use_output(x);
     } else {
-      scan_chunk<kCareful>(state, x, shared_.keys[stage_.index], info(), use_output);
+      scan_chunk<kCareful>(state, x, chunk.has(Chunk::kHasValues), shared_.keys[stage_.index], info(), use_output);
     }
   }
 

@@ -19,7 +19,7 @@ constexpr int kShortestSplit = 8;  // chunks
 // What a plan costs beyond its turns, in chunks, from times in microseconds.
 constexpr float kChunkTime = (kChunk == 32 ? 1.3f : 1.f) * (1.f + 0.3f * kConv + 0.3f * kNorm);
 constexpr float kCopyCost = 3.f / kChunkTime, kTurnCost = 3.f / kChunkTime;
-constexpr float kSecondPassCost = 15.f / kChunkTime, kLinkCost = 1.f / kChunkTime;
+constexpr float kSecondPassCost = 15.f / kChunkTime, kLinkCost = 1.3f / kChunkTime;
 
 // Where each of some nearly equal parts of a length starts.
 struct EvenParts {

@@ -8,7 +8,7 @@
 #include "taps.cuh"
 
 constexpr int kScanWarps = 8;
-constexpr int kNormWarps = !kNorm ? 0 : kChunk == 32 ? 3 : 2;
+constexpr int kNormWarps = !kNorm ? 0 : kChunk / 8;
 constexpr int kPrepareWarps = 7 - kNormWarps;
 static_assert(16 * kScanWarps == kValueDim, "each scan warp holds 16 rows of the state");
 static_assert(kScanWarps % 4 == 0, "wgmma needs whole warpgroups");
@@ -152,7 +152,7 @@ constexpr int kValueStageBytes = sizeof(ValueTiles);
 constexpr __device__ int least(int a, int b) { return a < b ? a : b; }
 // Values wait only for their load and the scan, which takes about as long as scanning so many chunks.
 constexpr int kValueStages =
-    least(kChunk == 32 ? (kNorm ? 3 : 4) : 5, kRingBytes / (kKeyStageBytes + kValueStageBytes));
+    least(kChunk == 32 ? 4 : 5, kRingBytes / (kKeyStageBytes + kValueStageBytes));
 constexpr int kStages = (kRingBytes - kValueStages * kValueStageBytes) / kKeyStageBytes;
 // A parity wait is only sound for a warp that saw the barrier's previous phase. Preparers take turns, so `loaded`
 // has a multiple of their number, which gives each barrier a single waiter.

@@ -85,9 +85,17 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
   }
 }
 
+// In the order that the chain reads it: by 16 rows, by 8 columns, by column, and then by row.
+DEVICE void store_transition(State& state, float* matrix, int first_row) {
+  matrix += first_row * kKeyDim + lane_column() * 16 + lane_row();
+#pragma unroll
+  for (int b = 0; b < kKeyDim / 8; ++b, matrix += 8 * 16)
+    matrix[0] = state[b].top.x, matrix[8] = state[b].bottom.x, matrix[16] = state[b].top.y, matrix[24] = state[b].bottom.y;
+}
+
 DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {
-  if (job.kind == kTransition) {  // transposed, as the chain reads it
-    store_rows<true, true>(state, partial_state(params, job.partial_target), first_value);
+  if (job.kind == kTransition) {
+    store_transition(state, partial_state(params, job.partial_target), first_value);
   } else if (job.partial_target >= 0) {
     store_rows<false, true>(state, partial_state(params, job.partial_target), first_value);
   } else if (job.target >= 0) {

@@ -8,22 +8,6 @@
 struct alignas(16) Taps {
   float weights[kMostTaps], bias;
 
-  static DEVICE Taps of(const Params& params, int channel) {
-    constexpr int kUnused = kLongestWindow - kWindow;
-    Taps taps = {};
-    const Tap* given = params.conv_weight + channel * (kWindow + 1);
-    if constexpr (kUnused == 0) {
-      const Quad weights = reinterpret_cast<const PackedQuad<Tap>*>(given)->widen();
-#pragma unroll
-      for (int i = 0; i < kMostTaps; ++i) taps.weights[i] = 0.5f * weights.at[i];
-    } else {
-#pragma unroll
-      for (int i = kUnused; i < kMostTaps; ++i) taps.weights[i] = 0.5f * to_float(given[i - kUnused]);
-    }
-    if (params.conv_bias) taps.bias = 0.5f * to_float(params.conv_bias[channel]);
-    return taps;
-  }
-
   // The inputs are oldest first.
   DEVICE float operator()(float first, float second, float third, float own) const {
     float x = bias;
@@ -33,4 +17,23 @@ struct alignas(16) Taps {
   }
 
   static DEVICE float silu(float sum) { return fmaf(sum, tanh_approx(sum), sum); }
+};
+
+// As they were loaded. Widening waits for the loads.
+struct StoredTaps {
+  static constexpr int kUnused = kLongestWindow - kWindow;
+  struct alignas(kUnused ? sizeof(Tap) : kMostTaps * sizeof(Tap)) Weights { Tap at[kWindow + 1]; } weights;
+  ConvBias bias;
+
+  static DEVICE StoredTaps of(const Params& params, int channel) {
+    const Weights weights = reinterpret_cast<const Weights*>(params.conv_weight)[channel];
+    return {weights, params.conv_bias ? params.conv_bias[channel] : ConvBias{}};
+  }
+
+  DEVICE Taps halved() const {
+    Taps taps = {{}, 0.5f * to_float(bias)};
+#pragma unroll
+    for (int i = 0; i <= kWindow; ++i) taps.weights[kUnused + i] = 0.5f * to_float(weights.at[i]);
+    return taps;
+  }
 };

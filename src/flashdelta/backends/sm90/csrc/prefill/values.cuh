@@ -26,21 +26,36 @@ template <class F> DEVICE Tokens scaled_by(Tokens x, const Tokens& y, F factor) 
   return x;
 }
 
-// Fetches a job's taps, and the inputs before its sequence if it starts there.
-DEVICE void start_convolution(const Params& params, const ChunkInfo& info, Convolution& conv, int first_value) {
-  if constexpr (kConv) {
-    const Job& job = info.job;
-    const int value = first_value + lane() % 16;
-    if (lane() < 16) {
-      conv.taps[value] = Taps::of(params, 2 * params.key_heads * kKeyDim + job.head * kValueDim + value);
-    } else if (info.chunk.count > 0 && info.chunk.token == job.start) {
+// A job's taps, and the inputs before its sequence if it starts there. They are stored after the state's loads have
+// been issued, so that all share one trip to memory.
+class ConvolutionStart {
+ public:
+  DEVICE ConvolutionStart(const Params& params, const ChunkInfo& info, int first_value)
+      : value_(first_value + lane() % 16) {
+    if constexpr (kConv) {
+      const Job& job = info.job;
+      const bool starts = info.chunk.count > 0 && info.chunk.token == job.start;
+      taps_ = StoredTaps::of(params, 2 * params.key_heads * kKeyDim + job.head * kValueDim + value_);
 #pragma unroll
       for (int i = 0; i < kLongestWindow; ++i)
-        conv.window[i][value] = value_window(params, job.sequence, job.head, i)[value];
+        if (starts) window_[i] = value_window(params, job.sequence, job.head, i)[value_];
     }
-    __syncwarp();
   }
-}
+
+  DEVICE void store(Convolution& conv) const {
+    if (kConv && lane() < 16) {
+      conv.taps[value_] = taps_.halved();
+#pragma unroll
+      for (int i = 0; i < kLongestWindow; ++i) conv.window[i][value_] = window_[i];
+    }
+    if (kConv) __syncwarp();
+  }
+
+ private:
+  const int value_;
+  StoredTaps taps_;
+  Input window_[kLongestWindow] = {};
+};
 
 // Near a sequence's start, the rows before a tile hold another's tokens. This puts its history there.
 DEVICE void restore_window(const ChunkInfo& info, const Convolution& conv, ValueTiles& tiles, int first_value) {

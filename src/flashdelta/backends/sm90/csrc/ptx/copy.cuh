@@ -9,11 +9,6 @@ template <int kBytes> DEVICE void cp_async(void* to, const void* from) {
                : "memory");
 }
 
-// Sixteen bytes that pass the L1 by.
-DEVICE void cp_async_cg(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(cvta_to_shared(to)), "l"(from) : "memory");
-}
-
 // Leaves nothing in the L1 for a later load to find.
 template <class T> DEVICE T ld_volatile(const T* from) { return *static_cast<const volatile T*>(from); }
 

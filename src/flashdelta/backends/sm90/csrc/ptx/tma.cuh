@@ -18,6 +18,13 @@ DEVICE void cp_async_bulk_tensor_store(const void* box, const TensorMap& map, in
                : "memory");
 }
 
+DEVICE void cp_async_bulk(void* to, const void* from, int bytes, MBarrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(cvta_to_shared(to)), "l"(from), "r"(bytes), "r"(cvta_to_shared(&landed))
+               : "memory");
+}
+
 // Waits until this thread's stores have read their boxes.
 DEVICE void cp_async_bulk_commit_and_wait() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");

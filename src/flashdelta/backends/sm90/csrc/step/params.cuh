@@ -23,9 +23,10 @@ static_assert(kRows == 1 || kRows == 2 || kRows == 4, "a thread has registers fo
 static_assert(kWarps >= 4, "q, k, v and the gates each have a warp");
 static_assert(32 * kWarps == THREADS, "the launch must have this many warps");
 
-// A bare decode streams states, and with 16-bit ones it needs every CTA that fits to keep enough loads in flight.
+// A bare decode streams states, and needs every CTA that fits to keep enough loads in flight.
 constexpr bool kOnlyStreams = kOneToken && !kVerify && !kConv && !kNorm && !kJournal && !kChannelDecay;
-constexpr int kResidentCtas = kOnlyStreams && sizeof(Source) == 2 && kAlignedStates && !kStochastic ? 7 : 16 / kWarps;
+constexpr bool kFillsSm = kOnlyStreams && kAlignedStates && !kStochastic && kCtasPerHead == 4;
+constexpr int kResidentCtas = !kFillsSm ? 16 / kWarps : sizeof(Source) == 2 ? 7 : 6;
 constexpr int kUnroll = kRows < 4 && !kConv ? 4 : 1;  // of loops over tokens, where registers allow
 constexpr bool kClustered = kConv || (kCtasPerHead > 1 && (kJournal || kNorm));
 constexpr bool kSendsOutputs = kNorm && kCtasPerHead > 1;
