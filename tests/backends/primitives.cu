@@ -42,8 +42,11 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   mbarrier_wait(shared.loaded[0], 0);
 
   // Warp w's left operand is channels 16w to 16w + 15 of the values.
-  const FragA left = ldmatrix(ValueTile::row(values, row));
-  const FloatFragA plain = ValueTile::load<false>(values, 64 + row), transposed = GateTile::load<true>(tiles, 64 + row);
+  const auto value_row = LaneRow<ValueTiles>::first();
+  const auto key_row = LaneRow<KeyTiles>::first();
+  const FragA left = ldmatrix(ValueTile::row(values, value_row.from(row)));
+  const FloatFragA plain = ValueTile::load<false>(values, value_row.from(64 + row));
+  const FloatFragA transposed = GateTile::load<true>(tiles, key_row.from(64 + row));
   for (int b = 0; b < 4; ++b) {
     write(params, kLoaded, b % 2 * 8, row + b / 2 * 8, plain.block[b]);
     write(params, kTransposed, row + b / 2 * 8, b % 2 * 8, transposed.block[b]);
@@ -60,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   write(params, kByRows, row, by_rows), write(params, kByColumns, row, by_columns);
 
   if (warp == 0) {
-    const FragA k = ldmatrix(KeyTile::row(tiles, 0)), q = ldmatrix(QueryTile::row(tiles, 0));
+    const FragA k = ldmatrix(KeyTile::row(tiles, key_row)), q = ldmatrix(QueryTile::row(tiles, key_row));
     Triangles given;
     for_each_block([&](int i, int j) {
       const FragC first = mma_m16n8k8_bf16(k.block[i], q.block[i], k.block[j], {});

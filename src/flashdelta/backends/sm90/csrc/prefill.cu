@@ -22,8 +22,8 @@
 #include "prefill/schedule.cuh"
 
 constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + kNormWarps + 1);
-// Longer chunks cost the scan registers, and GDN-2's fp16 tiles cost the preparers some.
-constexpr int kScanRegisters = kChunk == 32 ? 168 : kChannelGates && kSame<Input, f16> ? 152 : 160;
+// Longer chunks cost the scan registers, and per-channel decay costs the preparers some.
+constexpr int kScanRegisters = kChunk == 32 ? 168 : 152;
 constexpr int kPrepareRegisters = 256 - kScanRegisters;
 static_assert(kThreads == THREADS, "the launch must have a warp for each role");
 static_assert(kScheduleWarps == SCHEDULE_WARPS && kConvolveWarps == CONVOLVE_WARPS && kMostWorkers == MOST_WORKERS);

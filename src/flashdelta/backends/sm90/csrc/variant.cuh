@@ -46,6 +46,9 @@ constexpr float kLog2DecayFloor = -160.f;
 
 template <class T> DEVICE T shfl(T x, int source) { return __shfl_sync(kFullMask, x, source); }
 
+// The assembler recomputes what follows from the lane inside hot loops, unless it has been through a shuffle.
+template <class T> DEVICE T pinned(T x) { return shfl(x, lane()); }
+
 DEVICE float warp_sum(float x) {
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kFullMask, x, distance);

@@ -12,8 +12,7 @@ static_assert(!kChannelDecay || kChunk == 16, "longer chunks would need more anc
 
 class ChannelDecay {
  public:
-  DEVICE ChannelDecay(const Params& params, PreparerScratch& scratch)
-      : params_(params), scratch_(scratch), up_to_(selection([](int i, int j) { return j <= i; })) {}
+  DEVICE ChannelDecay(const Params& params, PreparerScratch& scratch) : params_(params), scratch_(scratch) {}
 
   DEVICE void switch_head(int head) {
     const DecayGate gate(params_, head, kGateScale);
@@ -24,21 +23,26 @@ class ChannelDecay {
   }
 
   DEVICE Decayed operator()(KeyTiles& tiles, ChunkInfo& info, const Chunk&, int) {
-    const DecayGate& gate = scratch_.gate;
+    const DecayGate gate = scratch_.gate;
+    const LaneRow<KeyTiles> first_row = LaneRow<KeyTiles>::first().pin();
+    FragA up_to = selection([](int i, int j) { return j <= i; });
+#pragma unroll
+    for (u32& block : up_to.block) block = pinned(block);
     Triangles products = {};
     TokenSquares key_squares = {}, query_squares = {};
     u32 mildest = 0;  // two fp16 gates
 #pragma unroll 1
     for (int channel = 0; channel < kKeyDim; channel += 16) {
-      const FloatFragA raw = GateTile::load<true>(tiles, channel);
-      const FragA k = ldmatrix(KeyTile::row(tiles, channel)), q = ldmatrix(QueryTile::row(tiles, channel));
+      const LaneRow<KeyTiles> row = first_row.from(channel);
+      const FloatFragA raw = GateTile::load<true>(tiles, row);
+      const FragA k = ldmatrix(KeyTile::row(tiles, row)), q = ldmatrix(QueryTile::row(tiles, row));
       float total;
       const FragA gates = activate(gate, raw, channel, total);
       for (const u32 pair : gates.block) mildest = max_nan_f16x2(mildest, pair);
       key_squares.add(k), query_squares.add(q);
-      const FragA e = erasers(k, tiles, channel);
+      const FragA e = erasers(k, tiles, row);
 
-      const FloatFragA exponents = sums(up_to_, gates), from_start = exp2_of(exponents);
+      const FloatFragA exponents = sums(up_to, gates), from_start = exp2_of(exponents);
       const FragA decayed_erasers = scaled(e, from_start), decayed_queries = scaled(q, from_start);
       FloatFragA to_end;
       const float2 left = exponents.block[1], right = exponents.block[3];
@@ -60,9 +64,9 @@ class ChannelDecay {
       }
       if (lane() % 4 < 2) (&info.decay[lane() % 2 * 8 + lane_row()])[channel] = decay;
       if constexpr (kSame<Gate, f32>) __syncwarp();  // other lanes' plain loads read what is overwritten next
-      stmatrix(KeyTile::row(tiles, channel), decayed_erasers);
-      stmatrix(QueryTile::row(tiles, channel), decayed_queries);
-      stmatrix(UpdateTile::row(tiles, channel), scaled(k, to_end));
+      stmatrix(KeyTile::row(tiles, row), decayed_erasers);
+      stmatrix(QueryTile::row(tiles, row), decayed_queries);
+      stmatrix(UpdateTile::row(tiles, row), scaled(k, to_end));
     }
     if (const float2 most = unpack<f16>(mildest); kActivatedDecay && (most.x > 0.f || most.y > 0.f))
       report(params_, kPositiveDecay, info.job.sequence);
@@ -99,7 +103,7 @@ class ChannelDecay {
     float partial[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float bias = scratch_.biases[channel + 8 * half + lane_row()];
+      const float bias = (scratch_.biases + lane_row())[channel + 8 * half];
       const float2 early = {gate(raw.block[2 * half].x, bias), gate(raw.block[2 * half].y, bias)};
       const float2 late = {gate(raw.block[2 * half + 1].x, bias), gate(raw.block[2 * half + 1].y, bias)};
       gates.block[2 * half] = cvt_satfinite_f16x2(early);
@@ -112,15 +116,15 @@ class ChannelDecay {
     return gates;
   }
 
-  DEVICE FragA erasers(const FragA& k, KeyTiles& tiles, int channel) const {
+  DEVICE FragA erasers(const FragA& k, KeyTiles& tiles, const LaneRow<KeyTiles>& row) const {
     if constexpr (!kChannelGates) return k;
     FragA e;
     if constexpr (kSame<Input, bf16> && kSame<Beta, bf16> && !kRawBeta) {
-      const FragA beta = ldmatrix(EraseTile::row(tiles, channel));
+      const FragA beta = ldmatrix(EraseTile::row(tiles, row));
 #pragma unroll
       for (int b = 0; b < 4; ++b) e.block[b] = mul_bf16x2(k.block[b], beta.block[b]);
     } else {
-      const FloatFragA beta = EraseTile::load<false>(tiles, channel);
+      const FloatFragA beta = EraseTile::load<false>(tiles, row);
 #pragma unroll
       for (int b = 0; b < 4; ++b) {
         const float2 gate = {params_.scalars.erase_gate(beta.block[b].x), params_.scalars.erase_gate(beta.block[b].y)};
@@ -182,5 +186,4 @@ class ChannelDecay {
 
   const Params& params_;
   PreparerScratch& scratch_;
-  const FragA up_to_;
 };

@@ -41,13 +41,16 @@ DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head)
   const auto sample = [&](int index, int of) { return seq.start + seq.length / of * index; };
   float rate = 0.f;
   if constexpr (kChannelDecay) {
-    const auto slowest_of = [](const Quad& x) { return warp_max(fmaxf(fmaxf(x.at[0], x.at[1]), fmaxf(x.at[2], x.at[3]))); };
+    const auto slowest_of = [](const Quad& x) {
+      return warp_max(fmaxf(fmaxf(x.at[0], x.at[1]), fmaxf(x.at[2], x.at[3])));
+    };
     // Most heads have a channel that is slow at every token, which shows at the cost of one gate.
     Quad fastest = decay.raw_channels(seq.start);
 #pragma unroll
     for (int index = 1; index < kScreened; ++index) {
       const Quad raw = decay.raw_channels(sample(index, kScreened));
-      fastest = Quad::of([&](int i) { return kActivatedDecay ? fminf(fastest.at[i], raw.at[i]) : fmaxf(fastest.at[i], raw.at[i]); });
+      fastest = Quad::of(
+          [&](int i) { return kActivatedDecay ? fminf(fastest.at[i], raw.at[i]) : fmaxf(fastest.at[i], raw.at[i]); });
     }
     if (slowest_of(decay.of_channels(fastest)) > -0.1f) return kNeverForgets;
     Quad sums = {};
@@ -59,7 +62,8 @@ DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head)
     rate = -slowest_of(sums) / kSamples - 0.5f;  // erases make the bound grow by about this much
   } else if (params.scalars.l2norm) {
 #pragma unroll
-    for (int index = 0; index < kSamples; index += 32) rate -= fmaxf(decay.of_token(sample(index + lane(), kSamples)), kSteepest);
+    for (int index = 0; index < kSamples; index += 32)
+      rate -= fmaxf(decay.of_token(sample(index + lane(), kSamples)), kSteepest);
     rate = warp_sum(rate) / kSamples;
   }
   const float chunks = -kForgottenLog2 / (rate * kChunk);

@@ -97,7 +97,7 @@ DEVICE void scan_chunk(State& state, Tokens residual, bool has_values, KeyTiles&
 class Scan {
  public:
   DEVICE Scan(const Params& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), first_value_(16 * warp) {}
+      : params_(params), shared_(shared), first_value_(16 * warp), rows_(first_value_) {}
 
   DEVICE void run() {
     for (bool is_last = false; !is_last;) {
@@ -146,11 +146,11 @@ class Scan {
     Tokens x = {};
     if (chunk.has(Chunk::kHasValues)) {
       if constexpr (kCareful) restore_window(info(), shared_.conv, tiles, first_value_);
-      x = load_values(tiles, shared_.conv, first_value_);
+      x = load_values(tiles, shared_.conv, rows_);
       if constexpr (kCareful) x = first_tokens(x, chunk.count);
     }
     const auto use_output = [&](const Tokens& output) {
-      if (chunk.has(Chunk::kHasOutput)) hand_over<kCareful>(output, params_, info(), tiles, first_value_);
+      if (chunk.has(Chunk::kHasOutput)) hand_over<kCareful>(output, params_, info(), tiles, rows_.own);
     };
     if (kCareful && reflects()) {
       if constexpr (kLateSilu) x = silu_of(x);
@@ -164,6 +164,7 @@ class Scan {
   const Params& params_;
   Shared& shared_;
   const int first_value_;
+  const ValueRows rows_;
   PipelineState<kStages> stage_;
   PipelineState<kValueStages> values_;
 };

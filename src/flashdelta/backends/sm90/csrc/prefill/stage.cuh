@@ -13,6 +13,21 @@ constexpr int kPrepareWarps = 7 - kNormWarps;
 static_assert(16 * kScanWarps == kValueDim, "each scan warp holds 16 rows of the state");
 static_assert(kScanWarps % 4 == 0, "wgmma needs whole warpgroups");
 
+// This lane's row of a fragment of 16 tokens by 16 channels, for ldmatrix and stmatrix on any 16-bit tile of `Tiles`.
+template <class Tiles> struct LaneRow {
+  int channel, offset;
+
+  // Of the first channels, from `shift` tokens before the first.
+  static DEVICE LaneRow first(int shift = 0) {
+    const int token = lane() % 16 - shift;
+    return {0, token * 128 + ((token & 7) << 4 ^ lane() / 16 * 16)};
+  }
+  DEVICE LaneRow from(u32 first_channel) const {
+    return {int(first_channel), (offset ^ int(first_channel % 64 * 2)) + int(first_channel / 64 * (sizeof(Tiles) / 2))};
+  }
+  DEVICE LaneRow pin() const { return {channel, pinned(offset)}; }
+};
+
 // A chunk of one tensor, after kHaloRows earlier tokens. One TMA copy brings a box: 128 bytes of each token, with
 // 16-byte columns swizzled by the row. Each half of the channels takes one box, or two for fp32, from kFirstByte on.
 template <class T, int kDim, int kFirstByte, bool kPresent = true, int kHaloRows = 0> struct Tile {
@@ -29,26 +44,25 @@ template <class T, int kDim, int kFirstByte, bool kPresent = true, int kHaloRows
     return box + (((token + kHalo) * 128 + (token % 8 << 4)) ^ channel % kBoxChannels * u32(sizeof(T)));
   }
 
-  // This lane's row of the 16 channels from `channel` and the 16 tokens from `token - shift`, for ldmatrix and
-  // stmatrix. `token` is a multiple of 8.
-  template <class Tiles> static DEVICE char* row(Tiles& tiles, u32 channel, int token = 0, int shift = 0) {
-    return at(tiles, lane() % 16 - shift, channel ^ lane() / 16 * 8) + token * 128;
+  // `token` is a multiple of 8.
+  template <class Tiles> static DEVICE char* row(Tiles& tiles, const LaneRow<Tiles>& own, int token = 0) {
+    return reinterpret_cast<char*>(&tiles) + kFirstByte + (kHalo + token) * 128 + own.offset;
   }
 
   // Loads that 16x16 fragment as floats. Transposed blocks keep their places: block 1 is still tokens 8 to 15 of
   // channels 0 to 7.
   template <bool kTransposed, class Tiles>
-  static DEVICE FloatFragA load(Tiles& tiles, int channel, int token = 0, int shift = 0) {
+  static DEVICE FloatFragA load(Tiles& tiles, const LaneRow<Tiles>& own, int token = 0) {
     FloatFragA x;
     if constexpr (kSame<T, f32>) {
 #pragma unroll
       for (int b = 0; b < 4; ++b)
         x.block[b] = tabulate([&](int i, int j) {
           const int t = b % 2 * 8 + (kTransposed ? j : i), offset = b / 2 * 8 + (kTransposed ? i : j);
-          return *reinterpret_cast<float*>(at(tiles, token + t - shift, channel ^ offset));
+          return *reinterpret_cast<float*>(at(tiles, token + t, own.channel ^ offset));
         });
     } else {
-      const FragA packed = ldmatrix<kTransposed>(row(tiles, channel, token, shift));
+      const FragA packed = ldmatrix<kTransposed>(row(tiles, own, token));
 #pragma unroll
       for (int b = 0; b < 4; ++b) x.block[b] = unpack<T>(packed.block[b]);
     }
@@ -151,8 +165,7 @@ constexpr int kKeyStageBytes = sizeof(KeyTiles) + sizeof(ChunkInfo);
 constexpr int kValueStageBytes = sizeof(ValueTiles);
 constexpr __device__ int least(int a, int b) { return a < b ? a : b; }
 // Values wait only for their load and the scan, which takes about as long as scanning so many chunks.
-constexpr int kValueStages =
-    least(kChunk == 32 ? 4 : 5, kRingBytes / (kKeyStageBytes + kValueStageBytes));
+constexpr int kValueStages = least(kChunk == 32 ? 4 : 5, kRingBytes / (kKeyStageBytes + kValueStageBytes));
 constexpr int kStages = (kRingBytes - kValueStages * kValueStageBytes) / kKeyStageBytes;
 // A parity wait is only sound for a warp that saw the barrier's previous phase. Preparers take turns, so `loaded`
 // has a multiple of their number, which gives each barrier a single waiter.

@@ -90,7 +90,8 @@ DEVICE void store_transition(State& state, float* matrix, int first_row) {
   matrix += first_row * kKeyDim + lane_column() * 16 + lane_row();
 #pragma unroll
   for (int b = 0; b < kKeyDim / 8; ++b, matrix += 8 * 16)
-    matrix[0] = state[b].top.x, matrix[8] = state[b].bottom.x, matrix[16] = state[b].top.y, matrix[24] = state[b].bottom.y;
+    matrix[0] = state[b].top.x, matrix[8] = state[b].bottom.x, matrix[16] = state[b].top.y,
+    matrix[24] = state[b].bottom.y;
 }
 
 DEVICE void store_state(State& state, const Params& params, const Job& job, int first_value) {

@@ -6,12 +6,22 @@
 // A warp's value rows by a chunk's tokens.
 struct Tokens { FragC block[kBlocks]; };
 
-// From `shift` tokens earlier.
-template <class Tile> DEVICE Tokens load_tokens(ValueTiles& tiles, int first_value, int shift = 0) {
+// A scan warp's place in the value tiles. A lane holds tokens t and t + 1, so two shifted loads bring the three before.
+struct ValueRows {
+  LaneRow<ValueTiles> own, near, far;
+
+  DEVICE explicit ValueRows(int first_value) {
+    const auto shifted = [&](int shift) { return LaneRow<ValueTiles>::first(shift).from(first_value).pin(); };
+    own = shifted(0);
+    if constexpr (kConv) near = shifted(1), far = shifted(3);
+  }
+};
+
+template <class Tile> DEVICE Tokens load_tokens(ValueTiles& tiles, const LaneRow<ValueTiles>& row) {
   Tokens x;
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
-    const FloatFragA loaded = Tile::template load<true>(tiles, first_value, 8 * b, shift);
+    const FloatFragA loaded = Tile::template load<true>(tiles, row, 8 * b);
     x.block[b] = {loaded.block[0], loaded.block[2]}, x.block[b + 1] = {loaded.block[1], loaded.block[3]};
   }
   return x;
@@ -78,13 +88,12 @@ DEVICE Tokens silu_of(Tokens x) {
   return x;
 }
 
-// What the chunk's tokens write. A lane holds tokens t and t + 1, so two shifted loads bring the three before them.
-DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_value) {
-  Tokens x = load_tokens<ValueTile>(tiles, first_value);
+// What the chunk's tokens write.
+DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, const ValueRows& rows) {
+  Tokens x = load_tokens<ValueTile>(tiles, rows.own);
   if constexpr (kConv) {
-    const Tokens near = load_tokens<ValueTile>(tiles, first_value, 1),
-                 far = load_tokens<ValueTile>(tiles, first_value, 3);
-    const Taps top = conv.taps[first_value + lane_row()], bottom = conv.taps[first_value + lane_row() + 8];
+    const Tokens near = load_tokens<ValueTile>(tiles, rows.near), far = load_tokens<ValueTile>(tiles, rows.far);
+    const Taps top = conv.taps[rows.own.channel + lane_row()], bottom = conv.taps[rows.own.channel + lane_row() + 8];
     const auto convolve = [](const Taps& taps, float2 far, float2 near, float2 own) {
       return float2{taps(far.x, far.y, near.x, near.y), taps(far.y, near.x, near.y, own.y)};
     };
@@ -95,7 +104,7 @@ DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_
     if constexpr (!kLateSilu) x = silu_of(x);
   }
   if constexpr (kChannelGates)
-    x = scaled_by(x, load_tokens<WriteTile>(tiles, first_value), [](float w) { return write_gate(w); });
+    x = scaled_by(x, load_tokens<WriteTile>(tiles, rows.own), [](float w) { return write_gate(w); });
   return x;
 }
 
@@ -112,18 +121,18 @@ DEVICE Tokens first_tokens(Tokens x, int count) {
 // The warp no longer needs its values, so its output replaces them in the tile.
 template <bool kMayBeShort>
 DEVICE void hand_over(const Tokens& x, const Params& params, const ChunkInfo& info, ValueTiles& tiles,
-                      int first_value) {
+                      const LaneRow<ValueTiles>& row) {
   if (is_handed_over(!kMayBeShort || info.chunk.count == kChunk)) {
 #pragma unroll
     for (int b = 0; b < kBlocks; b += 2) {
       const FragC &early = x.block[b], &late = x.block[b + 1];
-      stmatrix<true>(ValueTile::row(tiles, first_value, 8 * b),
+      stmatrix<true>(ValueTile::row(tiles, row, 8 * b),
                      pack<Handed>({early.top, late.top}, {early.bottom, late.bottom}));
     }
     if constexpr (!kNorm) fence_proxy_async();
   } else {
     const Chunk chunk = info.chunk;
-    Output* first = params.out + params.out_strides(chunk.token, info.job.head) + first_value + lane_row();
+    Output* first = params.out + params.out_strides(chunk.token, info.job.head) + row.channel + lane_row();
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const int token = i / 2 * 8 + lane_column() + i % 2;
