@@ -175,6 +175,7 @@ template <class T> u32 pack(float2 x) { return narrow<T>(x.x) | narrow<T>(x.y) <
 inline float max_nan(float a, float b) { return std::isnan(a) || a > b ? a : b; }
 inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0.f : x; }
 inline float ex2_approx(float x) { return flushed(std::exp2(x)); }
+inline float tanh_approx(float x) { return std::tanh(x); }
 inline float rcp_approx(float x) { return flushed(1 / x); }
 inline float rsqrt_approx(float x) { return 1 / std::sqrt(x); }
 
@@ -284,7 +285,13 @@ inline void cp_async_bulk_tensor_store(const void* box, const TensorMap& map, in
   for_each_byte(box, map, token, head, channel, [](char from, char* to) { *to = from; });
 }
 
+inline void cp_async_bulk(void* to, const void* from, int bytes, MBarrier& landed) {
+  std::memcpy(to, from, bytes);
+  emulator::settle(landed, 0, -bytes);
+}
+
 inline void cp_async_bulk_commit_and_wait() {}
+inline void prefetch_tensormap(const TensorMap&) {}
 inline void cp_async_bulk_prefetch_l2(const void*, int) {}
 
 // mma.cuh

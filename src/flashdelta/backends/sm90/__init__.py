@@ -10,6 +10,7 @@ from ..gpu.views import Views
 from ..interface import BackendError, Request
 
 LARGEST_CLUSTER = 8  # blocks that Hopper can make work together
+_FEW_TOKENS_EACH = 16
 
 
 class Sm90Backend(GpuBackend):
@@ -30,8 +31,14 @@ class Sm90Backend(GpuBackend):
     def fuses(self, phase: Phase) -> frozenset[Part]:
         return PARTS
 
-    def has_step(self, views: Views) -> bool:
-        return not views.key_major and views.problem.value_heads <= LARGEST_CLUSTER * views.problem.key_heads
+    def prefers_step(self, views: Views) -> bool:
+        """The step runs after the prefill. Where tokens are the main work, fp32 states move faster in its gaps."""
+        problem = views.problem
+        if views.key_major or problem.value_heads > LARGEST_CLUSTER * problem.key_heads:
+            return False
+        if views.pointer["is_draft"] is not None or views.dtype("target") != torch.float32:
+            return True
+        return problem.tokens < _FEW_TOKENS_EACH * problem.rows
 
     def add_call(self, program: Program, views: Views, device: Device) -> None:
         """A call with its fusions on imports no Triton."""

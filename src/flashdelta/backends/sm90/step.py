@@ -130,4 +130,6 @@ def _ctas_per_head(views: Views, device: Device, most: int) -> int:
     work, wanted = views.problem.rows * views.problem.value_heads, 4
     if views.pointer["record_keys"] is not None:
         wanted = 1 if 2 * work > device.multiprocessors else 2
+    if views.route:  # most of its CTAs may only find that their row is another kernel's
+        wanted = 1
     return min(wanted, 1 << most.bit_length() - 1)

@@ -1,4 +1,4 @@
-// A scan warp's values on their way in and its output on the way out, with the convolution and the norm's gate.
+// A scan warp's values on their way in, through the convolution, and its output on the way out.
 #pragma once
 
 #include "stage.cuh"
@@ -6,12 +6,22 @@
 // A warp's value rows by a chunk's tokens.
 struct Tokens { FragC block[kBlocks]; };
 
-// From `shift` tokens earlier.
-template <class Tile> DEVICE Tokens load_tokens(ValueTiles& tiles, int first_value, int shift = 0) {
+// A scan warp's place in the value tiles. A lane holds tokens t and t + 1, so two shifted loads bring the three before.
+struct ValueRows {
+  LaneRow<ValueTiles> own, near, far;
+
+  DEVICE explicit ValueRows(int first_value) {
+    const auto shifted = [&](int shift) { return LaneRow<ValueTiles>::first(shift).from(first_value).pin(); };
+    own = shifted(0);
+    if constexpr (kConv) near = shifted(1), far = shifted(3);
+  }
+};
+
+template <class Tile> DEVICE Tokens load_tokens(ValueTiles& tiles, const LaneRow<ValueTiles>& row) {
   Tokens x;
 #pragma unroll
   for (int b = 0; b < kBlocks; b += 2) {
-    const FloatFragA loaded = Tile::template load<true>(tiles, first_value, 8 * b, shift);
+    const FloatFragA loaded = Tile::template load<true>(tiles, row, 8 * b);
     x.block[b] = {loaded.block[0], loaded.block[2]}, x.block[b + 1] = {loaded.block[1], loaded.block[3]};
   }
   return x;
@@ -26,21 +36,36 @@ template <class F> DEVICE Tokens scaled_by(Tokens x, const Tokens& y, F factor) 
   return x;
 }
 
-// Fetches a job's taps, and the inputs before its sequence if it starts there.
-DEVICE void start_convolution(const Params& params, const ChunkInfo& info, Convolution& conv, int first_value) {
-  if constexpr (kConv) {
-    const Job& job = info.job;
-    const int value = first_value + lane() % 16;
-    if (lane() < 16) {
-      conv.taps[value] = Taps::of(params, 2 * params.key_heads * kKeyDim + job.head * kValueDim + value);
-    } else if (info.chunk.count > 0 && info.chunk.token == job.start) {
+// A job's taps, and the inputs before its sequence if it starts there. They are stored after the state's loads have
+// been issued, so that all share one trip to memory.
+class ConvolutionStart {
+ public:
+  DEVICE ConvolutionStart(const Params& params, const ChunkInfo& info, int first_value)
+      : value_(first_value + lane() % 16) {
+    if constexpr (kConv) {
+      const Job& job = info.job;
+      const bool starts = info.chunk.count > 0 && info.chunk.token == job.start;
+      taps_ = StoredTaps::of(params, 2 * params.key_heads * kKeyDim + job.head * kValueDim + value_);
 #pragma unroll
       for (int i = 0; i < kLongestWindow; ++i)
-        conv.window[i][value] = value_window(params, job.sequence, job.head, i)[value];
+        if (starts) window_[i] = value_window(params, job.sequence, job.head, i)[value_];
     }
-    __syncwarp();
   }
-}
+
+  DEVICE void store(Convolution& conv) const {
+    if (kConv && lane() < 16) {
+      conv.taps[value_] = taps_.halved();
+#pragma unroll
+      for (int i = 0; i < kLongestWindow; ++i) conv.window[i][value_] = window_[i];
+    }
+    if (kConv) __syncwarp();
+  }
+
+ private:
+  const int value_;
+  StoredTaps taps_;
+  Input window_[kLongestWindow] = {};
+};
 
 // Near a sequence's start, the rows before a tile hold another's tokens. This puts its history there.
 DEVICE void restore_window(const ChunkInfo& info, const Convolution& conv, ValueTiles& tiles, int first_value) {
@@ -53,13 +78,22 @@ DEVICE void restore_window(const ChunkInfo& info, const Convolution& conv, Value
   __syncwarp();
 }
 
-// What the chunk's tokens write. A lane holds tokens t and t + 1, so two shifted loads bring the three before them.
-DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_value) {
-  Tokens x = load_tokens<ValueTile>(tiles, first_value);
+// The convolution's SiLU waits for the scan's first product, which hides it, unless a write gate has to follow.
+constexpr bool kLateSilu = kConv && !kChannelGates;
+
+DEVICE Tokens silu_of(Tokens x) {
+  const auto silu = [](float2 sums) { return float2{Taps::silu(sums.x), Taps::silu(sums.y)}; };
+#pragma unroll
+  for (FragC& block : x.block) block = {silu(block.top), silu(block.bottom)};
+  return x;
+}
+
+// What the chunk's tokens write.
+DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, const ValueRows& rows) {
+  Tokens x = load_tokens<ValueTile>(tiles, rows.own);
   if constexpr (kConv) {
-    const Tokens near = load_tokens<ValueTile>(tiles, first_value, 1),
-                 far = load_tokens<ValueTile>(tiles, first_value, 3);
-    const Taps top = conv.taps[first_value + lane_row()], bottom = conv.taps[first_value + lane_row() + 8];
+    const Tokens near = load_tokens<ValueTile>(tiles, rows.near), far = load_tokens<ValueTile>(tiles, rows.far);
+    const Taps top = conv.taps[rows.own.channel + lane_row()], bottom = conv.taps[rows.own.channel + lane_row() + 8];
     const auto convolve = [](const Taps& taps, float2 far, float2 near, float2 own) {
       return float2{taps(far.x, far.y, near.x, near.y), taps(far.y, near.x, near.y, own.y)};
     };
@@ -67,9 +101,10 @@ DEVICE Tokens load_values(ValueTiles& tiles, const Convolution& conv, int first_
     for (int b = 0; b < kBlocks; ++b)
       x.block[b] = {convolve(top, far.block[b].top, near.block[b].top, x.block[b].top),
                     convolve(bottom, far.block[b].bottom, near.block[b].bottom, x.block[b].bottom)};
+    if constexpr (!kLateSilu) x = silu_of(x);
   }
   if constexpr (kChannelGates)
-    x = scaled_by(x, load_tokens<WriteTile>(tiles, first_value), [](float w) { return write_gate(w); });
+    x = scaled_by(x, load_tokens<WriteTile>(tiles, rows.own), [](float w) { return write_gate(w); });
   return x;
 }
 
@@ -83,65 +118,21 @@ DEVICE Tokens first_tokens(Tokens x, int count) {
   return x;
 }
 
-// Leaves each token's sum of squares over this warp's rows. Each exchange halves the tokens that a lane still sums.
-DEVICE void share_squares(const Tokens& x, Squares& squares, int first_value) {
-  float sums[2 * kBlocks];
-#pragma unroll
-  for (int b = 0; b < kBlocks; ++b) {
-    const float2 pair = x.block[b].top * x.block[b].top + x.block[b].bottom * x.block[b].bottom;
-    sums[2 * b] = pair.x, sums[2 * b + 1] = pair.y;
-  }
-#pragma unroll
-  for (int distance = 16, half = kBlocks; distance >= 4; distance /= 2, half /= 2) {
-    const bool upper = lane() & distance;
-#pragma unroll
-    for (int i = 0; i < half; ++i)
-      sums[i] =
-          (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kFullMask, upper ? sums[i] : sums[i + half], distance);
-    if (half == 0) sums[0] += __shfl_xor_sync(kFullMask, sums[0], distance);
-  }
-  const int held = lane_row() * kBlocks / 4;
-  if (kBlocks == 4 || lane_row() % 2 == 0)
-    squares.by_warp[first_value / 16][held / 2 * 8 + lane_column() + held % 2] = sums[0];
-}
-
-DEVICE Tokens load_norm_gates(ValueTiles& tiles, int first_value) {
-  if constexpr (kNorm) return load_tokens<NormGateTile>(tiles, first_value);
-  else return {};
-}
-
-// Dividing by the norm's weight costs the sigmoid nothing.
-DEVICE float2 gated(float2 x, float2 z, float inverse_weight) {
-  const auto gate = [&](float z) {
-    const float weighted = rcp_approx(fmaf(ex2_approx(-kLog2E * z), inverse_weight, inverse_weight));
-    return kNormSilu ? z * weighted : weighted;
-  };
-  return x * float2{gate(z.x), gate(z.y)};
-}
-
-// The warp no longer needs its values, so its output replaces them in the tile. With a norm it is gated and weighted
-// but not yet scaled, because that takes every warp's squares, and the two warpgroups must not wait for each other.
-DEVICE void hand_over(Tokens x, const Tokens& gates, const Params& params, const ChunkInfo& info, ValueTiles& tiles,
-                      Squares& squares, const float2* inverse_weights, int first_value) {
-  if constexpr (kNorm) {
-    share_squares(x, squares, first_value);
-    const float2 weights = inverse_weights[threadIdx.x / 4];
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b)
-      x.block[b] = {gated(x.block[b].top, gates.block[b].top, weights.x),
-                    gated(x.block[b].bottom, gates.block[b].bottom, weights.y)};
-  }
-  if constexpr (sizeof(Handed) == 2) {
+// The warp no longer needs its values, so its output replaces them in the tile.
+template <bool kMayBeShort>
+DEVICE void hand_over(const Tokens& x, const Params& params, const ChunkInfo& info, ValueTiles& tiles,
+                      const LaneRow<ValueTiles>& row) {
+  if (is_handed_over(!kMayBeShort || info.chunk.count == kChunk)) {
 #pragma unroll
     for (int b = 0; b < kBlocks; b += 2) {
       const FragC &early = x.block[b], &late = x.block[b + 1];
-      stmatrix<true>(ValueTile::row(tiles, first_value, 8 * b),
+      stmatrix<true>(ValueTile::row(tiles, row, 8 * b),
                      pack<Handed>({early.top, late.top}, {early.bottom, late.bottom}));
     }
-    fence_proxy_async();
+    if constexpr (!kNorm) fence_proxy_async();
   } else {
     const Chunk chunk = info.chunk;
-    Output* first = params.out + params.out_strides(chunk.token, info.job.head) + first_value + lane_row();
+    Output* first = params.out + params.out_strides(chunk.token, info.job.head) + row.channel + lane_row();
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const int token = i / 2 * 8 + lane_column() + i % 2;

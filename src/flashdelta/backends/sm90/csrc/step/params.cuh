@@ -48,9 +48,10 @@ static_assert(!kRecords || kRows == 2, "a lane holds two rows of a fragment");
 static_assert(kWarps >= 4, "q, k, v and the gates each have a warp");
 static_assert(32 * kWarps == THREADS, "the launch must have this many warps");
 
-// A bare decode streams states, and with 16-bit ones it needs every CTA that fits to keep enough loads in flight.
+// A bare decode streams states, and needs every CTA that fits to keep enough loads in flight.
 constexpr bool kOnlyStreams = kOneToken && !kVerify && !kConv && !kNorm && !kRecords && !kChannelDecay;
-constexpr int kResidentCtas = kOnlyStreams && sizeof(Source) == 2 && kAlignedStates && !kStochastic ? 7 : 16 / kWarps;
+constexpr bool kFillsSm = kOnlyStreams && kAlignedStates && !kStochastic && kCtasPerHead == 4;
+constexpr int kResidentCtas = !kFillsSm ? 16 / kWarps : sizeof(Source) == 2 ? 7 : 6;
 constexpr int kUnroll = kRows * kQuads < 16 && !kConv && !kTree ? 4 : 1;  // of loops over tokens, where registers allow
 static_assert(kClustered || kCtasPerHead == 1 || !(kConv || kNorm || kJournal), "a head's CTAs share those");
 constexpr bool kSendsOutputs = kNorm && kCtasPerHead > 1;
