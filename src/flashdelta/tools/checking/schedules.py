@@ -1,5 +1,6 @@
 """An engine that acts at random, from a seed. Each call is compared with the reference, and so is the whole pool."""
 
+import copy
 import math
 import random
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from ...moving import copy_slots, export_slots, import_slots
 from ...spec.fusions import Fusions
 from ...spec.gates import ACTIVATED
 from ...spec.pool import FLOAT_DTYPES
@@ -23,8 +25,9 @@ from .cases import (
     with_side_buffer,
     with_wide_indices,
 )
-from .compare import DECODE_TOLERANCE, HALF_TOLERANCE, REPEATED_KEY_TOLERANCE
+from .compare import DECODE_TOLERANCE, HALF_TOLERANCE, REPEATED_KEY_TOLERANCE, assert_close
 from .kernel import Backend, Kernel, replay_slack
+from .oracle import Expectation
 
 # Where a verify keeps its drafts, and whether they are trees. Their number shares no factor with that of the rules.
 FORMS = (
@@ -141,7 +144,13 @@ class _Schedule:
         self.journal: Any = first["state"] if model.form == "journal" else None
 
     def run(self) -> None:
-        actions = [self.prefill, self.decode, self.verify, self.reuse, *([self.commit] if self.journal else [])]
+        actions = [
+            self.prefill,
+            self.decode,
+            self.verify,
+            self.reuse,
+            *([self.commit, self.move] if self.journal else []),
+        ]
         if self.model.packed and (self.journal or self.has_table):
             actions.append(self.mixed)
         if not self.backend.interpreted:
@@ -232,6 +241,28 @@ class _Schedule:
         for given in ({"slots": lists["slots"]}, lists)[self.draw.random() < 0.7 :]:
             self.log.append(f"commit {given}")
             self.kernel.check_commit(self.journal, tolerance=DECODE_TOLERANCE + replay_slack(self.kept), **given)
+
+    def move(self) -> None:
+        """A request is forked, or swapped out and in again, over another one. Its drafts stay pending."""
+        if not (ready := [request for request in self.requests if request.states]):
+            return
+        journal, source, is_copy = self.journal, self.draw.choice(ready), self.draw.random() < 0.5
+        destination = self.draw.choice(self.requests)
+        (read,), (written,) = source.slots, destination.slots
+        self.log.append(f"{'copy' if is_copy else 'export'} {read} to {written}")
+        slots, write_slots = torch.tensor([read]), torch.tensor([written])
+        flushed = copy.deepcopy(journal)
+        expected = Expectation("commit", {"state": flushed, "slots": slots}).writes["pool"].get(read)
+        expected = self.pool.tensor[read].double() if expected is None else expected
+        if is_copy:
+            copy_slots(journal, slots, write_slots)
+        else:
+            import_slots(journal, write_slots, export_slots(journal, slots))
+        assert_close(self.pool.tensor[written], expected, DECODE_TOLERANCE + replay_slack(self.kept), "a moved state")
+        group = journal.updates.size(1) // journal.keys.size(1) * bool(flushed.pending[read].drafts or is_copy)
+        journal.pending[written] = flushed.pending[read]._replace(start=0, group=group)
+        journal.poison_spare_records()
+        destination.states = 1
 
     def reuse(self) -> None:
         """A request ends, with whatever it had pending. What it leaves must never reach the next one."""
