@@ -70,6 +70,7 @@ template <class F> DEVICE Quad read_eight(const State& state, F vector) {
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
+      if (kChannelGates) scheduling_barrier();
       const auto entries = [&](int i) { return half_of(state.rows[r][first + i / 2], i % 2); };
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[r] = mma_m16n8k8_tf32(vectors[i], split<false>(entries(i)).low, sums[r]);
