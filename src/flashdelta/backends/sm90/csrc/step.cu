@@ -110,9 +110,10 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kResidentCtas)
   if (kClustered) barrier_cluster_sync();
   const Sequence& seq = planned(located);
   if (may_read_through(shared.plan)) {
-    if constexpr (kReadsThrough) read_through(widen(stored), params, planned(place), seq, shared, planned(tile, 0));
+    tile = {seq.start, 0, 1};
+    if constexpr (kReadsThrough) read_through(widen(stored), params, planned(place), seq, shared, tile);
     write_marks(params, planned(place), seq, shared);
-    return finish_tile(params, planned(place), seq, shared, planned(tile, 0), 0, true);
+    return finish_tile(params, planned(place), seq, shared, tile, 0, true);
   }
   if constexpr (kBlocked) relate_tokens(place, shared, planned(tile, 0));
   State state = widen(stored);

@@ -127,7 +127,8 @@ DEVICE TokenTile planned(const TokenTile& own, int index) {
   if (!kRecords) return own;
   const Sequence& seq = step_memory().plan.seq;
   const int first = index * kTileTokens;
-  return {seq.start + first, first, kOneToken ? 1 : min(seq.length - first, kTileTokens)};
+  // Even one token gets a loop, which makes the assembler update the state in place.
+  return {seq.start + first, first, kOneToken ? seq.length : min(seq.length - first, kTileTokens)};
 }
 
 // Follows the barrier behind which every reader of the marks lies.

@@ -12,6 +12,7 @@ constexpr int kLanesPerRow = kLanesAcross / kRows;
 template <class F> DEVICE void for_each_entry(State& state, F visit) {
 #pragma unroll
   for (int quad = 0; quad < kQuads; ++quad) {
+    if (kRecords && kChannelDecay && quad == kQuads / 2) scheduling_barrier();
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
@@ -54,6 +55,7 @@ template <class F> DEVICE float read_state(const State& state, F vector) {
   float sums[kRows] = {};
 #pragma unroll
   for (int quad = 0; quad < kQuads; ++quad) {
+    if (kRecords && kChannelDecay && quad == kQuads / 2) scheduling_barrier();
     const Quad x = vector(quad);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) sums[r] = state.rows[r][quad].dot(x, sums[r]);
