@@ -23,7 +23,9 @@
 
 constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + kNormWarps + 1);
 // Longer chunks cost the scan registers, and per-channel decay costs the preparers some.
-constexpr int kScanRegisters = kChunk == 32 ? 168 : 152;
+constexpr int kScanRegisters = kChunk == 32                                                       ? 168
+                               : kScanHasRegisters || (kChannelGates && !kPreparersHaveRegisters) ? 152
+                                                                                                  : 160;
 constexpr int kPrepareRegisters = 256 - kScanRegisters;
 static_assert(kThreads == THREADS, "the launch must have a warp for each role");
 static_assert(kScheduleWarps == SCHEDULE_WARPS && kConvolveWarps == CONVOLVE_WARPS && kMostWorkers == MOST_WORKERS);

@@ -47,7 +47,7 @@ constexpr float kLog2DecayFloor = -160.f;
 template <class T> DEVICE T shfl(T x, int source) { return __shfl_sync(kFullMask, x, source); }
 
 // The assembler recomputes what follows from the lane inside hot loops, unless it has been through a shuffle.
-template <class T> DEVICE T pinned(T x) { return shfl(x, lane()); }
+template <bool kPins> DEVICE int pinned(int x) { return kPins ? shfl(x, lane()) : x; }
 
 DEVICE float warp_sum(float x) {
 #pragma unroll

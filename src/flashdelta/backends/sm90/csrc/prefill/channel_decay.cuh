@@ -12,7 +12,11 @@ static_assert(!kChannelDecay || kChunk == 16, "longer chunks would need more anc
 
 class ChannelDecay {
  public:
-  DEVICE ChannelDecay(const Params& params, PreparerScratch& scratch) : params_(params), scratch_(scratch) {}
+  DEVICE ChannelDecay(const Params& params, PreparerScratch& scratch)
+      : params_(params), scratch_(scratch), up_to_(selection([](int i, int j) { return j <= i; })) {
+#pragma unroll
+    for (u32& block : up_to_.block) block = pinned<kPreparersHaveRegisters>(block);
+  }
 
   DEVICE void switch_head(int head) {
     const DecayGate gate(params_, head, kGateScale);
@@ -23,31 +27,26 @@ class ChannelDecay {
   }
 
   DEVICE Decayed operator()(KeyTiles& tiles, ChunkInfo& info, const Chunk&, int) {
-    const DecayGate gate = scratch_.gate;
-    const LaneRow<KeyTiles> first_row = LaneRow<KeyTiles>::first().pin();
-    FragA up_to = selection([](int i, int j) { return j <= i; });
-#pragma unroll
-    for (u32& block : up_to.block) block = pinned(block);
+    const DecayGate copy = scratch_.gate, &gate = kPreparersHaveRegisters ? copy : scratch_.gate;
+    const LaneRow<KeyTiles> first_row = LaneRow<KeyTiles>::first().pin<kPreparersHaveRegisters>();
     Triangles products = {};
     TokenSquares key_squares = {}, query_squares = {};
     u32 mildest = 0;  // two fp16 gates
 #pragma unroll 1
     for (int channel = 0; channel < kKeyDim; channel += 16) {
       const LaneRow<KeyTiles> row = first_row.from(channel);
-      const FloatFragA raw = GateTile::load<true>(tiles, row);
       const FragA k = ldmatrix(KeyTile::row(tiles, row)), q = ldmatrix(QueryTile::row(tiles, row));
       float total;
-      const FragA gates = activate(gate, raw, channel, total);
+      const FragA gates = activate(gate, GateTile::load<true>(tiles, row), channel, total);
+      if (lane() % 4 < 2) (&info.decay[lane() % 2 * 8 + lane_row()])[channel] = ex2_approx(total / kGateScale);
       for (const u32 pair : gates.block) mildest = max_nan_f16x2(mildest, pair);
       key_squares.add(k), query_squares.add(q);
       const FragA e = erasers(k, tiles, row);
 
-      const FloatFragA exponents = sums(up_to, gates), from_start = exp2_of(exponents);
+      const FloatFragA exponents = sums(up_to_, gates), from_start = exp2_of(exponents);
       const FragA decayed_erasers = scaled(e, from_start), decayed_queries = scaled(q, from_start);
       FloatFragA to_end;
-      const float2 left = exponents.block[1], right = exponents.block[3];
-      const float decay = ex2_approx(total / kGateScale);
-      if (__all_sync(kFullMask, fminf(fminf(left.x, left.y), fminf(right.x, right.y)) >= kMildTotal)) {
+      if (__all_sync(kFullMask, total >= kMildTotal * kGateScale)) {
         const FloatFragA undone = exp2_of(exponents, -1.f);
         const FragA keys = scaled(k, undone);
         for_each_block([&](int i, int j) { add_block(products, i, j, decayed_erasers, decayed_queries, keys); });
@@ -62,7 +61,6 @@ class ChannelDecay {
         add_steep(products, e, q, k, gates);
         to_end = exp2_of(sums(selection([](int i, int j) { return j > i; }), gates));
       }
-      if (lane() % 4 < 2) (&info.decay[lane() % 2 * 8 + lane_row()])[channel] = decay;
       if constexpr (kSame<Gate, f32>) __syncwarp();  // other lanes' plain loads read what is overwritten next
       stmatrix(KeyTile::row(tiles, row), decayed_erasers);
       stmatrix(QueryTile::row(tiles, row), decayed_queries);
@@ -154,11 +152,12 @@ class ChannelDecay {
 
   // A matrix that adds up gates: token i's sum takes token j's gate weight(i, j) times.
   template <class F> static DEVICE FragA selection(F weight) {
+    const int zero = pinned<!kPreparersHaveRegisters>(0);  // keeps the steep path's matrices from being held
     FragA matrix;
 #pragma unroll
     for (int b = 0; b < 4; ++b)
       matrix.block[b] =
-          pack<f16>(tabulate([&](int i, int j) { return weight(i + b % 2 * 8, j + b / 2 * 8) / kGateScale; }));
+          pack<f16>(tabulate([&](int i, int j) { return weight(zero + i + b % 2 * 8, j + b / 2 * 8) / kGateScale; }));
     return matrix;
   }
 
@@ -186,4 +185,5 @@ class ChannelDecay {
 
   const Params& params_;
   PreparerScratch& scratch_;
+  FragA up_to_;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../claims.cuh"
+#include "../dither.cuh"
 #include "../faults.cuh"
 #include "../indices.cuh"
 #include "work.cuh"
@@ -14,6 +15,9 @@ constexpr bool kNormSilu = NORM_SILU;
 constexpr int kChunk = CHUNK;
 constexpr int kBlocks = kChunk / 8;
 static_assert(kChunk == 16 || kChunk == 32, "a chunk is whole 16-token fragments, with at most a token for each lane");
+
+// Rounding a 16-bit state takes all the scan's registers, and converting fp16 tiles all the preparers'.
+constexpr bool kScanHasRegisters = !kMayStall<Target>, kPreparersHaveRegisters = kSame<Input, bf16>;
 
 // Narrower convolutions are run as the widest, with leading taps of zero.
 constexpr int kMostTaps = 4, kLongestWindow = kMostTaps - 1;

@@ -13,7 +13,7 @@ template <class Tile> DEVICE void fill_tail(KeyTiles& tiles, int tokens, float v
     const u32 word = kSame<T, f32> ? __float_as_uint(value) : pack<T>({value, value});
     constexpr int kVector = 16 / sizeof(T), kPerToken = Tile::kChannels / kVector;
 #pragma unroll 1
-    for (int index = tokens * kPerToken + lane(); index < kChunk * kPerToken; index += 32) {
+    for (u32 index = tokens * kPerToken + lane(); index < kChunk * kPerToken; index += 32) {
       char* vector = Tile::at(tiles, index / kPerToken, index % kPerToken * kVector);
       *reinterpret_cast<uint4*>(vector) = {word, word, word, word};
     }

@@ -25,7 +25,7 @@ template <class Tiles> struct LaneRow {
   DEVICE LaneRow from(u32 first_channel) const {
     return {int(first_channel), (offset ^ int(first_channel % 64 * 2)) + int(first_channel / 64 * (sizeof(Tiles) / 2))};
   }
-  DEVICE LaneRow pin() const { return {channel, pinned(offset)}; }
+  template <bool kHasRegisters> DEVICE LaneRow pin() const { return {channel, pinned<kHasRegisters>(offset)}; }
 };
 
 // A chunk of one tensor, after kHaloRows earlier tokens. One TMA copy brings a box: 128 bytes of each token, with

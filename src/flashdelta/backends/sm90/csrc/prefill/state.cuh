@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../dither.cuh"
+#include "../vector.cuh"
 #include "fragment.cuh"
 #include "params.cuh"
 
@@ -62,6 +63,8 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
   if constexpr (!kMayStall<T>) {
     store_rows<kKeyMajor, kAlignedStates>(state, matrix, first_value);
   } else {
+    const Input* key = params.k + params.k_strides(end - 1, job.head / params.group);
+    const u32 salt = end > job.start ? salt_of(load_channels(key).at) : 0;
     // All loads come first, because the source may be the target.
     u32 tails[kKeyDim / 8] = {}, sums[2] = {};
     if (params.source && job.origin >= 0) {
@@ -72,14 +75,12 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
         tails[b] |= (word & 0x00ff00ff) << 8 * half, sums[half] += word;
       });
     }
-    const Input* key = params.k + params.k_strides(end - 1, job.head / params.group) + 4 * lane();
-    const u32 salt =
-        end > job.start ? salt_of({to_float(key[0]), to_float(key[1]), to_float(key[2]), to_float(key[3])}) : 0;
     const StallGuard<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
     const StallGuard<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
+    const u32 first_entry = pinned<true>((first_value + lane_row()) * kKeyDim + lane_column());
     for_each_pair<kKeyMajor>(state, matrix, first_value, [&](float2& pair, T* at, int b, int half) {
-      const u32 entry = (first_value + 8 * half + lane_row()) * kKeyDim + 8 * b + lane_column();
-      const u32 rounded = (half ? bottom : top).pack(pair, with_tails(pack<T>(pair), tails[b], half), entry / 2);
+      const u32 index = first_entry / 2 + 4 * half * kKeyDim + 4 * b;
+      const u32 rounded = (half ? bottom : top).pack(pair, with_tails(pack<T>(pair), tails[b], half), index);
       store_pair<kKeyMajor, kAlignedStates>(at, unpack<T>(rounded));
     });
   }

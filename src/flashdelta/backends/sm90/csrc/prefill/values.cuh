@@ -11,7 +11,9 @@ struct ValueRows {
   LaneRow<ValueTiles> own, near, far;
 
   DEVICE explicit ValueRows(int first_value) {
-    const auto shifted = [&](int shift) { return LaneRow<ValueTiles>::first(shift).from(first_value).pin(); };
+    const auto shifted = [&](int shift) {
+      return LaneRow<ValueTiles>::first(shift).from(first_value).pin<kScanHasRegisters>();
+    };
     own = shifted(0);
     if constexpr (kConv) near = shifted(1), far = shifted(3);
   }
