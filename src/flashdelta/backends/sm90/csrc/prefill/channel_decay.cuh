@@ -32,12 +32,17 @@ class ChannelDecay {
     Triangles products = {};
     TokenSquares key_squares = {}, query_squares = {};
     u32 mildest = 0;  // two fp16 gates
+    // Gates start each round's longest chain, so they are loaded in the round before.
+    constexpr bool kLoadsAhead = kPreparersHaveRegisters && sizeof(Gate) == 2;
+    FragA next = kLoadsAhead ? ldmatrix<true>(GateTile::row(tiles, first_row)) : FragA{};
 #pragma unroll 1
     for (int channel = 0; channel < kKeyDim; channel += 16) {
       const LaneRow<KeyTiles> row = first_row.from(channel);
+      const FloatFragA raw = kLoadsAhead ? widen<Gate>(next) : GateTile::load<true>(tiles, row);
+      if constexpr (kLoadsAhead) next = ldmatrix<true>(GateTile::row(tiles, first_row.from((channel + 16) % kKeyDim)));
       const FragA k = ldmatrix(KeyTile::row(tiles, row)), q = ldmatrix(QueryTile::row(tiles, row));
       float total;
-      const FragA gates = activate(gate, GateTile::load<true>(tiles, row), channel, total);
+      const FragA gates = activate(gate, raw, channel, total);
       if (lane() % 4 < 2) (&info.decay[lane() % 2 * 8 + lane_row()])[channel] = ex2_approx(total / kGateScale);
       for (const u32 pair : gates.block) mildest = max_nan_f16x2(mildest, pair);
       key_squares.add(k), query_squares.add(q);
@@ -45,6 +50,8 @@ class ChannelDecay {
 
       const FloatFragA exponents = sums(up_to_, gates), from_start = exp2_of(exponents);
       const FragA decayed_erasers = scaled(e, from_start), decayed_queries = scaled(q, from_start);
+      stmatrix(KeyTile::row(tiles, row), decayed_erasers);
+      stmatrix(QueryTile::row(tiles, row), decayed_queries);
       FloatFragA to_end;
       if (__all_sync(kFullMask, total >= kMildTotal * kGateScale)) {
         const FloatFragA undone = exp2_of(exponents, -1.f);
@@ -62,8 +69,6 @@ class ChannelDecay {
         to_end = exp2_of(sums(selection([](int i, int j) { return j > i; }), gates));
       }
       if constexpr (kSame<Gate, f32>) __syncwarp();  // other lanes' plain loads read what is overwritten next
-      stmatrix(KeyTile::row(tiles, row), decayed_erasers);
-      stmatrix(QueryTile::row(tiles, row), decayed_queries);
       stmatrix(UpdateTile::row(tiles, row), scaled(k, to_end));
     }
     if (const float2 most = unpack<f16>(mildest); kActivatedDecay && (most.x > 0.f || most.y > 0.f))
@@ -152,12 +157,11 @@ class ChannelDecay {
 
   // A matrix that adds up gates: token i's sum takes token j's gate weight(i, j) times.
   template <class F> static DEVICE FragA selection(F weight) {
-    const int zero = pinned<!kPreparersHaveRegisters>(0);  // keeps the steep path's matrices from being held
     FragA matrix;
 #pragma unroll
     for (int b = 0; b < 4; ++b)
       matrix.block[b] =
-          pack<f16>(tabulate([&](int i, int j) { return weight(zero + i + b % 2 * 8, j + b / 2 * 8) / kGateScale; }));
+          pack<f16>(tabulate([&](int i, int j) { return weight(i + b % 2 * 8, j + b / 2 * 8) / kGateScale; }));
     return matrix;
   }
 

@@ -28,3 +28,7 @@ DEVICE FragC scale_columns(const FragC& a, float2 weights) { return {a.top * wei
 template <class T> DEVICE FragA pack(const FragC& left, const FragC& right) {
   return {pack<T>(left.top), pack<T>(left.bottom), pack<T>(right.top), pack<T>(right.bottom)};
 }
+
+template <class T> DEVICE FloatFragA widen(const FragA& x) {
+  return {unpack<T>(x.block[0]), unpack<T>(x.block[1]), unpack<T>(x.block[2]), unpack<T>(x.block[3])};
+}

@@ -62,9 +62,7 @@ template <class T, int kDim, int kFirstByte, bool kPresent = true, int kHaloRows
           return *reinterpret_cast<float*>(at(tiles, token + t, own.channel ^ offset));
         });
     } else {
-      const FragA packed = ldmatrix<kTransposed>(row(tiles, own, token));
-#pragma unroll
-      for (int b = 0; b < 4; ++b) x.block[b] = unpack<T>(packed.block[b]);
+      x = widen<T>(ldmatrix<kTransposed>(row(tiles, own, token)));
     }
     return x;
   }
