@@ -174,10 +174,10 @@ def schedule_kernel(
             heads = block + tl.arange(0, ROW_BLOCK)
             job = kind, row.start, row.length, heads, row.source, row.target, 0, first_chunk, row.source
             store_job(x.jobs, rank * n.heads + heads, job, heads < n.heads)
+        if x.token_slots is not None:
+            _list_checkpoints(x, s, n, row)
     else:
         _clear_jobs(x.jobs, n.rows * n.heads, 2 * lanes * n.heads + 1)
         _clear_jobs(x.second_pass, 0, lanes * n.heads + 1)
     if x.chunks is not None:
         _list_chunks(x, row, C)
-    if x.token_slots is not None:
-        _list_checkpoints(x, s, n, row)
