@@ -94,6 +94,15 @@ def test_a_known_plan_does_not_let_one_tensor_have_another_count(name):
         fd.prefill(**case | {name: case[name][:-1]})
 
 
+@pytest.mark.parametrize("name", ["k", "v", "g", "beta"])
+@pytest.mark.parametrize("shape", [(3, 4), (4, 3), (2, 6)])
+def test_a_known_plan_does_not_let_one_tensor_have_another_batch(name, shape):
+    fd.prefill(**make_case(shape=(2, 5), dense=True, pool_slots=9))
+    case, other = (make_case(shape=each, dense=True, pool_slots=9) for each in ((3, 6), shape))
+    with pytest.raises(ValueError, match="must have shape"):
+        fd.prefill(**case | {name: other[name]})
+
+
 def test_a_known_plan_keeps_the_limits_on_counts():
     def without_slots(rows):
         return make_case(shape=(rows,), slots=[0] * rows, pool_slots=3) | {"slots": None}

@@ -22,7 +22,8 @@ from ..spec.pool import memory_layout
 from ..spec.problem import Options, Problem, Runner, Sizer, replace
 from .controls import Controls
 from .dispatch import BACKENDS, choice_for, slowdown
-from .pattern import Fit, Pattern
+from .pattern import Pattern
+from .placement import Fit
 from .validation.audit import audit
 from .validation.core import check_no_gradients, validate
 
@@ -54,14 +55,12 @@ class _Kind:
 
     def find(self, x: Operands) -> _Found | None:
         for known in (plans := self.plans):
-            pattern, (fit, run) = known.pattern, known.latest
-            if not (addresses := pattern.place(x, fit.matches, fit.spans)):
-                if not (resized := pattern.fit(x)):
-                    continue
-                fit, run, addresses = resized, None, _addresses(pattern, resized, x)
-            if known is not plans[0]:
-                self.use(known)
-            return known, fit, run, addresses
+            latest, run = known.latest
+            if placed := known.pattern.place(x, latest):
+                if known is not plans[0]:
+                    self.use(known)
+                fit, addresses = placed
+                return known, fit, run if fit is latest else None, addresses
         return None
 
     def use(self, known: _Plan) -> None:
@@ -131,10 +130,10 @@ def rehearsing(observe: Observer) -> Iterator[None]:
     seen: dict[_Kind, list[Pattern]] = {}
 
     def rehearse(kind: _Kind, x: Operands, options: Options, controls: Controls) -> Operands:
-        pattern, _, allocated = _admit(x, options)
+        pattern, *_, allocated = _admit(x, options)
         if allocated.target.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("calls must not capture a CUDA graph: it would hold none of flashdelta's kernels")
-        if not any(earlier.fit(x) for earlier in seen.setdefault(kind, [])):
+        if not any(earlier.place(x, None) for earlier in seen.setdefault(kind, [])):
             seen[kind].append(pattern)
             with BUILDING:
                 observe(allocated, pattern.problem, controls, lambda: _add_plan(x, options, controls)[0].runner_for)
@@ -170,28 +169,22 @@ def _kind(options: Options, backend: str) -> _Kind:
     return _Kind()
 
 
-def _addresses(pattern: Pattern, fit: Fit, x: Operands) -> list[int]:
-    addresses = pattern.place(x, fit.matches, fit.spans)
-    assert addresses is not None
-    return addresses
-
-
 def _new_pattern(x: Operands, options: Options) -> tuple[Pattern, Fit, list[int]]:
     pattern = Pattern(x, validate(x, options))
-    fit = pattern.fit(x)
-    assert fit is not None
-    return pattern, fit, _addresses(pattern, fit, x)
+    placed = pattern.place(x, None)
+    assert placed is not None
+    return pattern, *placed
 
 
-def _admit(x: Operands, options: Options) -> tuple[Pattern, Fit, Operands]:
+def _admit(x: Operands, options: Options) -> tuple[Pattern, Fit, list[int], Operands]:
     """Check a call of a new pattern, and allocate its results."""
-    pattern, fit, _ = _new_pattern(x, options)
+    pattern, fit, addresses = _new_pattern(x, options)
     if torch.is_grad_enabled():
         check_no_gradients(x)
     x = allocate(x, fit.problem)
     if x.target.device not in _thread.devices:
         _attach_thread(x.target.device)
-    return pattern, fit, x
+    return pattern, fit, addresses, x
 
 
 def _add_plan(x: Operands, options: Options, controls: Controls) -> _Found:
@@ -199,10 +192,10 @@ def _add_plan(x: Operands, options: Options, controls: Controls) -> _Found:
         kind = _kind(options, controls.backend)  # racing first calls may each have made one
         if found := kind.find(x):
             return found
-        pattern, fit, allocated = _admit(x, options)
+        pattern, fit, addresses, allocated = _admit(x, options)
         runner_for, on_host = _build(allocated, fit.problem, controls)
         kind.use(known := _Plan(pattern, runner_for, allocated.target.device, on_host, (fit, None)))
-        return known, fit, None, _addresses(pattern, fit, x)
+        return known, fit, None, addresses
 
 
 def _zero_results(x: Operands, _: list[int]) -> None:
