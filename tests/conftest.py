@@ -144,6 +144,7 @@ def backend(request, monkeypatch):
         import interpreting  # it needs Triton, which the torch back end's tests do not
 
         interpreting.call_helpers_directly()
+        interpreting.check_bounds()
     if request.param in ("torch", SYNC_FREE):
         yield Backend("torch", "cpu")
     elif request.param == "sm90" and not HAS_CARD:
