@@ -25,7 +25,7 @@ template <class Tiles> struct LaneRow {
   DEVICE LaneRow from(u32 first_channel) const {
     return {int(first_channel), (offset ^ int(first_channel % 64 * 2)) + int(first_channel / 64 * (sizeof(Tiles) / 2))};
   }
-  DEVICE LaneRow pin() const { return {channel, pinned(offset)}; }
+  template <bool kHasRegisters> DEVICE LaneRow pin() const { return {channel, pinned<kHasRegisters>(offset)}; }
 };
 
 // A chunk of one tensor, after kHaloRows earlier tokens. One TMA copy brings a box: 128 bytes of each token, with
@@ -62,9 +62,7 @@ template <class T, int kDim, int kFirstByte, bool kPresent = true, int kHaloRows
           return *reinterpret_cast<float*>(at(tiles, token + t, own.channel ^ offset));
         });
     } else {
-      const FragA packed = ldmatrix<kTransposed>(row(tiles, own, token));
-#pragma unroll
-      for (int b = 0; b < 4; ++b) x.block[b] = unpack<T>(packed.block[b]);
+      x = widen<T>(ldmatrix<kTransposed>(row(tiles, own, token)));
     }
     return x;
   }
