@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from harness import FP32_TOLERANCE, HALF_TOLERANCE, assert_close
@@ -150,6 +151,48 @@ class Engine:
                 yield index, (offset, request.blocks[column - 1])
 
 
+class ReplayEngine(Engine):
+    """vLLM's own kernels move its cursors, so they must be interpreted."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        if RELEASE < (0, 36):  # the counts are not yet in the pages
+            self.layer._replayssm_ring_start = torch.full((len(self.pages),), 3, dtype=torch.int32)
+
+    def step(self, *rows, **options):
+        before = [len(row.request.hidden) for row in rows]
+        metadata = super().step(*rows, **options)
+        if self.model.num_spec:
+            self._move_cursors(rows, before, metadata)
+        return metadata
+
+    def _check_state(self, request, slots):
+        """A stored state lags. The outputs of later steps show whether it and its ring add up."""
+
+    def _move_cursors(self, rows, before, metadata):
+        from vllm.v1.worker.replayssm_utils import ReplaySSMModelContext
+
+        def ints(values):
+            return torch.tensor(list(values), dtype=torch.int32)
+
+        width, caches = max(len(row.request.blocks) for row in rows), self.model.prefix_cache
+        table = ints((row.request.blocks + [0] * width)[:width] for row in rows)
+        context = ReplaySSMModelContext.create([([self.layer], self.spec, table)], MAX_ROWS, caches)
+        context.postprocess(
+            idx_mapping=None,
+            query_metadata=ints(row.tokens for row in rows),
+            query_metadata_is_cumulative=False,
+            num_computed_tokens=ints(before),
+            num_computed_is_post_step=False,
+            num_accepted_tokens=ints(row.keep or 1 for row in rows),
+            is_prefilling=context.prefilling_rows({PREFIX: metadata}, len(rows)),
+            live_cols=ints(self._column(n + row.tokens) for n, row in zip(before, rows, strict=True))
+            if caches
+            else None,
+            num_reqs=len(rows),
+        )
+
+
 @contextlib.contextmanager
 def serving(family, engine=Engine, **options):
     model = Model(family, **options)
@@ -162,3 +205,7 @@ def started(engine, *prompts):
     requests = [engine.arrive(prompt) for prompt in prompts]
     engine.step(*(Row(request, request.prompt) for request in requests))
     return requests
+
+
+def watching(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))

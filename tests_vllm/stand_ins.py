@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import triton.language as tl
 import vllm.platforms
+from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -59,15 +60,25 @@ def _with_own_arguments_for_grid(self, function, names, grid, *rest, stock=GridE
     stock(self, function, names, (lambda arguments: grid(dict(arguments))) if callable(grid) else grid, *rest)
 
 
+def _range_of_tensors(stop):
+    """As a compiled loop counts."""
+    return (tl.full((), index, tl.int32) for index in range(stop))
+
+
 @contextlib.contextmanager
 def interpreting_vllms_kernels():
     """Triton's interpreter runs them, with a few mendings."""
     importlib.import_module("vllm.models.kimi_k3.nvidia.ops.third_party.kda")
+    chunk_delta_h = importlib.import_module("vllm.third_party.flash_linear_attention.ops.chunk_delta_h")
     with contextlib.ExitStack() as stack:
         stack.enter_context(boolean_comparisons())
         stack.enter_context(mock.patch.object(Autotuner, "prune_configs", lambda self, _: self.configs[:1]))
         stack.enter_context(mock.patch.object(Autotuner, "_bench", lambda *_, **__: [0.0]))
         stack.enter_context(mock.patch.object(GridExecutor, "__init__", _with_own_arguments_for_grid))
+        # The interpreter would patch Triton's language anew for each call of a helper, which is most of its time.
+        stack.callback(interpreter._patch_lang(types.SimpleNamespace(__globals__={"": tl, "core": tl.core})).restore)
+        stack.enter_context(mock.patch.object(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope()))
+        stack.enter_context(mock.patch.object(chunk_delta_h, "range", _range_of_tensors, create=True))
         for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
             # These were bound on import, before the interpreter could swap in its own.
             for name in vars(module).keys() & {"exp", "exp2", "log", "log2"}:

@@ -1,12 +1,11 @@
 """Schedules of requests through vLLM's layers and metadata builders. `Engine.step` checks every result."""
 
 import random
-from unittest import mock
 
 import pytest
 import stand_ins
 import torch
-from engine import Row, serving, started
+from engine import Row, serving, started, watching
 from models import BLOCK, LAYERS, Model
 from stand_ins import RELEASE
 from vllm.model_executor.layers.mamba import abstract, mamba_utils
@@ -16,8 +15,6 @@ from flashdelta.adapters.vllm.core import Core
 every_family = pytest.mark.parametrize("family", LAYERS)
 
 
-def watching(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def serve_at_random(engine, steps):
