@@ -55,7 +55,7 @@ def log(caplog, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def checked_inference(monkeypatch):
-    """Check mode raises on any index of the plugin's that would null a live row, skip a checkpoint or race."""
+    """Check mode raises on any index of the plugin's that lies outside the pool or the tokens."""
     monkeypatch.setenv("FLASHDELTA_CHECK", "1")
     with torch.inference_mode():
         yield

@@ -48,7 +48,9 @@ class Engine:
         layer.bind_kv_cache(self.pages.view(torch.int8)[:, None, None])
         self.free = list(range(1, slots))
         self.tolerance = FP32_TOLERANCE if model.dtype == torch.float32 else HALF_TOLERANCE
-        (layer.out_proj if hasattr(layer, "out_proj") else layer.o_proj).register_forward_pre_hook(self._keep_core_output)
+        (layer.out_proj if hasattr(layer, "out_proj") else layer.o_proj).register_forward_pre_hook(
+            self._keep_core_output
+        )
 
     def _keep_core_output(self, _, inputs):
         (self.core_output,) = inputs
@@ -73,7 +75,7 @@ class Engine:
             self._allocate(row)
         inputs = inputs or [torch.randn(row.tokens, HIDDEN).to(self.model.dtype) for row in rows]
         padding = torch.randn(pad_tokens, HIDDEN).to(self.model.dtype)
-        metadata, before = self._metadata(rows, pad_rows, pad_tokens), self.pages.clone()
+        metadata, before = self.metadata(rows, pad_rows, pad_tokens), self.pages.clone()
         with set_forward_context({PREFIX: metadata}, self.config):
             self.model.forward(self.layer, torch.cat([*inputs, padding]))
 
@@ -112,7 +114,7 @@ class Engine:
             assert request.accepted == 1, "vLLM would also shift the convolution's history here"
             self.pages[request.blocks[new]] = self.pages[request.blocks[old]]
 
-    def _metadata(self, rows, pad_rows, pad_tokens):
+    def metadata(self, rows, pad_rows=0, pad_tokens=0):
         def column(values, padding=0, dtype=torch.int32):
             return torch.tensor([*values, *[padding] * pad_rows], dtype=dtype)
 

@@ -1,6 +1,7 @@
 """What these tests stand in for: a platform with a card, and the tensor-parallel group."""
 
 import contextlib
+import functools
 import importlib
 import sys
 import types
@@ -60,6 +61,10 @@ def _with_own_arguments_for_grid(self, function, names, grid, *rest, stock=GridE
     stock(self, function, names, (lambda arguments: grid(dict(arguments))) if callable(grid) else grid, *rest)
 
 
+def _call_by_name(name, *arguments, **keywords):
+    return getattr(tl, name)(*arguments, **keywords)
+
+
 def _range_of_tensors(stop):
     """As a compiled loop counts."""
     return (tl.full((), index, tl.int32) for index in range(stop))
@@ -81,8 +86,8 @@ def interpreting_vllms_kernels():
         stack.enter_context(mock.patch.object(chunk_delta_h, "range", _range_of_tensors, create=True))
         for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
             # These were bound on import, before the interpreter could swap in its own.
-            for name in vars(module).keys() & {"exp", "exp2", "log", "log2"}:
-                stack.enter_context(mock.patch.object(module, name, lambda x, name=name: getattr(tl, name)(x)))
+            for name in vars(module).keys() & {"exp", "exp2", "log", "log2", "gather"}:
+                stack.enter_context(mock.patch.object(module, name, functools.partial(_call_by_name, name)))
         yield
 
 

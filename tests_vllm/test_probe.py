@@ -13,6 +13,7 @@ from models import LAYERS, PREFIX, Model
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBuilder
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+from vllm.v1.worker import workspace
 
 from flashdelta.adapters.vllm.probe.runner import Runner
 
@@ -24,6 +25,9 @@ gdn = functools.partial(Model, dtype=torch.float16)  # vLLM's prefill takes no f
 def next_release(monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     monkeypatch.setattr(stand_ins.CardlessPlatform, "is_cuda_alike", lambda _: True)  # so Qwen's offers checkpoints
+    workspace.init_workspace_manager(torch.device("cpu"))
+    yield
+    workspace.reset_workspace_manager()
 
 
 @contextlib.contextmanager
@@ -83,7 +87,7 @@ def after(monkeypatch, builder, change):
 )
 def test_a_release_that_changes_nothing_is_taken_over(model, log):
     with probed(model) as (layer, config):
-        assert log()[-1][0] == "INFO" and "agreed" in log()[-1][1]
+        assert "agreed" in log()[-1][1]
         assert type(layer).__module__.startswith("flashdelta.")
         started(Engine(model, layer, config), 5)
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import stand_ins
 import torch
-from engine import Engine, ReplayEngine, Row
+from engine import Engine, ReplayEngine, Request, Row
 from models import BLOCK, HIDDEN, MAX_ROWS, PREFIX, Model
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.warmup import kimi_k3_triton_warmup, qwen_triton_warmup
@@ -86,8 +86,8 @@ def test_serving_needs_no_kernel_or_scratch_memory_that_profiling_did_not(family
         engine.step(*(Row(request, request.prompt) for request in requests))
         for some in (requests[:1], requests):
             engine.step(*(Row(request, 1) for request in some))
-            if num_spec:
-                engine.step(*(Row(request, 3, keep=1) for request in some))
+        for some in (requests[1:2], requests[1:]) if num_spec else ():
+            engine.step(*(Row(request, 3, keep=1) for request in some))
         second = Row(requests[1], 2, keep=1) if num_spec else Row(requests[1], 1)
         for prompt in (7, BLOCK + 1):  # without a checkpoint and with one
             engine.step(Row(requests[0], 1), second, Row(engine.arrive(prompt), prompt))
@@ -111,6 +111,17 @@ def test_later_dummy_runs_only_output_zeros(family, calls, log):
         assert not calls
     norm = "vLLM's" if family == "qwen3_next" else "fused"
     assert log()[-1][1].endswith(f"prompts on its torch back end, steps on torch, and the norm is {norm}")
+
+
+@pytest.mark.parametrize("ring", [0, 4] if stand_ins.RELEASE >= (0, 36) else [0])
+def test_a_dummy_run_may_share_a_slot_whose_cursors_are_stale(ring):
+    """As vLLM's do when it times long contexts on a small cache."""
+    model = Model("qwen3_5", num_spec=2, ring=ring)
+    with model.built() as (layer, config):
+        engine = Engine(model, layer, config)
+        request = Request(torch.empty(9, HIDDEN), 9, [1, 2, 3])
+        metadata = engine.metadata([Row(request, 3, keep=1)] * 2)
+        assert dummy_run(model, layer, config, 6, {PREFIX: metadata}).shape == (6, HIDDEN)
 
 
 @pytest.mark.parametrize(("family", "expected"), [("qwen3_5", []), ("qwen3_next", ["_warm_gated_rms_norm_kernel"])])

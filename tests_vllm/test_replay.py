@@ -16,9 +16,11 @@ each_mode = pytest.mark.parametrize("num_spec", [0, 2] if RELEASE >= (0, 36) els
 
 @contextlib.contextmanager
 def replaying(num_spec, family="qwen3_5", **options):
-    with serving(family, ReplayEngine, num_spec=num_spec, ring=RING, **options) as engine:
-        with stand_ins.interpreting_vllms_kernels():
-            yield engine
+    with (
+        serving(family, ReplayEngine, num_spec=num_spec, ring=RING, **options) as engine,
+        stand_ins.interpreting_vllms_kernels(),
+    ):
+        yield engine
 
 
 def generating(engine, request, turn=0):

@@ -15,8 +15,6 @@ from flashdelta.adapters.vllm.core import Core
 every_family = pytest.mark.parametrize("family", LAYERS)
 
 
-
-
 def serve_at_random(engine, steps):
     """Requests arrive, prefill in chunks, speculate, finish and hand their slots on. Returns the kinds of batch."""
     rng, width, running, kinds = random.Random(0), engine.model.num_spec + 1, [], set()

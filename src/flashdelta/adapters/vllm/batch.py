@@ -6,7 +6,6 @@ vLLM sorts a batch's rows into *spec* rows, which verify drafts, and *plain* row
 from typing import Any
 
 from ...api import decode, prefill, verify
-from ...spec.faults import Fault
 from ...spec.snapshots import Checkpoints
 from .core import Core, Tokens
 from .mixed import rows_in_order
@@ -17,15 +16,14 @@ def run_batch(core: Core, x: Tokens, batch: Any) -> None:
     if not batch.num_spec_decodes:
         run_plain_rows(core, x, batch)
     elif has_plain_rows(batch):
-        core.run(prefill, x, Fault.ACCEPTED, **rows_in_order(batch))
+        core.run(prefill, x, **rows_in_order(batch))
     else:
         run_spec_rows(core, x, batch, slots=batch.spec_state_indices_tensor)
 
 
 def run_spec_rows(core: Core, x: Tokens, batch: Any, **cache: Any) -> None:
-    """As in vLLM's own kernel, a row whose count is out of range outputs zeros."""
     accepted, offsets = batch.num_accepted_tokens, batch.spec_query_start_loc
-    core.run(verify, x, Fault.ACCEPTED, accepted=accepted, cu_seqlens=offsets, **cache)
+    core.run(verify, x, accepted=accepted, cu_seqlens=offsets, **cache)
 
 
 def run_plain_rows(core: Core, x: Tokens, batch: Any) -> None:

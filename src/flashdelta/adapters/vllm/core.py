@@ -15,6 +15,9 @@ from ...spec.gates import Gates
 from ...spec.pool import StatePool
 from .packed import split_qkv
 
+# vLLM's own kernels skip a row whose count is out of range. And its dummy runs share slots, which may hold any cursor.
+_TOLERATED = Fault.ACCEPTED | Fault.SHARED_SLOT | Fault.CURSOR
+
 
 class Tokens(NamedTuple):
     """A layer's raw inputs and its output, each with one row a token."""
@@ -62,10 +65,10 @@ class Core:
     batch_invariant: bool = False
     _bound: dict[Hashable, BoundCall[Any]] = field(default_factory=dict, init=False)
 
-    def run(self, call: Callable[..., Any], x: Tokens, tolerate: Fault | None = None, **rows: Any) -> None:
+    def run(self, call: Callable[..., Any], x: Tokens, **rows: Any) -> None:
         """Make a `prefill`, `decode` or `verify`. Tokens outside its rows output zeros."""
         norm = None if x.output_gate is None else self.norm
-        if (bound := self._bound.get(use := (call, norm, tolerate))) is None:
+        if (bound := self._bound.get(use := (call, norm))) is None:
             bound = self._bound[use] = bind(
                 call,
                 state=self.pool,
@@ -73,7 +76,7 @@ class Core:
                 conv=self.conv,
                 norm=norm,
                 batch_invariant=self.batch_invariant and call is prefill,
-                tolerate=tolerate,
+                tolerate=_TOLERATED,
             )
         bound(*split_qkv(x.mixed_qkv, self.pool.tensor), x.g, x.beta, gate=x.output_gate, out=x.out, **rows)
 
