@@ -25,6 +25,7 @@ gdn = functools.partial(Model, dtype=torch.float16)  # vLLM's prefill takes no f
 def next_release(monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     monkeypatch.setattr(stand_ins.CardlessPlatform, "is_cuda_alike", lambda _: True)  # so Qwen's offers checkpoints
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     workspace.init_workspace_manager(torch.device("cpu"))
     yield
     workspace.reset_workspace_manager()

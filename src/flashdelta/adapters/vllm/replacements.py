@@ -23,7 +23,7 @@ def replacement_for(stock: type) -> type | None:
     bases: tuple[type, ...] = (overrides,)
     if overrides is QwenOverrides:
         if not any(base.__name__ == "QwenGatedDeltaNetAttention" for base in stock.__mro__):
-            bases = (OlmoOverrides,)
-    elif hasattr(stock, "get_prefill_checkpoint_alignment"):
+            bases = (OlmoOverrides,)  # up to vLLM 0.34
+    elif hasattr(stock, "get_prefill_checkpoint_alignment"):  # likewise
         bases = (CheckpointsInSpec, overrides)
     return type(f"FlashDelta{stock.__name__}", (*bases, stock), {"__module__": __name__, "stock": stock})

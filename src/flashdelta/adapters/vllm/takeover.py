@@ -16,7 +16,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from ...runtime.dispatch import select_backend
 from ...spec.fusions import MAX_CONV_WIDTH
 from ...spec.pool import FLOAT_DTYPES
-from ...spec.problem import MAX_DRAFTS, MAX_KEY_DIM, MAX_VALUE_DIM
+from ...spec.problem import MAX_DRAFTS, MAX_KEY_DIM, MAX_VALUE_DIM, Phase
 from .batch import run_batch
 from .core import Core, Parts, Tokens, core_of
 from .packed import split_qkv
@@ -75,7 +75,7 @@ class Takeover:
         if self.num_spec >= MAX_DRAFTS:
             return f"it speculates on more than {MAX_DRAFTS - 1} tokens"
         if self.cache_config.use_replayssm and not (self._serves_replay and len(dtypes) > 2):
-            return "with --use-replayssm it keeps raw inputs, and not rings of records"
+            return "with --use-replayssm its pages have no rings of records"
         return None
 
     def _replace_stock_setup(self) -> None:
@@ -114,14 +114,16 @@ class Takeover:
         one_slot = [torch.zeros(1, *shape, dtype=dtype, device=x.out.device) for shape, dtype in parts]
         run, saves = functools.partial(self._run_on, one_slot), self.cache_config.enable_prefix_caching
         warm_up(run, x, max_rows=self._max_rows, num_spec=self.num_spec, saves_checkpoints=saves)
+        self._say_ready(*split_qkv(x.mixed_qkv, one_slot[1])[1:], fuses_norm=x.output_gate is not None)
 
-        q, _, v = split_qkv(x.mixed_qkv, one_slot[1])
-        heads = {"key_dim": q.size(2), "value_dim": v.size(2), "group": v.size(1) // q.size(1)}
-        chosen = functools.partial(select_backend, device=q.device, dtype=q.dtype, **heads)
-        _log.info_once(
-            "flashdelta is ready for %s: prompts on its %s back end, steps on %s, and the norm is %s",
-            self.stock.__name__,
-            chosen("prefill").backend,
-            chosen("decode").backend,
-            "vLLM's" if x.output_gate is None else "fused",
-        )
+    def _say_ready(self, k: Tensor, v: Tensor, *, fuses_norm: bool) -> None:
+        (_, key_heads, key_dim), (_, heads, value_dim) = k.shape, v.shape
+
+        def backend(phase: Phase) -> str:
+            return select_backend(
+                phase, device=k.device, dtype=k.dtype, key_dim=key_dim, value_dim=value_dim, group=heads // key_heads
+            ).backend
+
+        message = "flashdelta is ready for %s: prompts on its %s back end, steps on %s, and the norm is %s"
+        norm = "fused" if fuses_norm else "vLLM's"
+        _log.info_once(message, self.stock.__name__, backend("prefill"), backend("decode"), norm)
