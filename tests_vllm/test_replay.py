@@ -89,7 +89,7 @@ def test_requests_resume_from_a_prompts_checkpoint_and_from_a_generated_block(nu
 
 @each_mode
 def test_vllms_own_kernels_and_ours_take_turns_on_one_ring(num_spec):
-    with replaying(num_spec) as engine:
+    with replaying(num_spec, head_dim=32) as engine:  # the least that vLLM 0.35's kernel takes
         engine.tolerance = 2e-3  # vLLM's verify multiplies in fp16
         kinds, (request,) = (LAYERS["qwen3_5"], type(engine.layer)), started(engine, 5)
         for turn, kind in enumerate(itertools.chain(kinds * 2, kinds[::-1] * 3)):

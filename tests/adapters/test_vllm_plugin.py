@@ -156,6 +156,7 @@ def test_the_plugins_calls_on_each_back_end(backend, rule, monkeypatch):
 
 
 @pytest.mark.heavy
+@pytest.mark.emulated
 @pytest.mark.parametrize("speculates", [False, True])
 def test_the_plugins_calls_on_replay_pages(backend, speculates, monkeypatch):
     monkeypatch.setenv("FLASHDELTA_BACKEND", backend.name)
