@@ -145,6 +145,20 @@ class Engine:
         lengths = [len(_path(tree, kept)) for tree, kept in zip(trees, keep, strict=True)]
         self._finish(oracle, requests, lengths, first_slot=int(padding and not graph))
 
+    def idle_verify(self, padding):
+        """A rank without requests joins the others' verify with padding alone, or with no token at all."""
+        tokens = padding * self.model.drafts
+        batch = self._batch(ForwardMode.TARGET_VERIFY, [], tokens, padding)
+        links = torch.empty(0, self.model.drafts, dtype=torch.int64)
+        batch.spec_info = SimpleNamespace(
+            draft_token_num=self.model.drafts, retrieve_next_token=links, retrieve_next_sibling=links
+        )
+        self.backend.init_forward_metadata(batch)
+        oracle = Oracle(self.model, self.cache, is_exact_step=True)
+        for layer in self.layers:
+            assert not self._forward(layer, batch, self._draw(tokens)).any()
+        oracle.check_pool(first_slot=1)
+
     def _check_scratch(self, before, batch):
         used = batch.req_pool_indices.tolist() if pp_spec_stable_rows_enabled() else range(batch.batch_size)
         others = [row for row in range(MAX_REQUESTS + 1) if row not in used]

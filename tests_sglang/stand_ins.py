@@ -1,11 +1,13 @@
 """What these tests stand in for: a card, torchvision, and the back end of the full-attention layers."""
 
+import contextlib
 import importlib
 import sys
 from unittest import mock
 
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime.autotuner import Autotuner, Heuristics
 
 
@@ -26,8 +28,29 @@ def install_card(monkeypatch):
     monkeypatch.setattr(hybrid, "_REPLAY_USE_PTX", False)
 
 
+class _Index(int):
+    """A loop's index, which is a tensor in a compiled kernel."""
+
+    def to(self, dtype):
+        return self
+
+
+class _WithoutBf16:
+    """`triton.language` for a kernel that casts to bf16, which the interpreter cannot multiply."""
+
+    def __getattr__(self, name):
+        return getattr(tl, "float16" if name == "bfloat16" else name)
+
+
 def interpret_sglangs_kernels(monkeypatch):
     """Their modules bind `exp` and its kin before the interpreter swaps in its own, and tuning needs a card."""
+    monkeypatch.setattr(torch.cpu, "device", contextlib.nullcontext, raising=False)
+    monkeypatch.setattr(libdevice, "exp", lambda x: tl.exp(x))
+    scan = importlib.import_module("sglang.kernels.ops.attention.fla.chunk_delta_h")
+    monkeypatch.setattr(scan, "range", lambda *bounds: map(_Index, range(*bounds)), raising=False)
+    chunks = importlib.import_module("sglang.kernels.ops.attention.fla.chunk_intra")
+    monkeypatch.setattr(chunks, "tl", _WithoutBf16())
+    monkeypatch.setattr(chunks, "language", tl, raising=False)  # the interpreter looks for it among the globals
     for name, module in list(sys.modules.items()):
         if name.startswith("sglang.kernels.ops.attention."):
             for alias, value in list(vars(module).items()):

@@ -110,6 +110,13 @@ def test_scratch_rows_that_follow_requests_through_a_pipeline(rule, form):
         engine.verify(requests, [2, 4], parents=engine.model.trees)
 
 
+@each_verify
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_verify_on_an_idle_data_parallel_rank(rule, form, padding):
+    with serving(Model(rule, drafts=5, **form)) as engine:
+        engine.idle_verify(padding)
+
+
 @in_graphs_or_not
 def test_rows_of_drafts_that_differ_in_length(graph):
     with serving(Model("kda", drafts=5)) as engine:
