@@ -1,1 +1,1 @@
-"""The SGLang plugin. `plugin` is its entry point, and the only module here that imports without SGLang."""
+"""The plugin that runs SGLang's GDN and KDA layers. `plugin` is its entry point."""
