@@ -272,10 +272,11 @@ def test_only_a_rival_that_says_so_may_omit_the_norm():
     assert [row.status for row in rows_of(CASES["snapshots"], silent, declared)] == ["wrong", "ok"]
 
 
-def test_each_arm_switches_one_fusion_off_and_is_paired_with_the_baseline(monkeypatch):
+@pytest.mark.parametrize("name, call", [("fused", fd.decode), ("layer", fd.prefill)])
+def test_each_arm_switches_one_fusion_off_and_is_paired_with_the_baseline(monkeypatch, name, call):
     seen = set()
-    monkeypatch.setattr(contenders, "decode", lambda *a, **kw: seen.add(kw["fusions"]) or fd.decode(*a, **kw))
-    fused, conv, snapshots = rows_of(CASES["fused"], *fusion_arms("auto", ["conv", "snapshots"]))
+    monkeypatch.setattr(contenders, call.__name__, lambda *a, **kw: seen.add(kw["fusions"]) or call(*a, **kw))
+    fused, conv, snapshots = rows_of(CASES[name], *fusion_arms("auto", ["conv", "snapshots"]))
     assert seen == {fd.Fusions(conv=True, snapshots=True), fd.Fusions(conv=False, snapshots=True)}
     assert (fused.baseline, conv.baseline, conv.unfused) == ("", "flashdelta", "conv")
     assert conv.fused_wins + conv.fused_losses >= MIN_PAIRED_ROUNDS

@@ -60,7 +60,7 @@ def flashdelta(backend: str = "auto", *, batch_invariant: bool = False) -> Conte
     """The native API on one back end."""
     name = "flashdelta" if backend == "auto" else f"flashdelta:{backend}"
     prompt, step = partial(_prefill, backend, batch_invariant), partial(_step, backend, None)
-    layer = partial(_layer_prefill, backend, batch_invariant)
+    layer = partial(_layer_prefill, backend, batch_invariant, None)
     if batch_invariant:
         return Contender(f"{name}+invariant", prompt, layer_prefill=layer, backend=backend)
     return Contender(name, prompt, step, step, layer, backend)
@@ -71,8 +71,9 @@ def fusion_arms(backend: str, parts: Sequence[str]) -> list[Contender]:
     baseline, fused = flashdelta(backend), dict.fromkeys(parts, True)
 
     def switched(contender: Contender, switches: dict[str, bool]) -> Contender:
-        step = partial(_step, backend, Fusions(**switches))
-        return replace(contender, decode=step, verify=step)
+        fusions = Fusions(**switches)
+        step, layer = partial(_step, backend, fusions), partial(_layer_prefill, backend, False, fusions)
+        return replace(contender, decode=step, verify=step, layer_prefill=layer)
 
     arms = [Contender(f"{baseline.name}-{p}", backend=backend, unfused=p, baseline=baseline.name) for p in fused]
     return [switched(baseline, fused), *(switched(arm, fused | {arm.unfused: False}) for arm in arms)]
@@ -84,11 +85,11 @@ def _prefill(backend: str, batch_invariant: bool, x: Inputs) -> Call:
     return partial(call, batch_invariant=batch_invariant)
 
 
-def _layer_prefill(backend: str, batch_invariant: bool, x: Inputs) -> Call:
+def _layer_prefill(backend: str, batch_invariant: bool, fusions: Fusions | None, x: Inputs) -> Call:
     inputs, out = [*side_by_side(x.activations[:3]), *x.activations[3:]], x.v.new_empty(x.v.shape)
     slots = pad(x.rotation[0], (0, x.workload.spare_rows))
     call = partial(prefill, *inputs, gates=x.gates, state=x.pool, slots=slots, cu_seqlens=x.offsets(), out=out)
-    return partial(call, conv=x.conv, norm=x.norm, batch_invariant=batch_invariant, backend=backend)
+    return partial(call, conv=x.conv, norm=x.norm, fusions=fusions, batch_invariant=batch_invariant, backend=backend)
 
 
 def _step(backend: str, fusions: Fusions | None, x: Inputs) -> Call:
