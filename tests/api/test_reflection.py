@@ -7,6 +7,7 @@ import torch
 from cases import RULES, fork, with_checkpoints
 from harness import REPEATED_KEY_TOLERANCE, same_bits
 
+import flashdelta as fd
 from flashdelta.tools.checking.cases import cycled, with_strength
 
 ONE_ROW = {"pool_slots": 2, "slots": [1], "heads": (1, 1)}
@@ -62,6 +63,26 @@ def test_a_run_of_one_token_with_raw_gates(prefill, dims, tokens):
 @pytest.mark.parametrize(("rule", "period"), list(zip(RULES, [1, 2, 3], strict=True)))
 def test_pure_reflections_over_a_long_prompt(prefill, rule, period, batch_invariant):
     check(prefill, cycle(prefill, rule, 32768, period, 2.0), batch_invariant=batch_invariant)
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+@pytest.mark.sampled
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
+@pytest.mark.parametrize(("rule", "period"), list(zip(RULES, [2, 3, 2], strict=True)))
+def test_short_cycles_through_the_convolution(prefill, rule, period, fused):
+    """Two reflections are a rotation, and keys that are rounded would turn the state at another rate."""
+    case = cycle(prefill, rule, 32768 if prefill.on_card else 500, period, 2.0, conv=4)
+    check(prefill, case, fusions=fd.Fusions(conv=fused))
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_a_short_cycle_through_an_olmo_layer(prefill):
+    options = {"dims": (96, 192), "gates": "softplus_doubled", "conv": 4, "norm": "silu"}
+    case = cycled(prefill.case(lengths=[8192], **options | ONE_ROW), 3)
+    case["beta"].fill_(9), case["g"].fill_(-12)
+    check(prefill, case)
 
 
 @pytest.mark.emulated

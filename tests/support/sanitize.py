@@ -91,6 +91,7 @@ def calls():
     yield Call("triton", prefill, {"rule": "gdn2", "tokens": 1100, "dims": (60, 100), "heads": (1, 1)})
     yield Call("triton", routed, {"rule": "gdn", "dtype": FP32, "layout": "kv", **ODD})
     yield Call("triton", routed, {"rule": "gdn2", "dtype": FP16, **ODD, **LAYER})
+    yield Call("triton", prefill, {"rule": "gdn", "gates": "activated", "conv": 4, **ODD})
     yield Call("triton", unfused, {"form": "side", "tree": True, **ODD, **LAYER})
     for index, form in enumerate(("decode", "table", "rolling", "side", "deferred", "replay")):
         yield Call("triton", step, {"form": form, "rule": RULES[index % 3], **ODD, **LAYER})

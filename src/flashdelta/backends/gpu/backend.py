@@ -8,6 +8,7 @@ from ...spec.operands import Operands
 from ...spec.problem import Phase, Problem, Sizer
 from ..device import Device
 from ..interface import Backend
+from .exact_keys import with_exact_keys
 from .program import Program
 from .routes import routed
 from .runner import Programs
@@ -39,7 +40,7 @@ class GpuBackend(Backend):
         program = Program()
         for part in routed(program, views, prefers_step=self.prefers_step(views)):
             with program.reusing_scratch():
-                self.add_call(program, part, device)
+                self.add_call(program, with_exact_keys(program, part), device)
         return program
 
     def unfused_parts(self, views: Views) -> frozenset[Part]:

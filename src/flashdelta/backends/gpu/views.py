@@ -15,7 +15,10 @@ from .launch import MAILBOX, Pointer, Strides
 
 _VECTOR_BYTES = 16
 _ABSENT = Strides((0, 0))
-_SCRATCH_TENSORS = ("convolved", "unnormed", "staged", "jobs", "second_pass", "chunks", "token_slots", "claims")
+_SCRATCH_TENSORS = (
+    *("convolved", "exact_k", "unnormed", "staged"),
+    *("jobs", "second_pass", "chunks", "token_slots", "claims"),
+)
 
 # The pointers or the strides of a call, as one kernel parameter.
 Bundle = namedtuple("Bundle", (*Operands._fields, *_SCRATCH_TENSORS, "mailbox"))  # type: ignore[misc]
@@ -59,6 +62,11 @@ class Views:
         for name, tensor in tensors.items():
             pointer[name], strides[name] = tensor or (None, _ABSENT)
         return replace(self, pointer=pointer, strides=strides)
+
+    @property
+    def unrounded_keys(self) -> str:
+        """The name of the keys for a chunk that reflects. See `exact_keys.py`."""
+        return "exact_k" if self.pointer["exact_k"] else "k"
 
     def bundle(self, names: str | None = None) -> tuple[Any, Any]:
         """The pointers and the strides of these tensors, or of all. The rest are `None`."""

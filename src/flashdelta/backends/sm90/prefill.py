@@ -55,6 +55,7 @@ def add_prefill(program: Program, views: Views, device: Device) -> None:
         CHUNK=_chunk_length(problem),
         KEY_MAJOR=views.key_major,
         MAY_REFLECT=problem.may_reflect,
+        EXACT_KEYS=views.pointer["exact_k"] is not None,
         NORM_SILU=problem.options.norm_silu and views.pointer["norm_weight"] is not None,
         THREADS=_THREADS,
         SHARED_BYTES=_SHARED_BYTES,
@@ -118,6 +119,7 @@ def _params(views: Views, tables: dict[str, tuple[str, Pointer | None]], workers
     params.add_operands(_INDICES)
     params.add_operands("conv_weight conv_bias history snapshot_history norm_weight")
     params.add_pointer("const Input", "raw[3]", *views.pointers("raw_q raw_k v"))
+    params.add_pointer("f32", "exact_k", views.pointer["exact_k"])
     params.add_pointer("u64", "mailbox", views.pointer["mailbox"])
     for name, (c_type, pointer) in tables.items():
         params.add_pointer(c_type, name, pointer)

@@ -21,7 +21,7 @@ from .variant import Variant
 _TOKENS = 16
 _PROGRAMS_PER_MULTIPROCESSOR = 128
 _POINTERS = (
-    "q k v convolved cu_seqlens slots write_slots has_state accepted parents conv_weight conv_bias history "
+    "q k v convolved exact_k cu_seqlens slots write_slots has_state accepted parents conv_weight conv_bias history "
     "snapshot_history snapshot_slots snapshot_positions marks journal_inputs is_draft claims"
 )
 
@@ -114,8 +114,11 @@ def _convolve_run(
             if step + tap < WINDOW:
                 value = tl.where(first == 0, earlier[WINDOW - 1 - step - tap], value)
             total += taps[tap] * value
-        pointers = x.convolved + (row.start + first + step) * s.convolved[0] + part.indices
-        store(pointers, total * sigmoid(total), part.mask & (first + step < row.length))
+        token, result, mask = row.start + first + step, total * sigmoid(total), part.mask & (first + step < row.length)
+        store(x.convolved + token * s.convolved[0] + part.indices, result, mask)
+        if x.exact_k is not None:
+            keys = part.indices - s.exact_k[0]  # they follow as many queries
+            tl.store(x.exact_k + token * s.exact_k[0] + keys, result, mask & (keys >= 0) & (keys < s.exact_k[0]))
 
 
 @triton.jit

@@ -114,13 +114,13 @@ def _scan_launch(
     carries: Pointer,
 ) -> Launch:
     views, _, variant, tiles = call
-    problem, heads = views.problem, views.problem.value_heads
+    problem, heads, scanned = views.problem, views.problem.value_heads, f"{_SCANNED} {views.unrounded_keys}"
     return Launch(
         scan_kernel,
         grid=(jobs.count * value_tiles, 1),
-        pointers=(*views.pointers(f"{_SCANNED} A_log dt_bias"), jobs.table, carries, schedule.snapshot_slots, *scratch),
+        pointers=(*views.pointers(f"{scanned} A_log dt_bias"), jobs.table, carries, schedule.snapshot_slots, *scratch),
         arguments=(
-            *views.strides_of(_SCANNED),
+            *views.strides_of(scanned),
             *(heads, heads // problem.key_heads, value_tiles, schedule.chunk_count),
             *(problem.scale, float(problem.options.lower_bound or 0), variant, tiles.scan, problem.any_state_is_stored),
         ),

@@ -162,6 +162,7 @@ def scan_kernel(
     snapshots: tl.tensor,
     g: tl.tensor,
     beta: tl.tensor,
+    exact_k: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
     jobs: tl.tensor,
@@ -183,6 +184,7 @@ def scan_kernel(
     snapshot_strides: tl.tuple,
     g_strides: tl.tuple,
     beta_strides: tl.tuple,
+    exact_k_strides: tl.tuple,
     heads: tl.tensor,
     group: tl.tensor,
     value_tiles: tl.tensor,
@@ -224,10 +226,11 @@ def scan_kernel(
     end = chunks if stepwise is None else next_stepwise(flags, tl.zeros_like(chunks), chunks)
     if stepwise is not None and end < chunks:  # a branch of its own, or its invariants would take the others' registers
         gates, first = (g, g_strides, beta, beta_strides, A_log, dt_bias, lower_bound, scale), tl.zeros_like(chunks)
+        exact = (q, exact_k, v, out), (q_strides, exact_k_strides, v_strides, w_strides, out_strides)
         while first < chunks:
             state = _run_chunks(state, first, end, *run, VARIANT, TILES, True)
             for step in tl.range(end * C, tl.minimum((end + 1) * C, length), num_stages=1):
-                state = run_token(state, step, job, place, tensors, strides, w, gates, VARIANT)
+                state = run_token(state, step, job, place, *exact, w, gates, VARIANT)
                 if snapshots is not None:
                     _save(state, step + 1, job, place, given, saved, VARIANT)
             first, end = end + 1, next_stepwise(flags, end + 1, chunks)

@@ -79,9 +79,13 @@ DEVICE void convolve_piece(const Params& params, const Sequence& seq, const Inpu
     if (t == count) break;
     window[kLongestWindow] = raw[kLongestWindow + t].widen();
     const auto output = [&](int c) {
-      return Taps::silu(taps[c](window[0].at[c], window[1].at[c], window[2].at[c], window[3].at[c]));
+      const float sum = taps[c](window[0].at[c], window[1].at[c], window[2].at[c], window[3].at[c]);
+      return kExactKeys ? Taps::exact_silu(sum) : Taps::silu(sum);
     };
-    *reinterpret_cast<PackedQuad<Input>*>(out) = PackedQuad<Input>::of(Quad::of(output));
+    const Quad result = Quad::of(output);
+    *reinterpret_cast<PackedQuad<Input>*>(out) = PackedQuad<Input>::of(result);
+    if (const int key_head = inputs.channel / kKeyDim - params.key_heads; kExactKeys && key_head >= 0)
+      store_channels(exact_key(params, seq.start + first + t, key_head), result);
 #pragma unroll
     for (int i = 0; i < kLongestWindow; ++i) window[i] = window[i + 1];
   }

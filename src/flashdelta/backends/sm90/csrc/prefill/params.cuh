@@ -11,6 +11,7 @@ using Position = SNAPSHOT_POSITIONS_TYPE;
 
 constexpr bool kKeyMajor = KEY_MAJOR;
 constexpr bool kMayReflect = MAY_REFLECT;
+constexpr bool kExactKeys = EXACT_KEYS;  // the convolution also leaves its keys in fp32, for chunks that reflect
 constexpr bool kNormSilu = NORM_SILU;
 constexpr int kChunk = CHUNK;
 constexpr int kBlocks = kChunk / 8;
@@ -46,6 +47,10 @@ DEVICE int first_job_of(const Params& params, JobList list) { return list * kLis
 DEVICE float* partial_state(const Params& params, int index) {
   static_assert(kKeyDim == kValueDim, "a transition, K x K, is scanned and stored as if it were a state");
   return params.partial_states + index * (kValueDim * kKeyDim);
+}
+
+DEVICE float* exact_key(const Params& params, int token, int head) {
+  return params.exact_k + (i64(token) * params.key_heads + head) * kKeyDim;
 }
 
 // The inputs before a sequence, for the convolution of one head's values: an entry of its window.

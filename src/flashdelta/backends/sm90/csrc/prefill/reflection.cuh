@@ -77,7 +77,8 @@ DEVICE void run_tokens(State& state, Tokens& x, const Params& params, const Job&
 #pragma unroll 1
   for (int t = 0; t < chunk.count; ++t) {
     const int token = chunk.token + t;
-    const WarpVector key = WarpVector::load(params.k + params.k_strides(token, key_head));
+    const WarpVector key = kExactKeys ? WarpVector::load(exact_key(params, token, key_head))
+                                      : WarpVector::load(params.k + params.k_strides(token, key_head));
     const WarpVector query = WarpVector::load(params.q + params.q_strides(token, key_head));
     const Gate* g = params.g + params.g_strides(token, job.head);
     const Beta* beta = params.beta + params.beta_strides(token, job.head);

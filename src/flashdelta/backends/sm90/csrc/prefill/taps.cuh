@@ -17,6 +17,7 @@ struct alignas(16) Taps {
   }
 
   static DEVICE float silu(float sum) { return fmaf(sum, tanh_approx(sum), sum); }
+  static DEVICE float exact_silu(float sum) { return 2.f * sum * sigmoid(2.f * sum); }
 };
 
 // As they were loaded. Widening waits for the loads.
