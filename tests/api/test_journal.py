@@ -1,6 +1,7 @@
 """Drafts without snapshots, and deferred writes. Every check also fills the spare records with NaN."""
 
 import dataclasses
+import gc
 import math
 import random
 
@@ -443,6 +444,28 @@ def test_a_call_on_a_journal_s_pool_hands_back_no_state():
     case = make_case(shape=(2,), journal=4)
     fd.decode(**case)
     assert fd.decode(**case | {"state": case["state"].pool}).state is None
+
+
+def test_a_bound_call_keeps_its_journal_in_force():
+    case = make_case(shape=(2,), journal=4)
+    twin, tokens = fork(case), [case[name] for name in ("q", "k", "v", "g", "beta")]
+    pool, step = case["state"].pool, fd.bind(fd.decode, state=case.pop("state"))
+    step(*tokens, slots=case["slots"]), fd.decode(**twin)
+    gc.collect()
+    assert same_bits(fd.decode(**case, state=pool).out, fd.decode(**twin | {"state": twin["state"].pool}).out)
+
+
+def test_a_second_journal_neither_hides_nor_drops_pending_tokens():
+    case = make_case(shape=(2,), journal=4)
+    twin, first = fork(case), case["state"]
+    fd.decode(**case), fd.decode(**twin)
+    second = fd.Journal(first.pool, rule="gdn")
+    with pytest.raises(ValueError, match="tokens pending in an earlier one"):
+        fd.decode(**case | {"state": second})
+    assert same_bits(
+        fd.decode(**case | {"state": first.pool}).out, fd.decode(**twin | {"state": twin["state"].pool}).out
+    )
+    fd.decode(**case | {"state": second})
 
 
 def test_a_journal_that_another_has_replaced_is_refused():

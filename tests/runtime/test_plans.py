@@ -110,6 +110,10 @@ def test_a_known_plan_keeps_the_limits_on_counts():
     fd.decode(**without_slots(3))
     with pytest.raises(ValueError, match="3 slots for 4 sequences"):
         fd.decode(**without_slots(4))
+    packed = make_case(lengths=[3, 3], state="tensor") | {"state": None}
+    fd.prefill(**packed)
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        fd.prefill(**packed | {"cu_seqlens": packed["cu_seqlens"][:0]})
     fd.verify(**make_case(shape=(2, 3), slots=slot_table(2, 3), pool_slots=9))
     with pytest.raises(ValueError, match="room for at most 3"):
         fd.verify(**make_case(shape=(2, 4), slots=slot_table(2, 3), pool_slots=9))

@@ -26,8 +26,9 @@ _Returned = TypeVar("_Returned", covariant=True)
 class BoundCall(Generic[_Returned]):
     """What `bind` returns. It takes the tokens and indices of the call that was bound, and returns what that does."""
 
-    def __init__(self, fixed: Fixed, controls: Controls) -> None:
+    def __init__(self, fixed: Fixed, controls: Controls, state: object) -> None:
         self._fixed, self._controls = fixed, controls
+        self._state = state  # calls on a journal's pool find that journal only while it lives
 
     def __call__(
         self,
@@ -126,7 +127,7 @@ def bind(
     for name, tensor in zip(BOUND, fixed.tensors, strict=True):
         if not (tensor is None or isinstance(tensor, Tensor)):
             raise TypeError(f"{PUBLIC_NAMES[name]} must be a torch.Tensor, got {type(tensor).__name__}")
-    return BoundCall(fixed, read_controls(backend, check))
+    return BoundCall(fixed, read_controls(backend, check), state)
 
 
 def _refuse(phase: Phase, **arguments: object) -> None:

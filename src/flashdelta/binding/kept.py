@@ -3,6 +3,7 @@
 They are stored on neither, so both can still be copied and pickled, and a cache that is dropped frees its memory.
 """
 
+import copy
 import os
 import weakref
 from collections.abc import Callable, Hashable
@@ -13,6 +14,7 @@ from torch.compiler import is_compiling
 
 from ..runtime.controls import BACKEND_VARIABLE, CHECK_VARIABLE
 from ..spec.fusions import FUSE_VARIABLES
+from ..spec.journal import Journal, journal_over
 
 _T = TypeVar("_T")
 _VARIABLES = BACKEND_VARIABLE, CHECK_VARIABLE, *FUSE_VARIABLES.values()
@@ -35,7 +37,7 @@ def kept(
 
     Args:
         use: Tells apart the things that are kept for one cache.
-        cache: Its tensors, which `make` gets aliases of, or else an object that the result must not refer to.
+        cache: Its tensors, pool or journal. `make` gets aliases of them, so that its result keeps none alive.
         weights: The other tensors that `make` binds.
         settings: Everything else that `make` depends on. The `FLASHDELTA_` variables are added to it.
     """
@@ -45,8 +47,14 @@ def kept(
     stamp = settings, addresses, *map(id, weights), *map(os.environ.get, _VARIABLES)
     entry = _entries.get(key)
     if entry is None or entry.stamp != stamp:
-        made = make(*(part.detach() if isinstance(part, Tensor) else part for part in cache))
+        made = make(*map(_alias, cache))
         forget = _entries.pop  # a watcher may be called as the interpreter shuts down, and this module is cleared
         watchers = [weakref.ref(part, lambda _: forget(key, None)) for part in cache]
         entry = _entries[key] = _Entry(stamp, made, weights, watchers)
     return entry.made
+
+
+def _alias(part: Any) -> Any:
+    if isinstance(part, Journal):
+        return journal_over(part.pool, part.rule, part.records, part.marks, part.inputs)
+    return part.detach() if isinstance(part, Tensor) else copy.copy(part)

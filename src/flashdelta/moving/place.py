@@ -31,7 +31,7 @@ class Place:
     def of(cls, name: str, state: Journal | StatePool, heads_name: str, heads: range | None) -> Self:
         pool, journal = checked_pool(name, state), state if isinstance(state, Journal) else None
         if journal:
-            use_journal(name, journal.records)
+            use_journal(name, journal.marks)
         journal = journal or journal_of(name, pool.tensor)
         return cls(name, heads_name, pool, journal, Heads.of(heads_name, heads, _value_major(pool), pool.history))
 

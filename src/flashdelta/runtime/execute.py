@@ -28,8 +28,8 @@ def execute(x: Operands, options: Options, controls: Controls) -> Operands:
     """Return the operands with the results allocated."""
     if isinstance(located := x.target if x.q is None else x.q, Tensor):
         raise_earlier(located.device)
-    if x.records is not None:
-        use_journal("state", x.records)
+    if x.marks is not None:
+        use_journal("state", x.marks)
     if options.commit_rule and options.phase == "prefill":
         return _prefill_over_journal(x, options, controls)
     journal = journal_of("state", x.target) if x.records is None else None

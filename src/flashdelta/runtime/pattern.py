@@ -70,7 +70,7 @@ class Pattern:
         tokens, row_tokens = batch * length, None if example.row_tokens is None else length
         problem = example.resized(rows, tokens, row_tokens)
         is_valid = (
-            rows <= self._most_rows
+            0 <= rows <= self._most_rows
             and (example.options.phase != "verify" or (row_tokens or 0) <= problem.longest_row)
             and tokens <= MAX_TOKENS
             and (bool(rows), bool(tokens), bool(row_tokens)) == self._has_any

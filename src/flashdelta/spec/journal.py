@@ -53,8 +53,8 @@ class Journal:
     def _register(self) -> None:
         storage = self.pool.tensor.untyped_storage()
         for earlier in filter(None, (known() for known in _journals.get(storage, ()))):
-            if earlier.records is not self.records and _is_whole_pool(earlier, self.pool.tensor):
-                _to_replace.setdefault(self.records, []).append(weakref.ref(earlier.records))
+            if earlier.marks is not self.marks and _is_whole_pool(earlier, self.pool.tensor):
+                _to_replace.setdefault(self.marks, []).append(weakref.ref(earlier.marks))
         _journals[storage] = [*(known for known in _journals.get(storage, ()) if known()), weakref.ref(self)]
 
     @property
@@ -83,16 +83,27 @@ class Journal:
 # A call on a bare pool has to find the journal that wraps it, or later calls would replay stale records.
 _journals: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Journal]]] = weakref.WeakKeyDictionary()
 # A journal knows nothing of what another writes to its pool, so its first use replaces the earlier ones. A bound or
-# compiled call has only their records to know them by.
+# compiled call has only their marks to know them by.
 _to_replace, _replaced = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
-def use_journal(name: str, records: Tensor) -> None:
-    if _replaced and records in _replaced:
+def use_journal(name: str, marks: Tensor) -> None:
+    """This syncs if it replaces a journal."""
+    if _replaced and marks in _replaced:
         raise ValueError(f"{name} is a journal whose pool a later Journal has taken over: pass that one")
-    for known in _to_replace.pop(records, ()) if _to_replace else ():
-        if (earlier := known()) is not None:
-            _replaced[earlier] = True
+    if _to_replace and (earlier := _marks_in_use_before(marks)):
+        if any(each[:, :, 0].any() for each in earlier):
+            raise ValueError(
+                f"{name} is a journal whose pool has tokens pending in an earlier one: commit or reset that"
+            )
+        for each in earlier:
+            _replaced[each] = True
+        del _to_replace[marks]
+
+
+def _marks_in_use_before(marks: Tensor) -> list[Tensor]:
+    earlier = (known() for known in _to_replace.get(marks, ()))
+    return [each for each in earlier if each is not None and each not in _replaced]
 
 
 def _distance(journal: Journal, states: Tensor) -> int:
@@ -107,11 +118,11 @@ def _is_whole_pool(journal: Journal, states: Tensor) -> bool:
 
 
 def journal_of(name: str, states: Tensor | None) -> Journal | None:
-    """The latest live journal over these states. Any other view of its memory is refused."""
+    """The journal in use over these states. Any other view of its memory is refused."""
     if not (_journals and isinstance(states, Tensor)):
         return None
     for known in reversed(_journals.get(states.untyped_storage(), ())):
-        if (journal := known()) is None:
+        if (journal := known()) is None or journal.marks in _replaced or _marks_in_use_before(journal.marks):
             continue
         if _is_whole_pool(journal, states):
             return journal
