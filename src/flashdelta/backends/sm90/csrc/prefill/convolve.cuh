@@ -105,7 +105,7 @@ DEVICE void save_windows(const Params& params, const Sequence& seq, int head, in
     inputs.store_window(params.history, params.history_strides, seq.target, seq.length);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kConvolveWarps, 3)
+extern "C" __global__ void __launch_bounds__(32 * kConvolveWarps, kExactKeys ? 2 : 3)
     prefill_convolve(const __grid_constant__ Params params) {
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
