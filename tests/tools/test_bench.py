@@ -1,6 +1,5 @@
 """The benchmark's cases, checks, order of timing, results file and reports."""
 
-import copy
 import dataclasses
 import functools
 import gc
@@ -13,6 +12,7 @@ import pytest
 import torch
 
 import flashdelta as fd
+from flashdelta.spec.journal import journal_over
 from flashdelta.tools.bench import answers, contenders, inputs, report, timer
 from flashdelta.tools.bench.contenders import Contender, flashdelta, fusion_arms
 from flashdelta.tools.bench.inputs import Inputs
@@ -223,8 +223,8 @@ def without_history(x):
 
 
 def without_records(x):
-    journal = copy.copy(x.journal)
-    journal.marks = journal.marks.clone()
+    own = x.journal
+    journal = journal_over(own.pool, own.rule, own.records, own.marks.clone(), own.inputs)
     return dataclasses.replace(x, journal=journal)
 
 
