@@ -107,7 +107,7 @@ fd.decode(**make_case(shape=(2,), dims=(128, 128), **LAYER))
 assert cuda.cuModuleLoadData.call_args.args[0].startswith(b"\\x7fELF")
 assert launch.call_count == 1
 driver._map_encoder = lambda _: lambda *_: b""
-fd.prefill(**make_case(lengths=[2000] + [1] * 15, dims=(128, 128), **LAYER))
+fd.prefill(**make_case(lengths=[2000] + [1] * 15, dims=(128, 128), state_dtype=torch.bfloat16, **LAYER))
 assert launch.call_count == 7
 """
 
