@@ -1,6 +1,5 @@
 """The benchmark's cases, checks, order of timing, results file and reports."""
 
-import copy
 import dataclasses
 import functools
 import gc
@@ -13,6 +12,7 @@ import pytest
 import torch
 
 import flashdelta as fd
+from flashdelta.spec.journal import journal_over
 from flashdelta.tools.bench import answers, contenders, inputs, report, timer
 from flashdelta.tools.bench.contenders import Contender, flashdelta, fusion_arms
 from flashdelta.tools.bench.inputs import Inputs
@@ -223,8 +223,8 @@ def without_history(x):
 
 
 def without_records(x):
-    journal = copy.copy(x.journal)
-    journal.marks = journal.marks.clone()
+    own = x.journal
+    journal = journal_over(own.pool, own.rule, own.keys, own.updates, own.decays, own.marks.clone(), own.inputs)
     return dataclasses.replace(x, journal=journal)
 
 
@@ -291,10 +291,11 @@ def test_only_a_rival_that_says_so_may_omit_the_norm():
     assert [row.status for row in rows_of(CASES["snapshots"], silent, declared)] == ["wrong", "ok"]
 
 
-def test_each_arm_switches_one_fusion_off_and_is_paired_with_the_baseline(monkeypatch):
+@pytest.mark.parametrize("name, call", [("fused", fd.decode), ("layer", fd.prefill)])
+def test_each_arm_switches_one_fusion_off_and_is_paired_with_the_baseline(monkeypatch, name, call):
     seen = set()
-    monkeypatch.setattr(contenders, "decode", lambda *a, **kw: seen.add(kw["fusions"]) or fd.decode(*a, **kw))
-    fused, conv, snapshots = rows_of(CASES["fused"], *fusion_arms("auto", ["conv", "snapshots"]))
+    monkeypatch.setattr(contenders, call.__name__, lambda *a, **kw: seen.add(kw["fusions"]) or call(*a, **kw))
+    fused, conv, snapshots = rows_of(CASES[name], *fusion_arms("auto", ["conv", "snapshots"]))
     assert seen == {fd.Fusions(conv=True, snapshots=True), fd.Fusions(conv=False, snapshots=True)}
     assert (fused.baseline, conv.baseline, conv.unfused) == ("", "flashdelta", "conv")
     assert conv.fused_wins + conv.fused_losses >= MIN_PAIRED_ROUNDS

@@ -117,11 +117,22 @@ _to_replace, _replaced = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 def use_journal(name: str, marks: Tensor) -> None:
+    """This syncs if it replaces a journal."""
     if _replaced and marks in _replaced:
         raise ValueError(f"{name} is a journal whose pool a later Journal has taken over: pass that one")
-    for known in _to_replace.pop(marks, ()) if _to_replace else ():
-        if (earlier := known()) is not None:
-            _replaced[earlier] = True
+    if _to_replace and (earlier := _marks_in_use_before(marks)):
+        if any(each[:, :, [KEPT, DRAFTS]].any() for each in earlier):
+            raise ValueError(
+                f"{name} is a journal whose pool has tokens pending in an earlier one: commit or reset that"
+            )
+        for each in earlier:
+            _replaced[each] = True
+        del _to_replace[marks]
+
+
+def _marks_in_use_before(marks: Tensor) -> list[Tensor]:
+    earlier = (known() for known in _to_replace.get(marks, ()))
+    return [each for each in earlier if each is not None and each not in _replaced]
 
 
 def _distance(journal: Journal, states: Tensor) -> int:
@@ -136,11 +147,11 @@ def _is_whole_pool(journal: Journal, states: Tensor) -> bool:
 
 
 def journal_of(name: str, states: Tensor | None) -> Journal | None:
-    """The latest live journal over these states. Any other view of its memory is refused."""
+    """The journal in use over these states. Any other view of its memory is refused."""
     if not (_journals and isinstance(states, Tensor)):
         return None
     for known in reversed(_journals.get(states.untyped_storage(), ())):
-        if (journal := known()) is None:
+        if (journal := known()) is None or journal.marks in _replaced or _marks_in_use_before(journal.marks):
             continue
         if _is_whole_pool(journal, states):
             return journal

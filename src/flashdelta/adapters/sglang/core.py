@@ -8,7 +8,7 @@ from ...binding import BoundCall, bind, kept
 from ...spec.fusions import GatedNorm, ShortConv
 from ...spec.gates import Gates
 from ...spec.pool import StatePool
-from ..vllm.packed import split_qkv
+from ..packed import split_qkv
 from .tokens import Tokens
 
 

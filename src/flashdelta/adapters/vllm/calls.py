@@ -14,7 +14,7 @@ from ...spec.faults import Fault
 from ...spec.fusions import GatedNorm
 from ...spec.gates import Gates
 from ...spec.pool import StatePool
-from .packed import split_qkv
+from ..packed import split_qkv
 
 _STATES = ("slots", "HV", "V", "K")
 

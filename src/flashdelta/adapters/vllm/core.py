@@ -13,7 +13,7 @@ from ...spec.faults import Fault
 from ...spec.fusions import GatedNorm, ShortConv
 from ...spec.gates import Gates
 from ...spec.pool import StatePool
-from .packed import split_qkv
+from ..packed import split_qkv
 
 # vLLM's own kernels skip a row whose count is out of range. And its dummy runs share slots, which may hold any cursor.
 _TOLERATED = Fault.ACCEPTED | Fault.SHARED_SLOT | Fault.CURSOR
