@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from flashdelta.adapters.vllm.packed import split_qkv
 from harness import HALF_TOLERANCE, assert_close, same_bits
 
 import flashdelta as fd
+from flashdelta.adapters.packed import split_qkv
 from flashdelta.adapters.vllm import plugin
 from flashdelta.adapters.vllm.batch import run_batch
 from flashdelta.adapters.vllm.core import Core, Parts, Tokens, core_of
