@@ -85,8 +85,6 @@ def calls():
         yield Call(backend, wide, {"form": "table", **LAYER})
         yield Call(backend, wide, {"form": "replay", "rule": "kda", **LAYER})
         yield Call(backend, wide, {"form": "side", "rule": "gdn2", **LAYER})
-        yield Call(backend, wide, {"form": "pages", **LAYER})
-        yield Call(backend, wide, {"form": "tuples", "tree": True})
         yield Call(backend, unfused, {"form": "table", **LAYER})
         yield Call(backend, step, {"form": "table", "state_dtype": BF16, "seeded": True})
     yield Call("triton", windowed, {"rule": "kda", "tokens": 150, "rows": 2})
@@ -103,7 +101,7 @@ def calls():
     for options in CUDA_PREFILLS:  # enough chunks to go round the ring
         yield Call("sm90", prefill, options | {"tokens": 330, "heads": (1, 1)})
     for options in CUDA_STEPS:
-        smaller = {"heads": (2, 4)} if options.get("heads", (1,))[0] > 1 else {}
+        smaller = {"heads": (2, 4)} if options["heads"][0] > 1 else {}
         form = options["form"].replace("commit", "replay")  # whose check also commits
         yield Call("sm90", step, options | smaller | {"form": form})
 

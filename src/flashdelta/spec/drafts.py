@@ -12,7 +12,6 @@ class DraftMode(enum.Enum):
     SIDE_BUFFER = "snapshots"
     NEWEST_FIRST = "newest_first snapshots"
     JOURNAL = "a journal"
-    RECORDS = "records"
 
 
 # A rolling history and newest-first columns hold one chain, so they take no tree. A journal belongs to its slot.
@@ -23,5 +22,4 @@ ALLOWED_ARGUMENTS = {
     DraftMode.SIDE_BUFFER: ("parents",),
     DraftMode.NEWEST_FIRST: (),
     DraftMode.JOURNAL: ("accepted", "parents"),
-    DraftMode.RECORDS: ("parents",),
 }

@@ -13,10 +13,10 @@ DEVICE u32 first_channel(const Params& params, const Place& place) {
          4 * lane();
 }
 
-DEVICE History* recorded_input(const Params& params, const Sequence& seq, u32 draft, u32 channel) {
+DEVICE History* recorded_input(const Params& params, const Sequence& seq, u32 record, u32 channel) {
   static_assert(!(kJournal && kConv) || kSame<JOURNAL_INPUTS_TYPE, History>, "recorded inputs continue the history");
   History* inputs = reinterpret_cast<History*>(params.journal_inputs);
-  return inputs + params.journal_inputs_strides(seq.home, draft) + channel;
+  return inputs + (u64(u32(seq.home)) * params.capacity + record) * params.channels + channel;
 }
 
 struct Taps {
@@ -34,13 +34,14 @@ DEVICE Taps fetch_taps(const Params& params, const Place& place) {
   return taps;
 }
 
-// The inputs before the sequence. The newest are a journal's accepted drafts, and the pool has the rest.
-DEVICE void load_window(const Params& params, const Place& place, const Sequence& seq, Shared& shared, u64 path) {
+// The inputs before the sequence. The newest are those on the journal's path, and the pool has the rest.
+DEVICE void load_window(const Params& params, const Place& place, const Sequence& seq, Shared& shared) {
   const HistoryStrides& strides = params.history_strides;
   const u32 channel = first_channel(params, place);
   History window[kWindow][4] = {};
   if (params.history && seq.history >= 0) {
     const History* entry = params.history + strides(seq.history, channel, seq.history_offset + kWindow);
+    u64 path = seq.path;
 #pragma unroll
     for (int i = kWindow - 1; i >= 0; --i) {
       const bool is_recorded = kJournal && path;
@@ -60,17 +61,10 @@ DEVICE Quad input_at(const Place& place, Shared& shared, int t) {
   return t < 0 ? shared.earlier[place.warp][kWindow + t].own() : shared.tokens[t].inputs[place.warp][lane()].widen();
 }
 
-// That of the token which token t of the tile follows at a distance of `back`.
-DEVICE Quad input_before(const Place& place, Shared& shared, const TokenTile& tile, int t, int back) {
-  if (!kTree || t < 0) return input_at(place, shared, t - back);
-  const int step = tile.node(t).steps[back];
-  return step < 0 ? input_at(place, shared, step) : shared.tokens[t].inputs[3 * back + place.warp][lane()].widen();
-}
-
 // Makes the end of a full tile the next one's window.
 DEVICE void slide_window(const Place& place, Shared& shared) {
 #pragma unroll
-  for (int i = 0; kConv && !kTree && i < kWindow; ++i)
+  for (int i = 0; kConv && i < kWindow; ++i)
     if (place.warp < 3) shared.earlier[place.warp][i].own() = input_at(place, shared, kTileTokens - kWindow + i);
 }
 
@@ -80,11 +74,6 @@ class Convolution {
   DEVICE Convolution(const Taps& taps, const Place& place, Shared& shared) : taps_(taps) {
 #pragma unroll
     for (int i = 0; kConv && i < kWindow; ++i) window_[i] = input_at(place, shared, i - kWindow);
-  }
-
-  DEVICE void follow_ancestors(const Place& place, Shared& shared, const TokenTile& tile, int t) {
-#pragma unroll
-    for (int i = 0; kConv && i < kWindow; ++i) window_[i] = input_before(place, shared, tile, t, kWindow - i);
   }
 
   DEVICE Quad operator()(const Quad& input) {
@@ -114,11 +103,10 @@ template <class T> DEVICE void store_entry(T* entry, const HistoryStrides& strid
 
 // Stores the window that ends at token `last` of the tile.
 template <class T>
-DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& place, Shared& shared,
-                         const TokenTile& tile, int last) {
+DEVICE void store_window(T* entry, const HistoryStrides& strides, const Place& place, Shared& shared, int last) {
 #pragma unroll
   for (int i = 1 - kWindow; i <= 0; ++i, entry += strides.entry)
-    store_entry(entry, strides, input_before(place, shared, tile, last, -i));
+    store_entry(entry, strides, input_at(place, shared, last + i));
 }
 
 // A head's last CTA saves v, and a key head's last CTA saves q and k. The first is busy with the norm.
@@ -128,15 +116,15 @@ DEVICE void save_inputs(const Params& params, const Place& place, const Sequence
   if (place.warp < 2 ? cluster_ctarank() != params.group * kCtasPerHead - 1 : place.cta != kCtasPerHead - 1) return;
   const u32 channel = first_channel(params, place);
   const HistoryStrides& strides = params.history_strides;
-  if (seq.new_history >= 0 && (kVerify ? tile.first == 0 : is_last))
-    store_window(params.history + strides(seq.new_history, channel, 0), strides, place, shared, tile,
+  if (seq.target >= 0 && (kVerify ? tile.first == 0 : is_last))
+    store_window(params.history + strides(seq.target, channel, 0), strides, place, shared,
                  kVerify ? -1 : tile.count - 1);
 
-  const bool rolls = kVerify && kRolling && !seq.is_muted();
+  const bool rolls = kVerify && kRolling;
 #pragma unroll 1
   for (int t = rolls && tile.first == 0 && tile.count > 0 ? 1 - kWindow : 0; t < tile.count; ++t) {
-    if (kJournal && kVerify && !seq.is_muted()) {
-      History* input = recorded_input(params, seq, tile.step(t), channel);
+    if (kJournal && seq.first_record >= 0) {
+      History* input = recorded_input(params, seq, seq.first_record + tile.first + t, channel);
       *reinterpret_cast<PackedQuad<History>*>(input) = PackedQuad<History>::of(input_at(place, shared, t));
     } else if (rolls) {
       History* entry = params.history + strides(seq.home, channel, tile.first + t + kWindow - 1);
@@ -145,7 +133,7 @@ DEVICE void save_inputs(const Params& params, const Place& place, const Sequence
       const auto [saved_slot, column] = shared.tokens[t].snapshot;
       const HistoryStrides& saved = params.snapshot_history_strides;
       SavedHistory* window = params.snapshot_history + saved(saved_slot, channel, 0) + u64(column) * saved.column;
-      store_window(window, saved, place, shared, tile, t);
+      store_window(window, saved, place, shared, t);
     }
   }
 }

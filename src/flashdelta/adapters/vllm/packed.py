@@ -1,4 +1,4 @@
-"""An engine's `mixed_qkv`: all of q, then k, then v, in one row a token."""
+"""vLLM's `mixed_qkv`: all of q, then k, then v, in one row a token."""
 
 from torch import Tensor
 
