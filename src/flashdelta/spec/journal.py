@@ -91,7 +91,8 @@ def use_journal(name: str, marks: Tensor) -> None:
     """This syncs if it replaces a journal."""
     if _replaced and marks in _replaced:
         raise ValueError(f"{name} is a journal whose pool a later Journal has taken over: pass that one")
-    if _to_replace and (earlier := _marks_in_use_before(marks)):
+    if _to_replace and marks in _to_replace:
+        earlier = _marks_in_use_before(marks)
         if any(each[:, :, 0].any() for each in earlier):
             raise ValueError(
                 f"{name} is a journal whose pool has tokens pending in an earlier one: commit or reset that"
