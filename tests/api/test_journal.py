@@ -26,7 +26,7 @@ from harness import DECODE_TOLERANCE, Backend, Kernel, assert_close, assert_same
 import flashdelta as fd
 from flashdelta.spec.journal import DRAFTS, KEPT, START
 
-pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("idle_or_full_card")]
+pytestmark = pytest.mark.sampled
 
 
 class Requests:

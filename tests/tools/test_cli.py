@@ -229,7 +229,7 @@ def test_a_chart_needs_its_extra(cli, monkeypatch):
         ("bench --decode 2 --journal 65", 1, "at most 64 tokens"),
         ("bench --decode 2 --ab norm", 1, "needs a case that has norm"),
         ("bench --shard 3/2", 2, "I from 1 to N"),
-        ("bench --preset fused --shard 1/8", 1, "cannot cut 7 cases"),
+        ("bench --preset fused --shard 1/10", 1, "cannot cut 9 cases"),
         ("bench --filter nothing", 1, "no case matches"),
         ("bench --device cpu --rivals cudnn", 1, "cudnn is not installed, or does not run on cpu"),
         ("bench --json missing/run.json", 1, "cannot write"),

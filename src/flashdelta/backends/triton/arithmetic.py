@@ -35,9 +35,14 @@ def operand(x: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _high(x: tl.tensor) -> tl.tensor:
+    return narrow(x, tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
 def remainder(x: tl.tensor) -> tl.tensor:
     """What rounding to bf16 drops, as a second bf16."""
-    return narrow(x - narrow(x, tl.bfloat16).to(tl.float32), tl.bfloat16)
+    return narrow(x - _high(x), tl.bfloat16)
 
 
 @triton.jit
@@ -64,3 +69,14 @@ def dot(a: tl.tensor, b: tl.tensor, VARIANT: tl.constexpr, accumulator: tl.tenso
         return tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator, input_precision="ieee")
     else:
         return tl.dot(a, b, accumulator, input_precision=VARIANT.precision)
+
+
+@triton.jit
+def state_dot(a: tl.tensor, b: tl.tensor, VARIANT: tl.constexpr, accumulator: tl.tensor = None) -> tl.tensor:
+    """A product that reads or writes a state. Those between tokens cancel on near-equal keys, and need more bits."""
+    if not VARIANT.coarse_states:
+        return dot(a, b, VARIANT, accumulator)
+    elif INTERPRETED:
+        return dot(_high(a), _high(b) + remainder(b), VARIANT, dot(remainder(a), _high(b), VARIANT, accumulator))
+    else:
+        return tl.dot(a, b, accumulator, input_precision="bf16x3")

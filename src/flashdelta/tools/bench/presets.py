@@ -48,6 +48,7 @@ _SNAPSHOTS = [
     Workload("verify", "gdn", (width,) * batch, 16, 32, norm=True) for width in (2, 4, 9) for batch in (1, 8, 64)
 ]
 _FUSED = [Workload("decode", "gdn", (1,) * batch, 16, 32, conv=True, norm=True) for batch in (1, 8, 128)]
+_FUSED += [Workload("decode", "gdn", (1,) * batch, 16, 32, conv=True, norm=True, layout="kv") for batch in (1, 64)]
 _FUSED += [
     Workload("verify", "gdn", (width,) * batch, 16, 32, conv=True, norm=True) for width in (2, 4) for batch in (8, 64)
 ]

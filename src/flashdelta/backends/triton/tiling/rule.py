@@ -8,6 +8,7 @@ import itertools
 from typing import NamedTuple
 
 from ...device import Device
+from ...gpu.sizes import busy_work
 from .setting import Family, Setting, Use, family, padded
 
 
@@ -38,6 +39,8 @@ _PREFILL: dict[Family, dict[str, _Prefill]] = {
         "128 channel": _Prefill(32, (16, 1, 3), (64, 4, 2)),
         "256": _Prefill(32, (32, 2, 2), (128, 8, 2)),
         "float32": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+        "float32 scalar": _Prefill(32, (32, 2, 1), (64, 4, 2)),
+        "float32 channel": _Prefill(16, (16, 1, 1), (64, 4, 2)),
     },
     "ampere": {
         "64 scalar": _Prefill(32, (64, 1, 1), (16, 1, 3)),
@@ -68,8 +71,8 @@ _PREFILL: dict[Family, dict[str, _Prefill]] = {
     "rdna": {
         "64 scalar": _Prefill(16, (32, 1, 1), (32, 2, 1)),
         "64 channel": _Prefill(16, (16, 1, 1), (32, 2, 1)),
-        "128 scalar": _Prefill(16, (32, 1, 1), (32, 4, 1)),
-        "128 channel": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+        "128 scalar": _Prefill(16, (32, 1, 1), (32, 8, 1)),
+        "128 channel": _Prefill(16, (16, 1, 1), (32, 8, 1)),
         "256": _Prefill(16, (16, 1, 1), (16, 4, 1)),
         "float32": _Prefill(16, (16, 1, 1), (16, 4, 1)),
     },
@@ -80,7 +83,7 @@ _CHAIN: dict[Family, Setting] = {
     "ampere": Setting(64, 8),
     "blackwell": Setting(64, 2),
     "cdna": Setting(64, 4),
-    "rdna": Setting(64, 8),
+    "rdna": Setting(32, 8),
 }
 
 
@@ -111,6 +114,10 @@ def resident_scans(scan: Setting, device: Device) -> int:
     return max(1, (4 if family(device) == "cdna" else 8) // scan.warps)
 
 
+def is_busy(work: int, device: Device) -> bool:
+    return work >= busy_work(device)
+
+
 def needs_spill_guard(device: Device) -> bool:
     """Whether the kernels that come nearest to the limit need `Launch.avoid_spills`."""
     return family(device) == "ampere"
@@ -118,14 +125,15 @@ def needs_spill_guard(device: Device) -> bool:
 
 def _prefill(use: Use, device: Device) -> _Prefill:
     settings, keys = _PREFILL[family(device)], max(64, padded(use.key_dim))
+    decay = "scalar" if use.rule == "gdn" else "channel"
     if use.dtype == "float32":
-        return settings["float32"]
-    return settings["256" if keys > 128 else f"{keys} {'scalar' if use.rule == 'gdn' else 'channel'}"]
+        return settings.get(f"float32 {decay}", settings["float32"]) if keys <= 128 else settings["float32"]
+    return settings["256" if keys > 128 else f"{keys} {decay}"]
 
 
 def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
     rows, lanes = 64 if use.key_dim <= 128 else 32, device.wave_size
-    is_hopper, is_busy = family(device) == "hopper", work >= 8 * device.multiprocessors
+    is_hopper = family(device) == "hopper"
     if device.interpreted:
         return Setting(rows, 4)
     if extras.tree and not is_hopper:  # it keeps a second copy of the state
@@ -137,10 +145,10 @@ def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
     if use.kernel == "layer-decode":
         return Setting(2 * rows if is_hopper else rows, 4)
     if is_hopper:
-        return Setting(rows // 2, 1) if is_busy else Setting(rows, 4)
+        return Setting(rows // 2, 1) if is_busy(work, device) else Setting(rows, 4)
     if extras.conv:  # every lane holds the taps and the window of each of its warp's rows
         is_tight = needs_spill_guard(device) and (extras.replay or (extras.tree and use.rule != "gdn"))
         return Setting(max(8, rows // (4 if is_tight else 2)), 4)
-    if is_busy:
+    if is_busy(work, device):
         return Setting(max(8, rows * lanes // 128), 1)
     return Setting(rows // 2 if needs_spill_guard(device) and use.rule == "gdn2" else rows, 4)
