@@ -37,6 +37,7 @@ constexpr int kLargestCluster = 8, kMostThreads = 2048;
 using Context = void* [5];
 inline Context scheduler, fibers[kMostThreads];
 inline int cluster_size, fiber;  // the running one, counted across the cluster
+inline int running_threads[kLargestCluster];  // a CTA's barrier does not wait for those that have returned
 inline long progress;            // stops growing in a deadlock
 alignas(1024) inline char shared_by_rank[kLargestCluster][227 * 1024];
 inline char* shared;  // the running CTA's
@@ -70,11 +71,14 @@ template <class T> const T* exchange(const T& value) {
 struct Meeting {
   long arrivals, round;
 
-  void attend(int count) {
+  // `count` may fall meanwhile.
+  void attend(const int& count) {
     const long mine = round;
-    if (++arrivals == count) arrivals = 0, ++round;
-    ++progress;
-    block_until([&] { return round > mine; });
+    ++arrivals, ++progress;
+    block_until([&] {
+      if (round == mine && arrivals == count) arrivals = 0, ++round, ++progress;
+      return round > mine;
+    });
   }
 };
 
@@ -147,7 +151,8 @@ inline int __ffsll(u64 x) { return x ? std::countr_zero(x) + 1 : 0; }
 
 inline void __syncthreads() {
   static emulator::Meeting meetings[emulator::kLargestCluster];
-  meetings[emulator::fiber / blockDim.x].attend(blockDim.x);
+  const int rank = emulator::fiber / blockDim.x;
+  meetings[rank].attend(emulator::running_threads[rank]);
 }
 
 inline bool __syncthreads_or(bool x) {

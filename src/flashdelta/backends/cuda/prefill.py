@@ -41,7 +41,7 @@ def add_prefill(program: Program, views: Views, device: Device) -> None:
     recurrence = Kernel("fused_prefill", least(most(jobs, 1), workers), _THREADS, _SHARED_BYTES)
     kernels = [Kernel("prefill_schedule", 1 + cdiv(spare_workers(views), _SCHEDULE_WARPS), 32 * _SCHEDULE_WARPS)]
     if has_conv:
-        ctas = cdiv(pieces * 2 * problem.key_heads, _CONVOLVE_WARPS)
+        ctas = cdiv(pieces * cdiv(2 * problem.key_heads * problem.key_dim, BAND_ROWS), _CONVOLVE_WARPS)
         kernels.append(Kernel("prefill_convolve", ctas, 32 * _CONVOLVE_WARPS))
     kernels.append(recurrence)
     if may_split:
@@ -89,7 +89,13 @@ def _may_split(problem: Problem, workers: int) -> bool:
     if problem.options.batch_invariant or not problem.rows:
         return False
     rows, longest = (1, problem.tokens) if problem.row_tokens is None else (problem.rows, problem.row_tokens)
-    return rows * _bands(problem) < workers and longest > _SHORTEST_SPLIT * _chunk_length(problem)
+    bands, cost = rows * _bands(problem), _SHORTEST_SPLIT * _chunk_length(problem)
+    if bands >= workers or longest <= cost:
+        return False
+    if problem.rule == "gdn" or problem.row_tokens is None:
+        return True
+    # Heads with a decay by channel seldom forget, and an exact split over n lanes takes 3 / (n + 2) of the time.
+    return longest * (workers - bands) > cost * (workers + 2 * bands)
 
 
 def _tables(program: Program, views: Views, pieces: int, split_workers: int) -> dict[str, tuple[str, Pointer | None]]:

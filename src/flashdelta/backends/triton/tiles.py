@@ -44,7 +44,7 @@ def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
     choose = ruled_setting if problem.any_state_is_stored else setting_in_force
     prepare, scan = (choose(use, problem.rows * problem.value_heads, device) for use in uses)
     if problem.snapshots:
-        scan = checkpointing_scan(uses[1], scan)
+        scan = checkpointing_scan(uses[1], scan, device)
     chunk, every = chunk_length(uses[1], device), problem.options.snapshot_every
     if is_on_grid := every > 0 and every % _SHORTEST_CHUNK == 0:
         chunk = math.gcd(chunk, every)

@@ -16,6 +16,7 @@ _PREFILL = [
     Workload("prefill", "gdn", (4096,) * 8, 16, 64),
     Workload("prefill", "gdn", (8192,), 4, 16),
     Workload("prefill", "gdn", (32768,), 2, 8),
+    Workload("prefill", "gdn", (8192,), 16, 32, dtype="float32"),
     Workload("prefill", "kda", (8192,), 96, 96, bounded=True),
     Workload("prefill", "kda", (8192,), 96, 96, bounded=True, flavour="strong"),
     Workload("prefill", "kda", _MIXED, 96, 96, bounded=True),

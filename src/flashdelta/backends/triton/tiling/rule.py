@@ -98,8 +98,10 @@ def ruled_setting(use: Use, work: int, device: Device, extras: Extras = _USUAL) 
     return Setting(min(tile, use.tiles[-1]), warps, stages)
 
 
-def checkpointing_scan(use: Use, scan: Setting) -> Setting:
+def checkpointing_scan(use: Use, scan: Setting, device: Device) -> Setting:
     """A checkpoint leaves through shared memory, where the largest tile has no room beside per-channel buffers."""
+    if family(device) == "cdna":  # where it is the registers that its addresses would overflow
+        return scan._replace(tile=min(scan.tile, 32))
     is_too_large = use.rule != "gdn" and scan.tile * padded(use.key_dim) > 128 * 128
     return scan._replace(stages=1) if is_too_large else scan
 

@@ -1,6 +1,6 @@
 // The convolution of queries and keys, which a group of value heads shares, and every head's histories.
 //
-// A warp takes one piece of one head. The warp with a sequence's first piece is the only one to read or write its
+// A warp takes one piece of one strip of channels. The warp with a sequence's first piece is the only one to read or write its
 // history, so it also sets aside the window that the scan needs to convolve the values.
 #pragma once
 
@@ -11,22 +11,29 @@
 constexpr int kConvolveWarps = 8;
 static_assert(kPieceTokens >= kLongestWindow, "only a first piece may reach back into the history");
 
-// This lane's four channels of one head of a sequence. Heads are counted through q, k and the bands of v.
+// Strips of q and k run across heads, so that narrow ones leave no lane idle. Each band of v is a strip too.
+DEVICE int shared_channels(const Params& params) { return 2 * params.key_heads * kKeyDim; }
+DEVICE int shared_strips(const Params& params) { return u32(shared_channels(params) + kBandRows - 1) / kBandRows; }
+
+// This lane's four channels of one strip of a sequence.
 class Inputs {
  public:
   const Band band;  // negative for q and k
   const int dim, channel;
 
-  DEVICE Inputs(const Params& params, const Sequence& seq, int head, bool is_first_piece)
-      : band{head - 2 * params.key_heads},
-        dim(band.index < 0 ? kKeyDim : kValueDim - band.first_value()),
-        channel(head * kKeyDim + 4 * lane() +
-                (band.index < 0 ? 0 : band.head() * kValueDim + band.first_value() - band.index * kKeyDim)) {
-    const int part = min(head / params.key_heads, 2);
+  DEVICE Inputs(const Params& params, const Sequence& seq, int strip, bool is_first_piece)
+      : band{strip - shared_strips(params)},
+        dim(band.index >= 0          ? kValueDim - band.first_value()
+            : 2 * kKeyDim % kBandRows ? shared_channels(params) - strip * kBandRows
+                                     : kBandRows),
+        channel(4 * lane() + (band.index < 0 ? strip * kBandRows
+                                             : shared_channels(params) + band.head() * kValueDim + band.first_value())) {
+    const int shared_head = kKeyDim == kBandRows ? strip : u32(channel) / kKeyDim;
+    const int part = band.index < 0 ? shared_head >= params.key_heads : 2;
     const Strides strides = params.raw_strides[part];
-    const bool is_band = kBands > 1 && part == 2;
-    const int own_head = is_band ? band.head() : head - part * params.key_heads;
-    first_ = params.raw[part] + strides(seq.start, own_head) + is_band * band.first_value() + 4 * lane();
+    const int head = band.index < 0 ? shared_head - part * params.key_heads : band.head();
+    const int in_head = band.index < 0 ? channel - shared_head * kKeyDim : band.first_value() + 4 * lane();
+    first_ = params.raw[part] + strides(seq.start, head) + in_head;
     stride_ = strides.outer;
     if (!has_channels(dim) || !is_first_piece || !params.history || seq.source < 0) return;
 #pragma unroll
@@ -66,7 +73,7 @@ class Inputs {
 };
 
 DEVICE void convolve_piece(const Params& params, const Sequence& seq, const Inputs& inputs, int first) {
-  if (!has_channels(kKeyDim)) return;
+  if (!has_channels(inputs.dim)) return;
   const int count = seq.length - first;
   PackedQuad<Input> raw[kLongestWindow + kPieceTokens] = {};
 #pragma unroll
@@ -79,7 +86,7 @@ DEVICE void convolve_piece(const Params& params, const Sequence& seq, const Inpu
 #pragma unroll
   for (int i = 0; i < kLongestWindow; ++i) window[i] = first > 0 ? raw[i].widen() : inputs.earlier(kLongestWindow - i);
 
-  const int channels = 2 * params.key_heads * kKeyDim;
+  const int channels = shared_channels(params);
   Input* out = params.convolved + i64(seq.start + first) * channels + inputs.channel;
 #pragma unroll
   for (int t = 0; t < kPieceTokens; ++t, out += channels) {
@@ -91,15 +98,15 @@ DEVICE void convolve_piece(const Params& params, const Sequence& seq, const Inpu
     };
     const Quad result = Quad::of(output);
     *reinterpret_cast<PackedQuad<Input>*>(out) = PackedQuad<Input>::of(result);
-    if (const int key_head = inputs.channel / kKeyDim - params.key_heads; kExactKeys && key_head >= 0)
-      store_channels(exact_key(params, seq.start + first + t, key_head), kKeyDim, result);
+    if (const int in_keys = inputs.channel - channels / 2; kExactKeys && in_keys >= 0)
+      *reinterpret_cast<Quad*>(exact_key(params, seq.start + first + t, 0) + in_keys) = result;
 #pragma unroll
     for (int i = 0; i < kLongestWindow; ++i) window[i] = window[i + 1];
   }
 }
 
-DEVICE void save_windows(const Params& params, const Sequence& seq, int head, int first) {
-  const Inputs inputs(params, seq, head, first == 0);
+DEVICE void save_windows(const Params& params, const Sequence& seq, int strip, int first) {
+  const Inputs inputs(params, seq, strip, first == 0);
   const int end = min(first + kPieceTokens, seq.length);
   for (Checkpoint at = {first}; (at = next_checkpoint(params, seq.index, at.position)).position <= end;)
     if (at.slot >= 0)
@@ -118,16 +125,16 @@ extern "C" __global__ void __launch_bounds__(32 * kConvolveWarps, kExactKeys ? 2
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   if constexpr (kConv) {
-    const int unit = blockIdx.x * kConvolveWarps + shfl(threadIdx.x / 32, 0), shared_heads = 2 * params.key_heads;
-    if (unit / shared_heads >= params.queue->convolutions) return;
-    const Piece piece = params.convolutions[unit / shared_heads];
+    const int unit = blockIdx.x * kConvolveWarps + shfl(threadIdx.x / 32, 0), strips = shared_strips(params);
+    if (unit / strips >= params.queue->convolutions) return;
+    const Piece piece = params.convolutions[unit / strips];
     const Sequence seq = params.located[piece.last];
-    const int head = unit % shared_heads;
-    convolve_piece(params, seq, Inputs(params, seq, head, piece.first == 0), piece.first);
+    const int strip = unit % strips;
+    convolve_piece(params, seq, Inputs(params, seq, strip, piece.first == 0), piece.first);
     if (piece.first > 0 && next_checkpoint(params, seq.index, piece.first).position > piece.first + kPieceTokens)
       return;
 #pragma unroll 1
-    for (int each = head; each < shared_heads + bands_in(params); each += shared_heads)
+    for (int each = strip; each < strips + bands_in(params); each += strips)
       save_windows(params, seq, each, piece.first);
   }
 }
