@@ -36,9 +36,9 @@ namespace emulator {
 constexpr int kLargestCluster = 8, kMostThreads = 2048;
 using Context = void* [5];
 inline Context scheduler, fibers[kMostThreads];
-inline int cluster_size, fiber;  // the running one, counted across the cluster
+inline int cluster_size, fiber;               // the running one, counted across the cluster
 inline int running_threads[kLargestCluster];  // a CTA's barrier does not wait for those that have returned
-inline long progress;            // stops growing in a deadlock
+inline long progress;                         // stops growing in a deadlock
 alignas(1024) inline char shared_by_rank[kLargestCluster][227 * 1024];
 inline char* shared;  // the running CTA's
 
@@ -265,7 +265,7 @@ inline void st_global(uint4* to, const uint4& x, bool predicate) {
   if (predicate) *to = x;
 }
 
-template <class T> T ld_global(const T* from) { return *from; }
+template <bool kStreams = false, class T> T ld_global(const T* from) { return *from; }
 
 // tma.cuh
 

@@ -36,6 +36,14 @@ def leaves_card_idle(views: Views, device: Device) -> bool:
     return 2 * views.problem.rows * views.problem.value_heads <= device.multiprocessors
 
 
+def _is_one_wave_of_groups(views: Views, device: Device) -> bool:
+    """A decode whose whole heads are all resident at once. Clusters of split ones would leave a second wave."""
+    problem = views.problem
+    shares_history = views.pointer["history"] is not None and problem.value_heads > problem.key_heads
+    is_decode = shares_history and problem.row_tokens == 1
+    return is_decode and device.multiprocessors < problem.rows * problem.value_heads <= 2 * device.multiprocessors
+
+
 def _wanted_ctas(views: Views, device: Device, *, may_cluster: bool) -> int:
     if views.route:  # most of its CTAs may only find that their row is another kernel's
         return 1
@@ -43,6 +51,8 @@ def _wanted_ctas(views: Views, device: Device, *, may_cluster: bool) -> int:
         return 1 + leaves_card_idle(views, device)
     if views.pointer["norm_weight"] is not None and not may_cluster and not leaves_card_idle(views, device):
         return 1  # each CTA would wait for its stores before it could meet the others
+    if may_cluster and _is_one_wave_of_groups(views, device):
+        return 1
     # A [K, V] state needs twice the rows for loads as wide.
     return views.problem.key_dim * views.problem.value_dim // (_STREAMING_ENTRIES << views.key_major)
 

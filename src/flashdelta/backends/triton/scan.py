@@ -23,6 +23,17 @@ def _load(pointers: tl.tensor, mask: tl.tensor, VARIANT: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _transposed(tile: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    """In fp32. Triton copies a 16-bit tile ahead only for a product, and a large state leaves no registers for it."""
+    if VARIANT.keys > 128 and not tile.dtype.is_fp32():
+        steps = tl.arange(0, tile.shape[0])
+        identity = tl.where(steps[:, None] == steps[None, :], 1.0, 0.0).to(tile.dtype)
+        return dot(tile.T, identity, VARIANT)
+    else:
+        return tile.to(tl.float32).T
+
+
+@triton.jit
 def _advance(
     state: tl.tensor,
     chunk: tl.tensor,
@@ -63,9 +74,9 @@ def _advance(
         query, key = _load(query_at, is_key, VARIANT), _load(key_at, is_key, VARIANT)
         eraser, decay = key, tl.load(weight + 3 * C)
     is_written = is_value & (kind != TRANSITION)
-    written = tl.load(at(v, v_strides, tokens, head) + values[None, :], is_written, 0.0).to(tl.float32)
+    value = tl.load(at(v, v_strides, tokens, head) + values[None, :], is_written, 0.0)
     if VARIANT.channel_gates:
-        written *= write_gate(tl.load(at(w, w_strides, tokens, head) + values[None, :], is_written, 0.0), VARIANT)
+        write = tl.load(at(w, w_strides, tokens, head) + values[None, :], is_written, 0.0)
     mixer += steps[:, None] * C + steps[None, :]
     solve = tl.load(mixer + C * C).T
 
@@ -75,7 +86,10 @@ def _advance(
         tl.debug_barrier()
         query = _load(query_at, is_key, VARIANT)
     output = state_dot(held, query.T, VARIANT)
-    residual = written.T - erased * tl.load(weight + steps)[None, :]
+    written = _transposed(value, VARIANT)
+    if VARIANT.channel_gates:
+        written *= write_gate(_transposed(write, VARIANT), VARIANT)
+    residual = written - erased * tl.load(weight + steps)[None, :]
     high = operand(residual, VARIANT)
     update = dot(high, solve, VARIANT)
     output = dot(high, tl.load(mixer).T, VARIANT, output * tl.load(weight + C + steps)[None, :])

@@ -97,6 +97,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, resident_warps() / kWa
   TokenTile tile = {span.start, 0, kOneToken ? 1 : min(length, kTileTokens)};
   const TokenLoads loads = kCommit ? TokenLoads{} : fetch_tokens(params, place, shared, tile);
   const Sequence located = locate(params, place, indices, span, has_bad_parents);
+  // A warp's loads of a [K, V] state are scattered, and device memory is faster when it is read in order.
+  if ((kStateLast || kKeyMajor) && !kRecords && is_prefetcher()) prefetch_state(params, place, located.source);
   FetchedState stored = kStateLast ? FetchedState{} : fetch_state(params, place, located);
   if (located.faults && place.head == 0 && threadIdx.x == 0) report(params, located.faults, place.sequence);
   if (!located.live || located.first < located.start) {
@@ -108,7 +110,6 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, resident_warps() / kWa
   place_unnormed(params, place, located, shared);
 
   if (is_prefetcher()) {
-    if (kStateLast && !kRecords) prefetch_state(params, place, located.source);
     prefetch_marks(params, place, upcoming);
     if (kBlocked) shared.upcoming_slot = upcoming;
   }

@@ -37,9 +37,9 @@ _PREFILL: dict[Family, dict[str, _Prefill]] = {
         "64 channel": _Prefill(32, (16, 1, 3), (16, 1, 3)),
         "128 scalar": _Prefill(32, (64, 1, 1), (64, 4, 4)),
         "128 channel": _Prefill(32, (16, 1, 3), (64, 4, 2)),
-        "256": _Prefill(32, (32, 2, 2), (128, 8, 2)),
+        "256": _Prefill(32, (32, 2, 3), (128, 8, 3)),
         "float32": _Prefill(16, (16, 1, 1), (32, 4, 1)),
-        "float32 scalar": _Prefill(32, (32, 2, 1), (64, 4, 2)),
+        "float32 scalar": _Prefill(16, (64, 1, 1), (64, 4, 3)),
         "float32 channel": _Prefill(16, (16, 1, 1), (64, 4, 2)),
     },
     "ampere": {
@@ -102,8 +102,16 @@ def checkpointing_scan(use: Use, scan: Setting, device: Device) -> Setting:
     """A checkpoint leaves through shared memory, where the largest tile has no room beside per-channel buffers."""
     if family(device) == "cdna":  # where it is the registers that its addresses would overflow
         return scan._replace(tile=min(scan.tile, 32))
-    is_too_large = use.rule != "gdn" and scan.tile * padded(use.key_dim) > 128 * 128
-    return scan._replace(stages=1) if is_too_large else scan
+    return scan._replace(stages=1 if use.rule != "gdn" else min(scan.stages, 2)) if _is_largest(use, scan) else scan
+
+
+def scan_with_fp32_writes(use: Use, scan: Setting) -> Setting:
+    """Shared memory holds a third stage of the largest tile only with a write gate of 16 bits."""
+    return scan._replace(stages=min(scan.stages, 2)) if _is_largest(use, scan) else scan
+
+
+def _is_largest(use: Use, scan: Setting) -> bool:
+    return scan.tile * padded(use.key_dim) > 128 * 128
 
 
 def chain_setting(key_dim: int, device: Device) -> Setting:

@@ -1,7 +1,7 @@
 // The convolution of queries and keys, which a group of value heads shares, and every head's histories.
 //
-// A warp takes one piece of one strip of channels. The warp with a sequence's first piece is the only one to read or write its
-// history, so it also sets aside the window that the scan needs to convolve the values.
+// A warp takes one piece of one strip of channels. The warp with a sequence's first piece is the only one to read or
+// write its history, so it also sets aside the window that the scan needs to convolve the values.
 #pragma once
 
 #include "../vector.cuh"
@@ -23,11 +23,12 @@ class Inputs {
 
   DEVICE Inputs(const Params& params, const Sequence& seq, int strip, bool is_first_piece)
       : band{strip - shared_strips(params)},
-        dim(band.index >= 0          ? kValueDim - band.first_value()
+        dim(band.index >= 0           ? kValueDim - band.first_value()
             : 2 * kKeyDim % kBandRows ? shared_channels(params) - strip * kBandRows
-                                     : kBandRows),
-        channel(4 * lane() + (band.index < 0 ? strip * kBandRows
-                                             : shared_channels(params) + band.head() * kValueDim + band.first_value())) {
+                                      : kBandRows),
+        channel(4 * lane() + (band.index < 0
+                                  ? strip * kBandRows
+                                  : shared_channels(params) + band.head() * kValueDim + band.first_value())) {
     const int shared_head = kKeyDim == kBandRows ? strip : u32(channel) / kKeyDim;
     const int part = band.index < 0 ? shared_head >= params.key_heads : 2;
     const Strides strides = params.raw_strides[part];

@@ -16,8 +16,9 @@ DEVICE void prefetch_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A vector load that the compiler cannot move down to the first use of its result.
-template <class T> DEVICE T ld_global(const T* from) {
+// A vector load that the compiler cannot move down to the first use of its result. If it streams, what it brings
+// is the first to leave the caches.
+template <bool kStreams = false, class T> DEVICE T ld_global(const T* from) {
   union {
     T value;
     u32 words[sizeof(T) / 4];
@@ -30,6 +31,10 @@ template <class T> DEVICE T ld_global(const T* from) {
       asm volatile("ld.global.b32 %0, [%1];" : "=r"(to[0]) : "l"(at));
     } else if constexpr (sizeof(T) == 8) {
       asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(at));
+    } else if constexpr (kStreams) {
+      asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                   : "l"(at));
     } else {
       asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

@@ -81,7 +81,6 @@ constexpr int resident_warps() {
   if (kLaneChannels > 4 && kRows * kQuads >= (kChannelGates ? 12 : 16) && !kOnlyStreams) return 12;
   return kStateLast && kShortRows && !kTree && kSame<Source, f32> ? 20 : 16;
 }
-constexpr int kUnroll = kHasSpareRegisters && !kConv && !kTree ? 4 : 1;  // of the recurrence over tokens
 static_assert(kClustered || kMeets || kCtasPerHead == 1 || !(kConv || kNorm || kJournal), "a head's CTAs share those");
 constexpr bool kSendsOutputs = kNorm && kCtasPerHead > 1 && kClustered;
 constexpr bool kGathersOutputs = kNorm && kCtasPerHead > 1 && kMeets;

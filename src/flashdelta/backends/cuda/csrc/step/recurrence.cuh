@@ -92,7 +92,7 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
                        const Place& place, const Sequence& seq, Shared& shared, const TokenTile& tile) {
   const int value = place.first_value() + lane_across() / kLanesPerRow;
   const bool is_row_leader = lane() / kAcrossStep % kLanesPerRow == 0;
-#pragma unroll kUnroll
+#pragma unroll 1  // a small batch would wait longer for more instructions than they save
   for (int t = 0; t < tile.count; ++t) {
     Token& token = shared.tokens[t];
     if constexpr (kTree) forks.pass(state, tile.node(t).fork);

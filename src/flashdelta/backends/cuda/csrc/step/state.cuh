@@ -76,7 +76,7 @@ DEVICE void fetch_matrix(StoredColumns& stored, const Source* matrix, const Plac
 DEVICE void fetch_matrix(StoredState& stored, const Source* matrix, const Place& place) {
   for_each_run(matrix, place, [&](int r, int run, const Source* at) {
     if constexpr (kAlignedStates) {
-      stored.rows[r][run] = ld_global(reinterpret_cast<const Run<Source>*>(at));
+      stored.rows[r][run] = ld_global<kReadsThrough>(reinterpret_cast<const Run<Source>*>(at));
     } else {
 #pragma unroll
       for (int quad = 0; quad < kRunQuads; ++quad) {
