@@ -148,7 +148,8 @@ def cuda_calls(is_exhaustive):
         calls = steps + shaped if is_exhaustive else (steps + shaped)[index :: 4 * len(cards)]
         if arch == "sm_90":
             others = variants(prefill, SHAPED_PREFILLS) + shaped
-            calls = variants(prefill, CUDA_PREFILLS) + steps + others[:: 1 if is_exhaustive else 8]
+            widening = {"rule": "gdn", "state_dtype": BF16, "state": "tensor"}  # it is the nearest to spilling
+            calls = variants(prefill, [*CUDA_PREFILLS, widening]) + steps + others[:: 1 if is_exhaustive else 8]
         yield from (pytest.param(name, arch, *call.values, id=f"{arch}-{call.id}") for call in calls)
 
 

@@ -49,6 +49,7 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
     load_rows<false, true>(state, partial_state(params, job.partial_source), first_row);
   } else if (const Source* source = source_of(params, job); source && job.band.has_row(first_row)) {
     load_rows<kKeyMajor, kAlignedStates>(state, source, job.band.first_value() + first_row);
+    if constexpr (sizeof(Source) == 2) fence_registers(state);  // or some variants spill the state in every chunk
   } else {
     const float2 identity = tabulate([&](int i, int j) { return float(job.kind == kTransition && i == j); });
 #pragma unroll
