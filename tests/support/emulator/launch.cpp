@@ -18,7 +18,7 @@ static void run_thread() {
   else
 #endif
     reinterpret_cast<void (*)(Params)>(kernel)(params);
-  finished[fiber] = true, --emulator::running_threads[fiber / blockDim.x], ++progress;
+  finished[fiber] = true, ++progress;
   emulator::resume(scheduler);
 }
 
@@ -32,7 +32,6 @@ static bool run_cluster(unsigned first_block) {
   const int threads = emulator::cluster_size * blockDim.x;
   // NaN, so that a read of unwritten memory shows.
   std::memset(emulator::shared_by_rank, 0xff, emulator::cluster_size * sizeof emulator::shared_by_rank[0]);
-  std::fill_n(emulator::running_threads, emulator::cluster_size, blockDim.x);
   ucontext_t first;
   getcontext(&first);
   for (fiber = 0; fiber < threads; ++fiber) {

@@ -36,9 +36,8 @@ namespace emulator {
 constexpr int kLargestCluster = 8, kMostThreads = 2048;
 using Context = void* [5];
 inline Context scheduler, fibers[kMostThreads];
-inline int cluster_size, fiber;               // the running one, counted across the cluster
-inline int running_threads[kLargestCluster];  // a CTA's barrier does not wait for those that have returned
-inline long progress;                         // stops growing in a deadlock
+inline int cluster_size, fiber;  // the running one, counted across the cluster
+inline long progress;            // stops growing in a deadlock
 alignas(1024) inline char shared_by_rank[kLargestCluster][227 * 1024];
 inline char* shared;  // the running CTA's
 
@@ -71,14 +70,11 @@ template <class T> const T* exchange(const T& value) {
 struct Meeting {
   long arrivals, round;
 
-  // `count` may fall meanwhile.
-  void attend(const int& count) {
+  void attend(int count) {
     const long mine = round;
-    ++arrivals, ++progress;
-    block_until([&] {
-      if (round == mine && arrivals == count) arrivals = 0, ++round, ++progress;
-      return round > mine;
-    });
+    if (++arrivals == count) arrivals = 0, ++round;
+    ++progress;
+    block_until([&] { return round > mine; });
   }
 };
 
@@ -151,8 +147,7 @@ inline int __ffsll(u64 x) { return x ? std::countr_zero(x) + 1 : 0; }
 
 inline void __syncthreads() {
   static emulator::Meeting meetings[emulator::kLargestCluster];
-  const int rank = emulator::fiber / blockDim.x;
-  meetings[rank].attend(emulator::running_threads[rank]);
+  meetings[emulator::fiber / blockDim.x].attend(blockDim.x);
 }
 
 inline bool __syncthreads_or(bool x) {

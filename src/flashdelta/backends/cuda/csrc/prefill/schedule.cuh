@@ -122,7 +122,6 @@ extern "C" __global__ void __launch_bounds__(kScheduleThreads, 1)
   for (int word = threadIdx.x; word < sizeof(shared) / sizeof(int); word += kScheduleThreads)
     reinterpret_cast<int*>(&shared)[word] = 0;
   __syncthreads();
-  if (blockIdx.x == 0 && !params.may_split && 32 * warp > params.sequences) return;  // it would only take issue slots
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   if (blockIdx.x == 0) return schedule(params, shared, warp);
