@@ -153,5 +153,6 @@ def test_the_card_sees_one_kernel_and_each_switch_changes_that(verify, monkeypat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("journal", [0, 4])
-def test_the_card_sees_one_kernel_for_a_whole_decode_step(decode, journal):
+def test_the_card_sees_one_kernel_for_a_whole_decode_step(decode, journal, monkeypatch):
+    monkeypatch.setattr("flashdelta.backends.triton.is_busy", lambda *_: True)
     assert len(kernels_launched(decode, decode.case(shape=(3,), journal=journal, **LAYER))) == 1

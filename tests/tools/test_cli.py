@@ -197,7 +197,7 @@ def test_bench_fails_on_a_wrong_result_after_finishing_the_run(cli, wrong_prefil
 
 
 def test_bench_lists_filtered_presets(cli):
-    assert len(cli("bench --list --preset prefill").split()) == 30
+    assert len(cli("bench --list --preset prefill").split()) == 31
     assert cli("bench --list --preset prefill channel --filter 32768 kda/b32").split() == [
         "gdn/1x32768/h2:8/d128",
         "kda/b32/w1/h32:32/float32",

@@ -95,7 +95,8 @@ def _may_split(problem: Problem, workers: int) -> bool:
     if problem.rule == "gdn" or problem.row_tokens is None:
         return True
     # Heads with a decay by channel seldom forget, and an exact split over n lanes takes 3 / (n + 2) of the time.
-    return longest * (workers - bands) > cost * (workers + 2 * bands)
+    # Its plan and its chain cost as much again as its launches.
+    return longest * (workers - bands) > 2 * cost * (workers + 2 * bands)
 
 
 def _tables(program: Program, views: Views, pieces: int, split_workers: int) -> dict[str, tuple[str, Pointer | None]]:

@@ -63,5 +63,4 @@ def norm_launch(views: Views) -> Launch:
 @triton.jit
 def norm_kernel(x: tl.tuple, s: tl.tuple, n: tl.tuple, NORM: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     follow_previous_kernel(OVERLAP)
-    program = tl.num_programs(0) - 1 - tl.program_id(0)  # the last tokens are the likeliest to be in the L2 still
-    normalise(x, s, n, program // n.heads * NORM_TOKENS, n.tokens, program % n.heads, 0, NORM)
+    normalise(x, s, n, tl.program_id(0) // n.heads * NORM_TOKENS, n.tokens, tl.program_id(0) % n.heads, 0, NORM)

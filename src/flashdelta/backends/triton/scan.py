@@ -23,9 +23,9 @@ def _load(pointers: tl.tensor, mask: tl.tensor, VARIANT: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _transposed(tile: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+def _transposed(tile: tl.tensor, IS_FINITE: tl.constexpr, VARIANT: tl.constexpr) -> tl.tensor:
     """In fp32. Triton copies a 16-bit tile ahead only for a product, and a large state leaves no registers for it."""
-    if VARIANT.keys > 128 and not tile.dtype.is_fp32():
+    if VARIANT.keys > 128 and IS_FINITE and not tile.dtype.is_fp32():
         steps = tl.arange(0, tile.shape[0])
         identity = tl.where(steps[:, None] == steps[None, :], 1.0, 0.0).to(tile.dtype)
         return dot(tile.T, identity, VARIANT)
@@ -86,9 +86,9 @@ def _advance(
         tl.debug_barrier()
         query = _load(query_at, is_key, VARIANT)
     output = state_dot(held, query.T, VARIANT)
-    written = _transposed(value, VARIANT)
+    written = _transposed(value, True, VARIANT)
     if VARIANT.channel_gates:
-        written *= write_gate(_transposed(write, VARIANT), VARIANT)
+        written *= write_gate(_transposed(write, not VARIANT.raw_beta, VARIANT), VARIANT)  # a logit may be inf
     residual = written - erased * tl.load(weight + steps)[None, :]
     high = operand(residual, VARIANT)
     update = dot(high, solve, VARIANT)
