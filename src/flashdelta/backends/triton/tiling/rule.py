@@ -143,7 +143,7 @@ def _prefill(use: Use, device: Device) -> _Prefill:
 
 def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
     rows, lanes = 64 if use.key_dim <= 128 else 32, device.wave_size
-    is_hopper = family(device) == "hopper"
+    is_hopper, is_rdna = family(device) == "hopper", family(device) == "rdna"
     if device.interpreted:
         return Setting(rows, 4)
     if extras.tree and not is_hopper:  # it keeps a second copy of the state
@@ -152,12 +152,15 @@ def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
         if use.layout == "vk":
             return Setting(lanes // 4, 1)
         return Setting(16, 1) if work < device.multiprocessors and use.key_dim <= 128 else Setting(rows, 4)
+    if is_rdna:  # a lane has half of CDNA's registers
+        rows //= 2
     if use.kernel == "layer-decode":
         return Setting(2 * rows if is_hopper else rows, 4)
     if is_hopper:
         return Setting(rows // 2, 1) if is_busy(work, device) else Setting(rows, 4)
     if extras.conv:  # every lane holds the taps and the window of each of its warp's rows
         is_tight = needs_spill_guard(device) and (extras.replay or (extras.tree and use.rule != "gdn"))
+        is_tight |= is_rdna and use.rule == "gdn2"
         return Setting(max(8, rows // (4 if is_tight else 2)), 4)
     if is_busy(work, device):
         return Setting(max(8, rows * lanes // 128), 1)
