@@ -50,6 +50,7 @@ REPRESENTATIVE = {
         (prefill, {"rule": "gdn2", "dims": (256, 256)}),
         (prefill, {"rule": "gdn", "gates": "softplus", "layout": "kv"}),
         (step, {"rule": "gdn2", "dims": (256, 256), "dtype": FP32, "state": None}),
+        (step, {"rule": "gdn2", "gates": "bounded", "form": "side", "conv": 4, "layout": "kv", "state_dtype": BF16}),
     ],
     "gfx1201": [(prefill, {"rule": "gdn2", "gates": "softplus"})],
     "sm_80": [
