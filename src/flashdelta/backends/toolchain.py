@@ -35,12 +35,12 @@ def probe_triton(arch: str, wave_size: int) -> str:
 
 
 @functools.cache
-def probe_nvrtc(arch: str) -> str:
+def probe_nvrtc() -> str:
     """Compile an empty kernel, since cuda-bindings imports without NVRTC, and NVRTC loads without its builtins."""
     try:
-        from .cuda import nvrtc, target
+        from .sm90 import nvrtc
 
-        nvrtc.compile_source("empty.cu", (), target.Target(arch, arch))
+        nvrtc.compile_source("empty.cu", ())
     except (ImportError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         return f"NVRTC does not work; install cuda-bindings and nvidia-cuda-nvrtc for torch's CUDA version ({cause})"
@@ -50,7 +50,7 @@ def probe_nvrtc(arch: str) -> str:
 @functools.cache
 def probe_driver() -> str:
     """A driver loads the binaries of every NVRTC up to the end of its own major version. Probe NVRTC first."""
-    from .cuda import driver, nvrtc
+    from .sm90 import driver, nvrtc
 
     try:
         supported = driver.version()

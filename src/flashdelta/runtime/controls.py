@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from ..support.environment import read_switch
+from ..support.environment import is_switched_on
 
 BACKEND_VARIABLE = "FLASHDELTA_BACKEND"
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
@@ -16,7 +16,7 @@ class Controls(NamedTuple):
 
 
 def read_controls(backend: str = "auto", check: bool = False) -> Controls:
-    check = check or bool(read_switch(CHECK_VARIABLE))
+    check = check or is_switched_on(CHECK_VARIABLE, default=False)
     if backend != "auto":
         return Controls(backend, "backend", check)
     return Controls(os.environ.get(BACKEND_VARIABLE) or "auto", BACKEND_VARIABLE, check)

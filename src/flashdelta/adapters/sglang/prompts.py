@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ...api import prefill
 from ...spec.snapshots import Checkpoints
-from ..engine import Core, Tokens
+from .core import Core
+from .tokens import Tokens
 
 
 class Prompts(NamedTuple):

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from vllm import envs
 
-from ..engine import Core, Tokens
 from .batch import run_batch
-from .core import Parts
+from .core import Core, Parts, Tokens
 from .plugin import SWITCH
 from .replay import Replay, run_replay_batch
 from .stock_warm_ups import skip_qwen_warm_ups

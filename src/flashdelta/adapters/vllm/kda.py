@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 
-from ..engine import Tokens
-from .core import Parts
+from .core import Parts, Tokens
 from .stock_warm_ups import skip_kimi_warm_ups
 from .takeover import Takeover
 

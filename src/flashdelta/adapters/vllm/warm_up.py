@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...runtime.warmup import warmup
-from ..engine import Tokens
+from .core import Tokens
 
 
 def warm_up(
