@@ -154,9 +154,7 @@ def main(arguments=None):
         report = {
             "device": device_name(args.device),
             "versions": versions(),
-            "backends": {
-                phase: select_backend(phase, device=args.device, layout="kv").backend for phase in ("prefill", "decode")
-            },
+            "backends": {phase: select_backend(phase, device=args.device).backend for phase in ("prefill", "decode")},
             "model": GEOMETRY | {"layers": len(LAYERS) * args.blocks},
             "prompt_tokens": args.prompt_tokens,
             "new_tokens": args.new_tokens,

@@ -23,10 +23,12 @@ from flashdelta.runtime import dispatch, plans  # noqa: E402
 # The torch back end as it runs off the CPU, where it may not read offsets or slots.
 SYNC_FREE = "torch_sync_free"
 GPU_BACKENDS = [name for name in dispatch.BACKENDS if name != "torch"]
+CUDA_BACKENDS = ["sm90", "sm80"]
 MARKERS = {
     "gpu": "needs a card, and runs on the GPU back ends only",
     "heavy": "too large for Triton's interpreter and the sync-free torch path on a CPU",
-    "emulated": "without a card, also runs on the sm90 back end, in the emulator",
+    "emulated": "without a card, also runs on the CUDA back ends, in the emulator",
+    "only_on": "runs on these CUDA back ends and no others, with all its parameters in the emulator",
     "sweep": "costs compiles that few other tests share; leave it out for a quick run on a card",
     "sampled": "the interpreter runs a sample of its parameters, as the emulator does for every test",
     "slow": "in the slow tier, as every run in the interpreter or the emulator is by default",
@@ -54,8 +56,9 @@ def pytest_generate_tests(metafunc):
         if HAS_CARD or gpu:
             names += GPU_BACKENDS
         else:
-            names += ([] if heavy else ["triton"]) + (["sm90"] if emulated else [])
-        metafunc.parametrize("backend", names, indirect=True)
+            names += ([] if heavy else ["triton"]) + (CUDA_BACKENDS if emulated else [])
+        only_on = metafunc.definition.get_closest_marker("only_on")
+        metafunc.parametrize("backend", only_on.args if only_on else names, indirect=True)
     if "phase" in metafunc.fixturenames and not _is_parametrized(metafunc, "phase"):
         metafunc.parametrize("phase", ["prefill", "decode", *(["verify"] if also_verify else [])])
 
@@ -96,15 +99,19 @@ def _backend(item):
 
 
 def _outside_the_sample(items):
-    """Each slow stand-in for a card runs a test with just one set of parameters, picked by the test's name."""
+    """Each slow stand-in for a card runs a test with just one set of parameters, picked by the test's name.
+
+    sm80 is nearly all sm90's step and Triton's prefill, so it runs only one test in eight.
+    """
     groups = collections.defaultdict(list)
     for item in items:
-        backend = None if item.get_closest_marker("quick") else _backend(item)
-        if backend == "sm90" or (backend == "triton" and item.get_closest_marker("sampled")):
+        backend = None if item.get_closest_marker("quick") or item.get_closest_marker("only_on") else _backend(item)
+        if backend in CUDA_BACKENDS or (backend == "triton" and item.get_closest_marker("sampled")):
             groups[item.path, item.originalname, backend, item.callspec.params.get("phase")].append(item)
     for (_, name, backend, phase), group in groups.items():
         chosen = zlib.crc32(f"{name} {phase}".encode()) + GPU_BACKENDS.index(backend)
-        yield from (item for index, item in enumerate(group) if index != chosen % len(group))
+        is_left_out = backend == "sm80" and (phase == "prefill" or chosen // 256 % 8)
+        yield from (item for index, item in enumerate(group) if is_left_out or index != chosen % len(group))
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +147,9 @@ def spare_the_card():
 def backend(request, monkeypatch):
     if request.param == SYNC_FREE:
         monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="mps"))
+    if request.param in GPU_BACKENDS and _takes_card_for_full(request):
+        monkeypatch.setattr("flashdelta.backends.triton.is_busy", lambda *_: True)
+        monkeypatch.setattr("flashdelta.backends.cuda.division.leaves_card_idle", lambda *_: False)
     if request.param in GPU_BACKENDS and not HAS_CARD:
         import interpreting  # it needs Triton, which the torch back end's tests do not
 
@@ -147,22 +157,20 @@ def backend(request, monkeypatch):
         interpreting.check_bounds()
     if request.param in ("torch", SYNC_FREE):
         yield Backend("torch", "cpu")
-    elif request.param == "sm90" and not HAS_CARD:
+    elif request.param in CUDA_BACKENDS and not HAS_CARD:
         import emulator
 
         with emulator.standing_in():
-            yield Backend("sm90", "cpu")
+            yield Backend(request.param, "cpu")
+    elif request.param in CUDA_BACKENDS and fd.Device.of("cuda").capability < dispatch.BACKENDS[request.param].oldest:
+        pytest.skip("needs a newer NVIDIA card")
     else:
         yield Backend(request.param, "cuda" if HAS_CARD else "cpu")
 
 
-@pytest.fixture
-def idle_or_full_card(request, monkeypatch):
-    """Over records, Hopper gives each CTA a whole head only on a full card. Every other test takes itself for one."""
-    if _backend(request.node) == "sm90" and zlib.crc32(request.node.name.encode()) % 2:
-        from flashdelta.backends.sm90 import step
-
-        monkeypatch.setattr(step, "_ctas_per_head", lambda *_, **__: 1)
+def _takes_card_for_full(request):
+    """Steps have other kernels on a full card, and tests are small. So every other test takes its card for one."""
+    return zlib.crc32(request.node.name.encode()) % 2
 
 
 @pytest.fixture

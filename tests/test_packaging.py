@@ -17,7 +17,7 @@ def test_the_wheel_has_the_cuda_sources_the_tiles_the_type_marker_and_the_comman
 
     sources = {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.*")}
     shipped = {name for name in sources if name.endswith((".py", ".cu", ".cuh", ".json", "py.typed"))}
-    assert {"flashdelta/py.typed", "flashdelta/backends/sm90/csrc/prefill.cu"} <= shipped
+    assert {"flashdelta/py.typed", "flashdelta/backends/cuda/csrc/prefill.cu"} <= shipped
     assert "flashdelta/backends/triton/tiling/tables/sm_90.json" in shipped
     assert {name for name in names if ".dist-info/" not in name} == shipped
     assert "flashdelta = flashdelta.cli:main" in entry_points

@@ -32,7 +32,7 @@ def test_serving_needs_no_kernel_that_the_start_up_did_not_compile(rule, form, m
     warmed, served, stock_choose, stock_plan = [], [], warmup.choose, execute.plan
 
     def choose(x, problem, controls):
-        warmed.extend(staged_views(x, problem)[0].of(each) for each in every_size(problem))
+        warmed.extend(staged_views(x, problem)[0].of(each) for each in every_size(problem, CARD))
         return stock_choose(x, problem, controls)
 
     def plan(x, options, controls):

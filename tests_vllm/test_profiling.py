@@ -53,7 +53,7 @@ def warmed(monkeypatch):
     monkeypatch.setattr(warmup, "choose", lambda *call: rehearsed.append(call[:2]) or stock(*call))
 
     def kernels(backend, card):
-        sized = (staged_views(x, problem)[0].of(each) for x, problem in rehearsed for each in every_size(problem))
+        sized = (staged_views(x, problem)[0].of(each) for x, problem in rehearsed for each in every_size(problem, card))
         return {kernel_of(step) for views in sized for step in backend.program(views, card).steps}
 
     return kernels
@@ -75,7 +75,7 @@ def dummy_run(model, layer, config, tokens, metadata=None):
     [("qwen3_5", 2, 0), ("kimi_k3", 2, 0), *[("qwen3_5", 0, 4), ("qwen3_5", 2, 4)] * (stand_ins.RELEASE >= (0, 36))],
 )
 def test_serving_needs_no_kernel_or_scratch_memory_that_profiling_did_not(family, num_spec, ring, calls, warmed):
-    model = Model(family, dtype=torch.bfloat16, num_spec=num_spec, ring=ring, prefix_cache=True)
+    model = Model(family, dtype=torch.bfloat16, num_spec=num_spec, ring=ring, prefix_cache=True, head_dim=64)
     with model.built() as (layer, config), stand_ins.interpreting_vllms_kernels():
         assert not dummy_run(model, layer, config, PROFILED_TOKENS).any()
         profiled = calls.copy()

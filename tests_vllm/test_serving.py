@@ -10,7 +10,7 @@ from models import BLOCK, LAYERS, Model
 from stand_ins import RELEASE
 from vllm.model_executor.layers.mamba import abstract, mamba_utils
 
-from flashdelta.adapters.vllm.core import Core
+from flashdelta.adapters.engine import Core
 
 every_family = pytest.mark.parametrize("family", LAYERS)
 

@@ -151,7 +151,7 @@ def decode(
     check: bool = False,
     tolerate: Fault | None = None,
 ) -> Result:
-    """Run the gated delta rule a token at a time, in fp32 and in one launch.
+    """Run the gated delta rule a token at a time, in fp32.
 
     `q` is `[B, H, K]` for one token a row. The batched and packed forms of `prefill` run several tokens a row.
     Every argument means what it does in `prefill` or `verify`.
@@ -229,7 +229,7 @@ def verify(
         parents: `[N, M]`. Token t follows token `parents[n, t]`, or the resumed state if that is -1. Token 0 always
             follows the resumed state. Any other parent must be an earlier token.
         flush: One bool per row. With a journal or `records`, a row marked true writes its state now.
-        fusions: Which parts share the one launch.
+        fusions: Which parts share the recurrence's launch.
     """
     fixed = fix(
         "verify",

@@ -72,7 +72,7 @@ def test_a_bf16_model_generates_through_the_gpu_kernels(family, monkeypatch, cal
     patch()
     tokens = greedy(model, prompt)
     assert calls == {"prefill": DELTA_LAYERS, "decode": 7 * DELTA_LAYERS}
-    assert all(fd.select_backend(phase, device=DEVICE, layout="kv").backend != "torch" for phase in calls)
+    assert all(fd.select_backend(phase, device=DEVICE).backend != "torch" for phase in calls)
 
     # bf16 logits can tie, so both arms are fed the same tokens and judged by their distance from fp32.
     lengths = [200] + [1] * 8

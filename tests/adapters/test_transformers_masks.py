@@ -116,8 +116,8 @@ def test_a_first_call_takes_a_mask_of_one_row_for_all(length, reading, monkeypat
 @pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
 @pytest.mark.sampled
 def test_each_back_end_skips_masked_tokens(family, backend, monkeypatch, calls):
-    if backend.name == "sm90":
-        pytest.skip("it has no step for transformers' layout; the bf16 test below runs its prefill")
+    if backend.is_cuda:
+        pytest.skip("these heads are too small for it; the bf16 test below runs it")
     heads = dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "linear_num_heads"), 1)
     layer, hidden = layer_of(family, monkeypatch, **heads), torch.randn(*KEEP.shape, 32)
     want = alone(layer, hidden)

@@ -12,10 +12,11 @@ import torch
 from harness import HALF_TOLERANCE, assert_close, same_bits
 
 import flashdelta as fd
+from flashdelta.adapters.engine import Core, Tokens
 from flashdelta.adapters.packed import split_qkv
 from flashdelta.adapters.vllm import plugin
 from flashdelta.adapters.vllm.batch import run_batch
-from flashdelta.adapters.vllm.core import Core, Parts, Tokens, core_of
+from flashdelta.adapters.vllm.core import Parts, core_of
 from flashdelta.adapters.vllm.replay import Replay, run_replay_batch
 from flashdelta.adapters.vllm.warm_up import warm_up
 

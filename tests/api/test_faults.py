@@ -35,7 +35,7 @@ def assert_reports(kernel, case, fault, rows):
 
 
 def test_the_cuda_kernels_number_faults_alike():
-    header = (Path(fd.__file__).parent / "backends/sm90/csrc/faults.cuh").read_text()
+    header = (Path(fd.__file__).parent / "backends/cuda/csrc/faults.cuh").read_text()
     numbers = {name.lower(): int(value) for name, value in re.findall(r"k(\w+) = (\d+),", header)}
     assert numbers == {fault.name.replace("_", "").lower(): fault.value for fault in Fault}
 

@@ -7,7 +7,7 @@ import torch
 from cases import LAYER, RULES, fork, indices, make_case, slot_table, with_checkpoints, with_side_buffer
 from compiling import views_of
 from harness import assert_same_bits, assert_same_buffers
-from variants import UNFUSED
+from variants import FUSED, UNFUSED
 
 import flashdelta as fd
 from flashdelta.runtime.dispatch import BACKENDS
@@ -101,17 +101,29 @@ def launches(backend, phase="verify", **options):
     return len(BACKENDS[backend].program(views, fd.Device(arch="sm_90")).steps)
 
 
-@pytest.mark.parametrize("name", ["triton", "sm90"])
+@pytest.mark.parametrize("name", ["triton", "sm90", "sm80"])
 @pytest.mark.parametrize(
     ("phase", "part"), [("decode", "conv"), ("decode", "norm"), *(("verify", part) for part in PARTS)]
 )
 def test_each_switch_adds_launches_to_the_one(name, phase, part, monkeypatch):
+    monkeypatch.setattr("flashdelta.backends.triton.is_busy", lambda *_: True)
     assert launches(name, phase) == 1
     by_argument = launches(name, phase, fusions=fd.Fusions(**{part: False}))
     assert 1 < by_argument < launches(name, phase, fusions=UNFUSED)
     monkeypatch.setenv(f"FLASHDELTA_FUSE_{part.upper()}", "0")
     assert launches(name, phase) == by_argument
     assert launches(name, phase, fusions=fd.Fusions(**{part: True})) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "journal", "expected"),
+    [(1, (16, 32), 0, 3), (33, (16, 32), 0, 1), (1, (16, 32), 4, 2), (1, (32, 32), 4, 1)],
+)
+def test_triton_takes_a_small_batch_s_step_apart_unless_told_not_to(rows, heads, journal, expected):
+    case = make_case(shape=(rows,), heads=heads, dims=(16, 16), journal=journal, **LAYER)
+    for fusions, count in ((fd.Fusions(), expected), (FUSED, 1)):
+        views = views_of("decode", case, fusions=fusions)[1]
+        assert len(BACKENDS["triton"].program(views, fd.Device(arch="sm_90")).steps) == count
 
 
 def kernels_launched(kernel, case, **options):
@@ -127,6 +139,7 @@ def kernels_launched(kernel, case, **options):
 
 @pytest.mark.gpu
 def test_the_card_sees_one_kernel_and_each_switch_changes_that(verify, monkeypatch):
+    monkeypatch.setattr("flashdelta.backends.triton.is_busy", lambda *_: True)
     case = drafts_for(verify, "table") | {"tolerate": fd.Fault.ACCEPTED}
     fused = kernels_launched(verify, case)
     assert len(fused) == 1
@@ -140,5 +153,6 @@ def test_the_card_sees_one_kernel_and_each_switch_changes_that(verify, monkeypat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("journal", [0, 4])
-def test_the_card_sees_one_kernel_for_a_whole_decode_step(decode, journal):
+def test_the_card_sees_one_kernel_for_a_whole_decode_step(decode, journal, monkeypatch):
+    monkeypatch.setattr("flashdelta.backends.triton.is_busy", lambda *_: True)
     assert len(kernels_launched(decode, decode.case(shape=(3,), journal=journal, **LAYER))) == 1

@@ -26,7 +26,7 @@ from harness import DECODE_TOLERANCE, Backend, Kernel, assert_close, assert_same
 import flashdelta as fd
 from flashdelta.spec.journal import DRAFTS, KEPT, START
 
-pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("idle_or_full_card")]
+pytestmark = pytest.mark.sampled
 
 
 class Requests:
@@ -361,8 +361,7 @@ def test_a_reused_slot_forgets_what_was_pending(backend, first, then):
     requests.check(first, [2, 2])
     for tensor in (requests.journal.pool.tensor, requests.journal.pool.history):
         tensor[3] = math.nan
-    counts = {} if then == "prefill" else {"accepted": [99, 1]}
-    requests.check(then, [1, 1], has_state=[False, True], **counts)
+    requests.check(then, [1, 1], has_state=[False, True], accepted=[99, 1])
     requests.commit(slots=[3, 1], accepted=[1, 1])
 
 

@@ -113,6 +113,15 @@ def test_saturated_raw_gates(kernel, gates, rule):
     kernel.check(case)
 
 
+@pytest.mark.parametrize("key_dim", [128, 256])
+def test_an_infinite_write_gate(prefill, key_dim):
+    case = prefill.case(
+        "gdn2", lengths=[20], heads=(1, 1), dims=(key_dim, 64), gates="softplus", gate_dtype=torch.bfloat16
+    )
+    case["w"][3], case["w"][9] = math.inf, -math.inf
+    prefill.check(case)
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize("gates", ["softplus", "bounded"])
 @pytest.mark.parametrize("rule", ["gdn", "kda"])

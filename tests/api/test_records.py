@@ -11,7 +11,7 @@ from harness import DECODE_TOLERANCE, Kernel, assert_close, assert_same_buffers,
 import flashdelta as fd
 from flashdelta.tools.checking.hostile import check_hostile
 
-pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("idle_or_full_card")]
+pytestmark = pytest.mark.sampled
 
 ROLLING = LAYER | {"rolling": True, "entries": 6}
 

@@ -23,8 +23,6 @@ from flashdelta.tools.checking.schedules import CARD_MODELS, check_schedule
 @pytest.mark.parametrize("first_seed", range(CARD_MODELS))
 def test_random_schedules_match_the_reference(backend, first_seed, pytestconfig):
     # One test takes all the seeds of one model, so that no two processes compile the same kernels.
-    if backend == ("sm90", "cuda") and fd.Device.of("cuda").arch != "sm_90":
-        pytest.skip("needs a Hopper card")
     for seed in range(first_seed, max(CARD_MODELS, pytestconfig.getoption("--schedules")), CARD_MODELS):
         check_schedule(HostedKernel(backend, "prefill"), seed)
 

@@ -38,7 +38,7 @@ def test_a_card_runs_them_on_triton(phase, arch):
     def choose(value_dim):
         return fd.select_backend(phase, device=fd.Device(arch=arch), value_dim=value_dim).backend
 
-    assert {choose(256), choose(257), choose(512)} == {"triton"}
+    assert {choose(255), choose(257), choose(512)} == {"triton"}
     with pytest.raises(ValueError, match=r"^value_dim must be from 1 to 512"):
         choose(513)
 

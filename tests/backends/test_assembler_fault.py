@@ -45,7 +45,7 @@ def routed(is_prefill=False, **options):
 def scan_every_kernel(backend, make, options):
     from triton.backends.compiler import GPUTarget
 
-    from flashdelta.backends.sm90 import driver, nvrtc
+    from flashdelta.backends.cuda import driver, nvrtc
 
     return [
         joined_flags(

@@ -20,8 +20,8 @@ from variants import step
 
 import flashdelta as fd
 from flashdelta.backends import toolchain
+from flashdelta.backends.cuda import driver, nvrtc
 from flashdelta.backends.gpu.signals import keeping_signal_actions
-from flashdelta.backends.sm90 import driver, nvrtc
 from flashdelta.runtime import plans
 from flashdelta.runtime.controls import read_controls
 
@@ -44,7 +44,7 @@ import concurrent.futures, queue, signal, sys, threading, time
 from flashdelta.backends.gpu.signals import _action
 
 def compile_with_nvrtc():
-    from flashdelta.backends.sm90 import nvrtc
+    from flashdelta.backends.cuda import nvrtc
     nvrtc.compile_source("empty.cu", ())
 
 def compile_with_triton():
@@ -93,7 +93,7 @@ sys.modules["triton"] = None
 import torch
 import flashdelta as fd
 from cases import LAYER, make_case
-from flashdelta.backends.sm90 import driver
+from flashdelta.backends.cuda import driver
 
 cuda, launch = driver.cuda, mock.Mock(return_value=0)
 names = "cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute"
@@ -162,7 +162,7 @@ def test_an_nvrtc_that_is_newer_than_the_driver_leaves_the_card_to_triton(card, 
     with pytest.raises(fd.BackendError, match=reason):
         chosen_for(device, monkeypatch, "sm90")
     with warnings.catch_warnings(action="error"):  # these would have run on Triton anyway
-        assert chosen_for(device, monkeypatch, "triton") == chosen_for(device, monkeypatch, layout="kv") == "triton"
+        assert chosen_for(device, monkeypatch, "triton") == chosen_for(device, monkeypatch, dims=(80, 80)) == "triton"
 
 
 def test_an_nvrtc_that_does_not_know_hopper_is_refused(card, monkeypatch):
@@ -178,7 +178,7 @@ def find_nothing(name):
 
 cuda.pathfinder.load_nvidia_dynamic_lib = find_nothing
 from flashdelta.backends.toolchain import probe_nvrtc
-print(probe_nvrtc())
+print(probe_nvrtc("sm_90"))
 """
 
 

@@ -15,6 +15,8 @@ from variants import (
     CUDA_STEPS,
     FP16,
     FP32,
+    SHAPED_PREFILLS,
+    SHAPED_STEPS,
     SPLIT,
     USUAL_CALLS,
     every_triton_call,
@@ -26,16 +28,19 @@ from variants import (
 )
 
 import flashdelta as fd
+from flashdelta.backends.cuda import driver, nvrtc
 from flashdelta.backends.device import CARDS
-from flashdelta.backends.sm90 import nvrtc
+from flashdelta.backends.toolchain import probe_triton
+from flashdelta.runtime.dispatch import BACKENDS
 from flashdelta.tools.inspection.calls import launches
 
 pytestmark = pytest.mark.slow
 
-SPILL_FREE = ("gfx942", "gfx950", "sm_80")  # at head size 128 with bf16
+SPILL_FREE = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201", "sm_80")  # at head size 128 with bf16
 
 # Each card has the calls that come nearest to its limits.
 REPRESENTATIVE = {
+    "gfx90a": [(step, {"rule": "gdn", "form": "rolling", "conv": 4, "norm": "silu"})],
     "gfx942": [(step, {"rule": "kda", "form": "deferred", "conv": 4, "width": 8})],
     "gfx950": [
         (prefill, {"rule": "gdn2", "gates": "softplus", "checkpoint_every": 7}),
@@ -43,9 +48,11 @@ REPRESENTATIVE = {
     ],
     "gfx1100": [
         (prefill, {"rule": "gdn2", "dims": (256, 256)}),
-        (prefill, {"rule": "gdn", "layout": "kv"}),
+        (prefill, {"rule": "gdn", "gates": "softplus", "layout": "kv"}),
         (step, {"rule": "gdn2", "dims": (256, 256), "dtype": FP32, "state": None}),
+        (step, {"rule": "gdn2", "gates": "bounded", "form": "side", "conv": 4, "layout": "kv", "state_dtype": BF16}),
     ],
+    "gfx1201": [(prefill, {"rule": "gdn2", "gates": "softplus"})],
     "sm_80": [
         (prefill, {"rule": "gdn2", "gates": "bounded", "tokens": SPLIT, "checkpoint_every": 64, "layout": "kv"}),
         (step, {"rule": "kda", "form": "side", "tree": True, "conv": 4, "norm": "sigmoid"}),
@@ -84,10 +91,14 @@ def pytest_generate_tests(metafunc):
         calls = [
             pytest.param(arch, *call.values, id=f"{arch}-{call.id}")
             for arch in CARDS
-            for make, options in (every_triton_call() if is_exhaustive else REPRESENTATIVE[arch])
+            for make, options in (every_triton_call() if is_exhaustive else REPRESENTATIVE.get(arch, ()))
             for call in variants(make, [options])
         ]
         metafunc.parametrize(("arch", "make", "options"), calls)
+    if "card" in metafunc.fixturenames:
+        metafunc.parametrize(
+            ("name", "card", "make", "options"), list(cuda_calls(metafunc.config.getoption("--exhaustive")))
+        )
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +108,8 @@ def compiler():
 
 
 def test_triton_kernels_compile_and_fit(compiler, arch, make, options, pytestconfig):
+    if CARDS[arch].is_new and (fault := probe_triton(arch, CARDS[arch].wave_size)):
+        pytest.skip(fault)
     is_exhaustive = pytestconfig.getoption("--exhaustive")
     usages, faults = compiler.call(compile_every_size if is_exhaustive else compile_case, arch, make, options)
     assert not faults, "\n".join(faults)
@@ -106,7 +119,10 @@ def test_triton_kernels_compile_and_fit(compiler, arch, make, options, pytestcon
 
     dtype = options.get("dtype", BF16)
     if arch in SPILL_FREE and options.get("dims", (128, 128)) == (128, 128) and dtype == BF16:
-        assert not [usage for usage in usages if usage.code.spills]
+        # A scan that can also run a token at a time has no room on RDNA.
+        is_stepwise = options.get("gates", "activated") == "activated" or options.get("checkpoint_every", 0) % 16
+        excused = "scan" if arch.startswith("gfx1") and is_stepwise else ""
+        assert not [usage for usage in usages if usage.code.spills and usage.kernel != excused]
     # Blackwell's own instruction is the one whose loops race. RDNA has none for fp32.
     wanted = "v_mfma" if arch.startswith("gfx9") else "v_wmma" if arch.startswith("gfx") else ("mma.sync", "wgmma")
     for usage in usages:
@@ -120,16 +136,33 @@ def test_a_prompt_too_long_for_its_scratch_compiles(compiler):
     assert usages and not faults, "\n".join(faults)
 
 
-CUDA_CALLS = [
-    *variants(prefill, CUDA_PREFILLS),
-    *variants(step, CUDA_STEPS),
-    *variants(mixed, [LAYER | {"form": "rolling"}, LAYER | {"form": "replay", "rule": "kda"}]),
-    *variants(many_rows, [LAYER | {"dims": (128, 128)}]),
-]
+def cuda_calls(is_exhaustive):
+    """Each card that dispatch gives the CUDA step. Without `--exhaustive`, all but Hopper take turns."""
+    steps = [
+        *variants(step, CUDA_STEPS),
+        *variants(mixed, [LAYER | {"form": "rolling"}, LAYER | {"form": "replay", "rule": "kda"}]),
+        *variants(many_rows, [LAYER | {"dims": (128, 128)}]),
+    ]
+    shaped = variants(step, SHAPED_STEPS)
+    cards = [(name, arch) for name in ("sm90", "sm80") for arch in BACKENDS[name].spill_free]
+    for index, (name, arch) in enumerate(cards):
+        calls = steps + shaped if is_exhaustive else (steps + shaped)[index :: 4 * len(cards)]
+        if arch == "sm_90":
+            others = variants(prefill, SHAPED_PREFILLS) + shaped
+            widening = {"rule": "gdn", "state_dtype": BF16, "state": "tensor"}  # it is the nearest to spilling
+            calls = variants(prefill, [*CUDA_PREFILLS, widening]) + steps + others[:: 1 if is_exhaustive else 8]
+        yield from (pytest.param(name, arch, *call.values, id=f"{arch}-{call.id}") for call in calls)
 
 
-@pytest.mark.parametrize(("make", "options"), CUDA_CALLS)
-def test_cuda_kernels_compile_without_spills(make, options):
-    steps = launches(*operands_of(make, options), "sm90", fd.Device.named("sm_90"))
-    log = "".join(nvrtc.compile_source(launch.source, launch.macros).log for launch in steps)
+def test_cuda_kernels_compile_without_spills(name, card, make, options):
+    device = fd.Device.named(card)
+    steps = [step for step in launches(*operands_of(make, options), name, device) if isinstance(step, driver.Launch)]
+    log = "".join(nvrtc.compile_source(launch.source, launch.macros, launch.target).log for launch in steps)
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert all(kernel.shared_bytes <= device.shared_memory for launch in steps for kernel in launch.kernels)
+
+
+def test_the_sm80_step_is_assembled_for_hopper_from_ampere_s_instructions():
+    (launch,) = launches(*operands_of(step, LAYER), "sm80", fd.Device.named("sm_90"))
+    compiled = nvrtc.compile_source(launch.source, launch.macros, launch.target)
+    assert ".target sm_80" in compiled.ptx and "for 'sm_90'" in compiled.log

@@ -8,13 +8,11 @@ from flashdelta.backends.gpu.program import Program
 
 pytestmark = [pytest.mark.quick, pytest.mark.emulated]
 
-PREFILL = {
-    "triton": {"schedule", "prepare", "scan", "conv", "norm"},
-    "sm90": {"prefill.cu"},
-}
-STEP = {"triton": {"recurrence"}, "sm90": {"step.cu"}}
+PREFILL = dict.fromkeys(("triton", "sm80"), frozenset({"schedule", "prepare", "scan", "conv", "norm"}))
+PREFILL |= {"sm90": {"prefill.cu"}}
+STEP = {"triton": {"recurrence"}, "sm90": {"step.cu"}, "sm80": {"step.cu"}}
 UNFUSED = {name: kernels | {"conv", "norm", "scatter"} for name, kernels in STEP.items()}
-MIXED = {"triton": {"claims", "recurrence"}, "sm90": {"step.cu"}}
+MIXED = {"triton": {"claims", "recurrence"}, "sm90": {"step.cu"}, "sm80": {"claims", "step.cu"}}
 LONG = {"triton": {"split", "chain", "window"}}
 
 
@@ -43,7 +41,7 @@ def test_a_prefill(prefill, rule, check):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_decode(decode, rule, check):
-    check(decode, decode.case(rule, shape=(1,), heads=(1, 1), **LAYER), STEP)
+    check(decode, decode.case(rule, shape=(1,), heads=(1, 2), **LAYER), STEP, fusions=fd.Fusions(conv=True, norm=True))
 
 
 def test_a_verify_with_nothing_fused(verify, check):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from flashdelta.backends.sm90 import nvrtc
+from flashdelta.backends.cuda import nvrtc
 
 KERNEL = 'extern "C" __global__ void fill(int* out) { *out = VALUE; }\n'
 MACROS = (("VALUE", "7"),)
@@ -17,11 +17,11 @@ MACROS = (("VALUE", "7"),)
 # Empty stand-ins for the module's packages spare eight imports of torch.
 RACER = f"""
 import pathlib, sys, types
-names = "flashdelta.backends.sm90", "flashdelta.backends", "flashdelta"
+names = "flashdelta.backends.cuda", "flashdelta.backends", "flashdelta"
 for name, folder in zip(names, pathlib.Path(sys.argv[1]).parents):
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [str(folder)]
-from flashdelta.backends.sm90.nvrtc import cached_binary
+from flashdelta.backends.cuda.nvrtc import cached_binary
 print("ready", flush=True)
 sys.stdin.read()
 print(cached_binary(sys.argv[2], {MACROS!r}).hex())

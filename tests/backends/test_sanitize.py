@@ -18,7 +18,7 @@ BACKENDS = Path(fd.__file__).parent / "backends"
 
 
 def test_it_launches_every_kernel_and_spoils_every_index(monkeypatch):
-    launched, spoiled = set(), {"sm90": set(), "triton": set()}
+    launched, spoiled = set(), {name: set() for name in sanitize.BACKENDS}
 
     def record(program, device, *, interpreted):
         launched.update(getattr(step, "source", None) or step.kernel.__name__ for step in program.steps)
@@ -40,4 +40,4 @@ def test_it_launches_every_kernel_and_spoils_every_index(monkeypatch):
     indices = {"cu_seqlens", "slots", "write_slots", "accepted", "snapshots.rows"}
     indices |= {"checkpoints.slots", "checkpoints.positions", "parents"}
     indices |= {"records.rows", "records.starts", "records.counts"}
-    assert spoiled == {"sm90": indices, "triton": indices}
+    assert spoiled == dict.fromkeys(sanitize.BACKENDS, indices)

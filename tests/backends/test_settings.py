@@ -9,6 +9,7 @@ import pytest
 import torch
 from cases import LAYER, RULES, make_case, slot_table
 from harness import Backend, Kernel
+from variants import FUSED
 
 import flashdelta as fd
 from flashdelta.backends.triton.tiling.rule import EVERY_EXTRAS, ruled_setting
@@ -35,7 +36,8 @@ def shipped_settings():
 
 def full_case(use, *, device="cuda", rows=4, tokens=1024, heads=(32, 64)):
     options = {"dims": (use.key_dim, use.value_dim), "dtype": getattr(torch, use.dtype), "layout": use.layout}
-    options |= {"heads": heads, "device": device} | (LAYER if use.kernel.startswith("layer") else {"gates": "softplus"})
+    layer = LAYER | {"fusions": FUSED}  # or a batch this small would run the bare step's setting
+    options |= {"heads": heads, "device": device} | (layer if use.kernel.startswith("layer") else {"gates": "softplus"})
     if use.is_prefill:
         return "prefill", make_case(use.rule, shape=(rows, tokens), **options)
     rows *= 3  # a layer's step has one block for each key head

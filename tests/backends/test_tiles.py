@@ -57,14 +57,14 @@ def edit_table(change):
 def test_a_device_takes_the_sizes_of_its_card():
     assert fd.Device(arch="sm_86").shared_memory == fd.Device.named("sm_120").shared_memory == 99 * 1024
     assert fd.Device(arch="gfx942", multiprocessors=228).multiprocessors == 228
-    with pytest.raises(ValueError, match="arch must be one of gfx942"):
+    with pytest.raises(ValueError, match="arch must be one of gfx90a"):
         fd.Device.named("sm_75")
 
 
 def test_cards_outside_the_list_join_a_family():
-    devices = [fd.Device(arch=arch) for arch in ("sm_87", "sm_103", "sm_121", "gfx1201")]
-    devices.append(fd.Device(arch="gfx90a", wave_size=64))
-    assert list(map(family, devices)) == ["ampere", "blackwell", "blackwell", "rdna", "cdna"]
+    devices = [fd.Device(arch=arch) for arch in ("sm_87", "sm_101", "gfx1200", "gfx908")]
+    assert list(map(family, devices)) == ["ampere", "blackwell", "rdna", "cdna"]
+    assert {(device.multiprocessors, device.shared_memory) for device in devices} == {(1, 48 * 1024)}
 
 
 @pytest.mark.parametrize("arch", CARDS)

@@ -47,7 +47,7 @@ class Cache:
 
     def __init__(self, backend, rule="gdn", *, heads=(1, 2), dims=None, **options):
         self.backend, self.rule, self.heads = backend, rule, heads
-        self.dims = dims or ((128, 128) if backend.device == "cuda" or backend.name == "sm90" else (16, 8))
+        self.dims = dims or ((128, 128) if backend.device == "cuda" or backend.is_cuda else (16, 8))
         self.options = LAYER | {"pool_slots": SLOTS} | options
         self.state = self.case([0])["state"]
         self.pool = pool_of(self.state)
@@ -91,8 +91,7 @@ class Cache:
         return out[0], Memory(states[0], window)
 
     def invoke(self, function, **arguments):
-        is_served = self.backend.name != "sm90" or self.pool.layout == "vk"
-        return function(**arguments, backend=self.backend.name if is_served else "torch")
+        return function(**arguments, backend=self.backend.name)
 
     def run(self, phase, slots, lengths, *, accepted=None, parents=None):
         """A checked call on new tokens. A row of `slots` may be a row of a slot table."""
@@ -195,7 +194,7 @@ def same_inputs_in_any_order():
 @pytest.mark.parametrize("order", [1, -1], ids=["narrowing", "widening"])
 def test_a_history_and_three_pending_tokens_cross_layouts_and_dtypes(backend, route, order):
     kinds = [{"layout": "vk", "state_dtype": torch.float32}, {"layout": "kv", "state_dtype": torch.bfloat16}][::order]
-    dims = None if backend.device == "cuda" or backend.name == "sm90" else (16, 16)  # square hides a transposition
+    dims = None if backend.device == "cuda" or backend.is_cuda else (16, 16)  # square hides a transposition
     source, to = (Cache(backend, dims=dims, journal=4, **kind) for kind in kinds)
     source.run("decode", [1], [3])
     source.run("verify", [2], [3])

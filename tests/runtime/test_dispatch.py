@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import make_case, with_pool
+from cases import LAYER, make_case
+from compiling import operands_of
 from harness import same_bits
+from variants import step
 
 import flashdelta as fd
 from flashdelta.runtime.dispatch import BACKENDS
+from flashdelta.tools.inspection.calls import launches
 
 PACKAGE = Path(fd.__file__).parent
 A100, H100, CPU = fd.Device(arch="sm_80"), fd.Device(arch="sm_90"), fd.Device(arch="cpu")
@@ -22,12 +25,16 @@ A100, H100, CPU = fd.Device(arch="sm_80"), fd.Device(arch="sm_90"), fd.Device(ar
 @pytest.mark.parametrize(
     ("device", "expected"),
     [
-        (A100, "triton"),
-        (fd.Device(arch="sm_120"), "triton"),
+        (A100, "sm80"),
+        (fd.Device(arch="sm_89"), "sm80"),
+        (fd.Device(arch="sm_120"), "sm90"),
+        (fd.Device(arch="sm_87"), "triton"),  # its spills are not known
+        (fd.Device(arch="sm_110"), "triton"),
+        (fd.Device(arch="sm_80", nvrtc=False), "triton"),
         (fd.Device(arch="gfx942"), "triton"),
         (fd.Device(arch="sm_90", nvrtc=False), "triton"),
         (fd.Device(arch="sm_75"), "torch"),
-        (fd.Device(arch="sm_80", triton=False), "torch"),
+        (fd.Device(arch="sm_80", triton=False, nvrtc=False), "torch"),
         (fd.Device(arch="mps"), "torch"),
         (fd.Device(arch="cpu", interpreted=True), "torch"),
         (CPU, "torch"),
@@ -48,8 +55,10 @@ STEPS = ("decode", "verify")
     ("phase", "shape"),
     [
         ("prefill", {}),
-        ("prefill", {"dtype": torch.float16, "layout": "kv", "group": 16}),
-        *((phase, shape) for phase in STEPS for shape in ({}, {"dtype": torch.float32}, {"group": 3}, {"group": 8})),
+        ("prefill", {"dtype": torch.float16}),
+        ("prefill", {"key_dim": 96, "value_dim": 192}),
+        *((phase, shape) for phase in STEPS for shape in ({}, {"dtype": torch.float32})),
+        *((phase, {"key_dim": size, "value_dim": size}) for phase in STEPS for size in (64, 96, 192, 256)),
     ],
 )
 def test_hopper_uses_the_fastest_back_end_of_all(phase, shape):
@@ -60,9 +69,8 @@ def test_hopper_uses_the_fastest_back_end_of_all(phase, shape):
     ("phase", "shape", "reason"),
     [
         ("prefill", {"dtype": torch.float32}, "bf16 or fp16"),
-        *((phase, {"key_dim": 96, "value_dim": 192}, "K = V = 128") for phase in ("prefill", *STEPS)),
-        *((phase, {"layout": "kv"}, "layout") for phase in STEPS),
-        *((phase, {"group": 9}, "at most 8 value heads") for phase in STEPS),
+        ("prefill", {"key_dim": 192}, "K of at most 128"),
+        *((phase, {size: 160}, "= 160") for phase in ("prefill", *STEPS) for size in ("key_dim", "value_dim")),
     ],
 )
 def test_triton_serves_every_other_call_on_hopper(phase, shape, reason):
@@ -71,29 +79,34 @@ def test_triton_serves_every_other_call_on_hopper(phase, shape, reason):
     assert reason in choice.refusals["sm90"]
 
 
-def test_hopper_runs_trees_in_cuda():
-    assert fd.select_backend("verify", device=H100, tree=True).backend == "sm90"
-
-
 def test_hopper_needs_no_triton():
     card = fd.Device(arch="sm_90", triton=False)
     assert [fd.select_backend(phase, device=card).backend for phase in ("prefill", *STEPS)] == ["sm90"] * 3
 
 
 @pytest.mark.parametrize(
-    ("options", "transposed", "reason"),
+    ("arch", "name", "value_dim"), [("sm_90", "sm90", 192), ("sm_120", "sm90", 128), ("sm_80", "sm80", 128)]
+)
+def test_a_prefill_that_has_triton_kernels_needs_triton(arch, name, value_dim):
+    card = fd.Device(arch=arch, triton=False)
+    assert "Triton" in fd.select_backend("prefill", device=card, value_dim=value_dim).refusals[name]
+    assert fd.select_backend("decode", device=card, value_dim=value_dim).backend == name
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "target", "has_clusters"),
     [
-        ({"heads": (1, 9)}, False, "value heads"),
-        ({"layout": "kv"}, False, "layout"),
-        ({}, True, "layout"),
+        ("sm_86", "sm80", ("sm_86", "sm_86"), False),
+        ("sm_90", "sm80", ("sm_80", "sm_90"), False),
+        ("sm_90", "sm90", ("sm_90a", "sm_90a"), True),
+        ("sm_120", "sm90", ("sm_120", "sm_120"), True),
     ],
 )
-def test_a_call_tells_dispatch_its_group_and_its_order_in_memory(options, transposed, reason, monkeypatch):
-    monkeypatch.setattr(fd.Device, "of", lambda _: H100)
-    case = make_case(lengths=[2], dims=(128, 128), **options)
-    case = with_pool(case, case["state"].tensor.mT) if transposed else case
-    with pytest.raises(fd.BackendError, match=f"^backend=sm90 cannot serve this verify call.*{reason}"):
-        fd.verify(**case, backend="sm90")
+def test_a_layer_s_step_is_one_launch_for_its_card(arch, name, target, has_clusters):
+    card = fd.Device(arch=arch)
+    assert fd.select_backend("decode", device=card, backend=name).backend == name
+    (launch,) = launches(*operands_of(step, LAYER), name, card)
+    assert (launch.target, [kernel.cluster > 1 for kernel in launch.kernels]) == (target, [has_clusters])
 
 
 @pytest.mark.also_verify
@@ -120,7 +133,7 @@ def test_the_environment_forces_a_back_end_and_the_argument_overrides_it(phase, 
 
 def test_an_empty_variable_means_auto(monkeypatch):
     monkeypatch.setenv("FLASHDELTA_BACKEND", "")
-    assert fd.select_backend("decode", device=A100).backend == "triton"
+    assert fd.select_backend("decode", device=A100).backend == "sm80"
 
 
 @pytest.mark.parametrize(("forced", "error"), [("triton", fd.BackendError), ("fastest", ValueError)])

@@ -10,10 +10,11 @@ from cases import LAYER, fork, make_case, map_tokens, offsets, slot_table, with_
 from harness import assert_same_buffers
 
 import flashdelta as fd
+from flashdelta.backends.cuda import nvrtc
 from flashdelta.backends.gpu.program import Program
-from flashdelta.backends.sm90 import nvrtc
 from flashdelta.backends.triton import prefill as triton_prefill
 from flashdelta.backends.triton.launch import Launch
+from flashdelta.backends.triton.tiling.setting import Setting
 
 HEADS, DRAFTS = (4, 8), 3
 GPU_BACKENDS = pytest.mark.parametrize("name", ["sm90", "triton"])
@@ -69,7 +70,7 @@ def loaded(monkeypatch):
     return kernels
 
 
-@pytest.mark.parametrize(("name", "layout"), [("sm90", "vk"), ("triton", "kv")])
+@pytest.mark.parametrize(("name", "layout"), [("sm90", "vk"), ("sm80", "vk"), ("triton", "kv")])
 def test_no_size_needs_another_kernel_or_more_workspace(loaded, name, layout):
     calls = examples(name, layout=layout)
     size = fd.workspace_size(calls, max_tokens=200_000, max_rows=300)
@@ -95,6 +96,19 @@ def test_a_workspace_has_room_for_a_verify_s_padding(loaded, name):
 
     size = fd.workspace_size(lambda: verify(4), max_tokens=64, max_rows=2)
     assert verify(64, workspace=torch.empty(size, dtype=torch.uint8)).nbytes <= size
+
+
+def test_a_tuned_step_is_warmed_on_both_sides_of_a_full_card(loaded, monkeypatch):
+    def by_class(use, work, device):
+        return Setting(8 if work < 128 else 16 if work < 512 else 32, 1)
+
+    monkeypatch.setattr(fd.Device, "of", lambda _: fd.Device(arch="gfx1100"))
+    monkeypatch.setattr("flashdelta.backends.triton.tiles.tuned_setting", by_class)
+    fd.warmup(sized("decode", 2, 1))
+    warm = loaded.copy()
+    for rows in range(1, 70):
+        sized("decode", rows, 1)()
+    assert loaded == warm
 
 
 def test_journals_and_checkpoints_are_warmed_too(loaded):

@@ -48,7 +48,11 @@ def compile_every_size(arch, make, options, kernels=None):
     """All that warm-up would compile for the case."""
     device, (x, problem) = fd.Device.named(arch), operands_of(make, options)
     views, _ = staged_views(x, problem)
-    steps = [step for each in every_size(problem) for step in BACKENDS["triton"].program(views.of(each), device).steps]
+    steps = [
+        step
+        for each in every_size(problem, device)
+        for step in BACKENDS["triton"].program(views.of(each), device).steps
+    ]
     return _compile(steps, device, kernels)
 
 

@@ -4,10 +4,9 @@ import contextlib
 
 import pytest
 import torch
-from cases import make_case, pool_of
+from cases import make_case
 
 import flashdelta as fd
-from flashdelta.spec.pool import memory_layout
 from flashdelta.spec.problem import MAX_DRAFTS
 from flashdelta.tools.checking.compare import (  # noqa: F401
     DECODE_TOLERANCE,
@@ -45,11 +44,12 @@ class Kernel(CheckedKernel):
     def case(self, rule="gdn", *, dims=None, dtype=torch.bfloat16, **options):
         """`make_case` on this back end's device. Skips the test if such a call is beyond the back end."""
         name, device = self.backend
-        dims = dims or ((128, 128) if self.on_card or name == "sm90" else self.size((32, 64), interpreted=(32, 8)))
-        key_heads, value_heads = options.setdefault("heads", self.size((1, 2), interpreted=(1, 1)))
-        shape = {"dtype": dtype, "key_dim": dims[0], "value_dim": dims[1], "group": value_heads // key_heads}
-        shape |= {"layout": options.get("layout", "vk")}
-        with self._skipping_known_limits(lambda: _is_beyond_cuda(self.phase, **shape)):
+        dims = dims or (
+            (128, 128) if self.on_card or self.backend.is_cuda else self.size((32, 64), interpreted=(32, 8))
+        )
+        options.setdefault("heads", self.size((1, 2), interpreted=(1, 1)))
+        shape = {"dtype": dtype, "key_dim": dims[0], "value_dim": dims[1]}
+        with self._skipping_known_limits(lambda: _is_beyond_cuda(name, self.phase, **shape)):
             fd.select_backend(self.phase, device=device, backend=name, **shape)
         return make_case(rule, dims=dims, dtype=dtype, device=device, **options)
 
@@ -58,7 +58,7 @@ class Kernel(CheckedKernel):
         return case
 
     def invoke(self, function, arguments):
-        with self._skipping_known_limits(lambda: _is_call_beyond_cuda(function.__name__, arguments)):
+        with self._skipping_known_limits(lambda: _is_call_beyond_cuda(self.backend.name, function.__name__, arguments)):
             return super().invoke(function, arguments)
 
     @contextlib.contextmanager
@@ -67,8 +67,7 @@ class Kernel(CheckedKernel):
         try:
             yield
         except fd.BackendError as refusal:
-            is_other_card = self.on_card and fd.Device.of("cuda").arch != "sm_90"
-            if self.backend.name == "sm90" and (is_other_card or is_beyond_cuda()):
+            if self.backend.is_cuda and is_beyond_cuda():
                 pytest.skip(str(refusal))
             raise
 
@@ -106,24 +105,17 @@ class VerifyInPlace(Kernel):
         return case | {"slots": torch.where(is_last, slots[:, None], -1), "accepted": accepted}
 
 
-def _is_beyond_cuda(phase, *, dtype, key_dim, value_dim, group, layout):
+def _is_beyond_cuda(name, phase, *, dtype, key_dim, value_dim):
     """The limits that the docs give for the CUDA kernels, stated apart from the code that enforces them."""
-    is_beyond_step = layout == "kv" or group > 8
-    return (key_dim, value_dim) != (128, 128) or (dtype == torch.float32 if phase == "prefill" else is_beyond_step)
+    is_beyond_prefill = name == "sm90" and phase == "prefill" and (dtype == torch.float32 or key_dim > 128)
+    return is_beyond_prefill or not {key_dim, value_dim} <= {64, 96, 128, 192, 256}
 
 
-def _is_call_beyond_cuda(phase, arguments):
-    state = arguments.get("journal", arguments.get("state"))
-    pool = pool_of(state)
-    layout = arguments.get("layout", "vk") if pool is None else memory_layout(pool.tensor, pool.layout)
-    if isinstance(state, fd.Journal) and layout == "kv":  # a commit is a step, and a prefill begins with one
-        return True
+def _is_call_beyond_cuda(name, phase, arguments):
     if phase == "commit":
         return False
     q, v = arguments["q"], arguments["v"]
-    sizes = {"key_dim": q.size(-1), "value_dim": v.size(-1), "group": v.size(-2) // q.size(-2)}
-    phases = (phase, "verify") if arguments.get("is_draft") is not None else (phase,)
-    return any(_is_beyond_cuda(each, dtype=q.dtype, layout=layout, **sizes) for each in phases)
+    return _is_beyond_cuda(name, phase, dtype=q.dtype, key_dim=q.size(-1), value_dim=v.size(-1))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@
     compute-sanitizer --tool memcheck --target-processes all --padding 4096 --report-api-errors no \\
         --error-exitcode 1 python tests/support/sanitize.py --jobs 8
 
-Without a card, AddressSanitizer can watch Triton's interpreter and the emulator instead:
+Without a card, AddressSanitizer can watch Triton's interpreter and the emulator instead, with alignment checked too:
 
     TRITON_INTERPRET=1 ASAN_OPTIONS=detect_leaks=0:redzone=512 \\
         LD_PRELOAD="$(g++ -print-file-name=libasan.so) libstdc++.so.6" python tests/support/sanitize.py --device cpu
@@ -14,6 +14,7 @@ strays from one of a call's scratch buffers into the next, because they share an
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import sys
@@ -27,7 +28,21 @@ from unittest import mock
 import emulator
 import torch
 from cases import LAYER, RULES, fork, make_case, short_id
-from variants import BF16, CUDA_PREFILLS, CUDA_STEPS, FP16, FP32, UNFUSED, give_a_past, many_rows, mixed, prefill, step
+from variants import (
+    BF16,
+    CUDA_PREFILLS,
+    CUDA_STEPS,
+    FP16,
+    FP32,
+    SHAPED_PREFILLS,
+    SHAPED_STEPS,
+    UNFUSED,
+    give_a_past,
+    many_rows,
+    mixed,
+    prefill,
+    step,
+)
 
 import flashdelta as fd
 from flashdelta.backends.triton import prefill as triton_prefill
@@ -37,6 +52,7 @@ from flashdelta.tools.checking.hostile import check_hostile
 from flashdelta.tools.checking.kernel import Backend, HostedKernel, Kernel, replay_slack
 from flashdelta.tools.checking.mirror import Mirror
 
+BACKENDS = "triton", "sm90", "sm80"
 ODD = {"dims": (60, 100), "heads": (2, 4)}  # every tile has masked lanes
 
 
@@ -82,8 +98,8 @@ def windowed(**options):
 
 def calls():
     """Slowest first, for the sake of the processes that share them."""
-    for backend in ("triton", "sm90"):
-        for rule in RULES:
+    for backend in BACKENDS:
+        for rule in RULES * (backend != "sm80"):
             yield Call(backend, prefill, {"rule": rule, "tokens": 1100, "heads": (1, 1)})  # split across the card
         yield Call(backend, routed, {"rule": "kda", **LAYER})
         yield Call(backend, mixed, {"form": "rolling", **LAYER})
@@ -109,12 +125,14 @@ def calls():
     for rule, form in zip(RULES, ("table", "side", "replay"), strict=True):
         yield Call("triton", wide, {"form": form, "rule": rule, "tree": True, "layout": "kv", "conv": 4, **ODD})
         yield Call("triton", step, {"rule": rule, **ODD})
-    for options in CUDA_PREFILLS:  # enough chunks to go round the ring
+    for dims in ((96, 192), (64, 64)):
+        yield Call("sm90", prefill, {"tokens": 1700, "heads": (1, 1), "dims": dims, "conv": 4})
+    for options in CUDA_PREFILLS + SHAPED_PREFILLS:  # enough chunks to go round the ring
         yield Call("sm90", prefill, options | {"tokens": 330, "heads": (1, 1)})
-    for options in CUDA_STEPS:
-        smaller = {"heads": (2, 4)} if options.get("heads", (1,))[0] > 1 else {}
+    for options, backend in itertools.product(CUDA_STEPS + SHAPED_STEPS, ("sm90", "sm80")):
+        smaller = {"heads": (2, 4)} if options.get("heads", (1,))[0] > 2 else {}
         form = options["form"].replace("commit", "replay")  # whose check also commits
-        yield Call("sm90", step, options | smaller | {"form": form})
+        yield Call(backend, step, options | smaller | {"form": form})
 
 
 def run(call, device, check):
@@ -183,7 +201,8 @@ def main():
     args = parser.parse_args()
     # Each tensor gets an allocation of its own, so the sanitizer knows where it ends. torch reads this on first use.
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    backends = ["sm90", "triton"] if fd.Device.of(args.device).arch in ("sm_90", "cpu") else ["triton"]
+    refusals = {} if args.device == "cpu" else fd.select_backend("decode", device=args.device).refusals
+    backends = [name for name in ("sm90", "sm80", "triton") if name not in refusals]
     function = partial(passes, device=args.device, check=check_sound if args.sound else check_spoiled)
     work = [call for call in calls() if call.backend in backends and any(word in str(call) for word in args.filter)]
     if args.overrun:

@@ -25,6 +25,7 @@ from flashdelta.tools.checking.kernel import Backend, Kernel, replay_slack
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GATES = ("activated", "softplus", "softplus_no_bias", "bounded")
+FUSED = fd.Fusions(conv=True, norm=True, snapshots=True)
 UNFUSED = fd.Fusions(conv=False, norm=False, snapshots=False)
 FORMS = ("decode", "table", "rolling", "side", "deferred", "replay", "commit", "pages", "tuples")
 SPLIT = 4096  # tokens enough to cut a row of two heads across any card
@@ -51,7 +52,7 @@ def many_rows(**options):
 
 
 def step(*, form="decode", width=4, tree=False, seeded=False, capacity=None, **options):
-    options = {"dims": (128, 128), "pool_slots": 2 * width + 1} | options
+    options = {"dims": (128, 128), "pool_slots": 2 * width + 1, "fusions": FUSED} | options
     if form in ("deferred", "replay", "commit"):
         options["journal"] = capacity or width
     if form in ("pages", "tuples"):
@@ -187,6 +188,35 @@ CUDA_STEPS += pairwise(
 CUDA_STEPS += pairwise(  # more records than a tile holds
     form=("deferred", "replay", "commit"), capacity=(32,), rule=RULES, state_dtype=(FP32, FP16), conv=(0, 4)
 )
+
+
+# The CUDA kernels at other head sizes, and the step in the other layout and with groups too large for a cluster.
+_PARTS = {"conv": (0, 4), "norm": (None, "silu")}
+SHAPED_PREFILLS = list(
+    pairwise(
+        dims=((64, 64), (96, 192), (96, 96), (64, 256), (128, 64)),
+        rule=RULES,
+        gates=("activated", "softplus"),
+        state_dtype=(FP32, BF16),
+        layout=("vk", "kv"),
+        checkpoint_every=(0, 16),
+        **_PARTS,
+    )
+)
+_STEP_SHAPES = {
+    "dims": ((128, 128), (64, 64), (96, 192), (128, 96), (192, 128), (64, 256), (256, 256)),
+    "layout": ("vk", "kv"),
+    "rule": RULES,
+    "state_dtype": (FP32, BF16),
+    "heads": ((1, 1), (2, 6), (1, 9)),
+    **_PARTS,
+}
+SHAPED_STEPS = [
+    *pairwise(**_STEP_SHAPES, form=FORMS, width=(4, 11), gates=("softplus",)),
+    *pairwise(**_STEP_SHAPES | {"dims": ((96, 192), (256, 256))}, form=("table", "replay"), tree=(True,), width=(11,)),
+    *pairwise(dims=((256, 256),), dtype=(FP32,), rule=("gdn2",), form=("rolling", "replay"), norm=("silu",), conv=(4,)),
+    *pairwise(dims=((192, 192),), capacity=(32,), rule=RULES, form=("deferred", "replay"), state_dtype=(FP16,)),
+]
 
 
 def every_triton_call():

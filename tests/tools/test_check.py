@@ -44,7 +44,7 @@ def test_it_reports_the_device_the_versions_and_each_error(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--backend sm90", "needs an H100"), ("--cards", "needs a GPU"), ("--filter nothing", "matches no check")],
+    [("--backend sm90", "needs an NVIDIA card"), ("--cards", "needs a GPU"), ("--filter nothing", "matches no check")],
 )
 def test_it_refuses_what_cannot_run(flags, message, capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)

@@ -197,7 +197,7 @@ def test_bench_fails_on_a_wrong_result_after_finishing_the_run(cli, wrong_prefil
 
 
 def test_bench_lists_filtered_presets(cli):
-    assert len(cli("bench --list --preset prefill").split()) == 30
+    assert len(cli("bench --list --preset prefill").split()) == 31
     assert cli("bench --list --preset prefill channel --filter 32768 kda/b32").split() == [
         "gdn/1x32768/h2:8/d128",
         "kda/b32/w1/h32:32/float32",
@@ -229,7 +229,7 @@ def test_a_chart_needs_its_extra(cli, monkeypatch):
         ("bench --decode 2 --journal 65", 1, "at most 64 tokens"),
         ("bench --decode 2 --ab norm", 1, "needs a case that has norm"),
         ("bench --shard 3/2", 2, "I from 1 to N"),
-        ("bench --preset fused --shard 1/8", 1, "cannot cut 7 cases"),
+        ("bench --preset fused --shard 1/10", 1, "cannot cut 9 cases"),
         ("bench --filter nothing", 1, "no case matches"),
         ("bench --device cpu --rivals cudnn", 1, "cudnn is not installed, or does not run on cpu"),
         ("bench --json missing/run.json", 1, "cannot write"),

@@ -110,7 +110,7 @@ def test_a_sample_launches_the_setting_and_the_binary_that_was_compiled_ahead(ke
     assert ahead.warps == setting.warps
     for case in sample_workloads(use):
         shorter = dataclasses.replace(case, lengths=(min(case.lengths[0], 8),) * case.rows)
-        assert launch_of(Inputs.draw(shorter, CPU, rotate=False, layout=layout)).binary_key == ahead.binary_key
+        assert launch_of(Inputs.draw(shorter, CPU, rotate=False)).binary_key == ahead.binary_key
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ BARE_KDA = Workload("prefill", "kda", (9, 2, 5), 2, 2, bounded=True)
 BARE_STEP = Workload("decode", "gdn", (1, 1, 1), 1, 2)
 GDN, KDA = Workload("prefill", "gdn", (9, 2, 5), 1, 2).as_layer(), BARE_KDA.as_layer()
 GDN_STEP, KDA_STEP = BARE_STEP.as_layer(), Workload("decode", "kda", (1, 1), 12, 12).as_layer()
+DRAFTS = Workload("verify", "gdn", (3, 3), 1, 2, norm=True)
 REPLAY = Workload("verify", "gdn", (2, 2), 1, 2, journal=5)
 OVER_RINGS = [replace(BARE_STEP, journal=3), replace(BARE_STEP, journal=4, conv=True, state_dtype="float16"), REPLAY]
 SERVED = [
@@ -34,6 +35,7 @@ SERVED = [
     ("vllm", KDA_STEP),
     ("vllm", replace(KDA_STEP, bounded=True)),
     ("vllm-mtp", GDN_STEP),
+    ("vllm-mtp", DRAFTS),
 ]
 
 
@@ -106,6 +108,8 @@ def test_every_row_of_the_chart_has_a_rival(case):
         ("vllm-replay", replace(REPLAY, staggered=True), "staggered rows"),
         ("vllm", replace(REPLAY, journal=0, tree=True), "without trees"),
         ("vllm-mtp", BARE_STEP, "whole layers"),
+        ("vllm-mtp", replace(DRAFTS, lengths=(17,)), "at most 16 drafts"),
+        ("vllm-mtp", replace(DRAFTS, norm=False), "ends with the gated norm"),
         ("vllm-mtp", replace(GDN_STEP, value_heads=5), "these heads"),
     ],
     ids=case_id,

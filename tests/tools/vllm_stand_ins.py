@@ -163,11 +163,15 @@ def fused_gdn_decode_post_conv_mtp(
     output_gate_activation="silu",
     enable_pdl=False,
 ):
-    """For one token a row."""
-    rows = len(mixed_qkv)
-    expect(state_indices, torch.int32, rows, 1)
-    assert cu_seqlens.tolist() == list(range(rows + 1)) and num_accepted_tokens.tolist() == [1] * rows
-    plain = step(mixed_qkv, log_decay(a, A_log, dt_bias).exp(), b, state, state_indices[:, 0], scale)
+    """For rows of one width."""
+    rows, width = len(state_indices), len(mixed_qkv) // len(state_indices)
+    expect(state_indices, torch.int32, rows, width)
+    assert cu_seqlens.tolist() == list(range(0, rows * width + 1, width))
+    decay, plain = log_decay(a, A_log, dt_bias).exp(), torch.empty(out.shape)
+    previous = state_indices[range(rows), num_accepted_tokens - 1]
+    for t, slots in enumerate(state_indices.T):
+        state[slots], previous = state[previous], slots
+        plain[t::width] = step(mixed_qkv[t::width], decay[t::width], b[t::width], state, slots, scale)
     return out.copy_(rmsnorm_fn(plain, norm_weight, None, output_gate, norm_eps, activation=output_gate_activation))
 
 

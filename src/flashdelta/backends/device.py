@@ -16,24 +16,34 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_kib: int  # the most that one thread block may use
     wave_size: int
+    is_new: bool = False  # some releases of Triton that we support cannot compile for it
 
 
 CARDS = {
+    "gfx90a": Card("MI210", 104, 64, 64),
     "gfx942": Card("MI300X", 304, 64, 64),
     "gfx950": Card("MI355X", 256, 160, 64),
-    "gfx1100": Card("RX 7900 XTX", 48, 64, 32),  # ROCm counts its 96 compute units in pairs
+    "gfx1100": Card("RX 7900 XTX", 48, 64, 32),  # ROCm counts RDNA's compute units in pairs
+    "gfx1151": Card("Radeon 8060S", 20, 64, 32),
+    "gfx1201": Card("RX 9070 XT", 32, 64, 32),
     "sm_80": Card("A100", 108, 163, 32),
     "sm_86": Card("RTX 3090", 82, 99, 32),
     "sm_89": Card("RTX 4090", 128, 99, 32),
     "sm_90": Card("H100", 132, 227, 32),
     "sm_100": Card("B200", 148, 227, 32),
+    "sm_103": Card("B300", 148, 227, 32),
+    "sm_107": Card("Rubin", 224, 227, 32, is_new=True),
+    "sm_110": Card("Jetson Thor", 20, 227, 32, is_new=True),
     "sm_120": Card("RTX 5090", 170, 99, 32),
+    "sm_121": Card("GB10", 48, 99, 32),
 }
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Device:
-    """A device and the tools that can drive it. A size left out is that of the architecture's card, or an H100's.
+    """A device and the tools that can drive it.
+
+    A size left out is that of the architecture's card in `CARDS`, or else the least that any card has.
 
     Attributes:
         arch: `"sm_90"`, `"gfx942"` and so on for a GPU; otherwise torch's device type, such as `"cpu"`.
@@ -58,7 +68,8 @@ class Device:
     nvrtc_fault: str = ""
 
     def __post_init__(self) -> None:
-        card = CARDS.get(self.arch, CARDS["sm_90"])
+        least = Card("", 1, 48, 64 if self.arch.startswith("gfx9") else 32)
+        card = CARDS.get(self.arch, least) if self.is_gpu else CARDS["sm_90"]  # the interpreter runs Hopper's programs
         object.__setattr__(self, "multiprocessors", self.multiprocessors or card.multiprocessors)
         object.__setattr__(self, "shared_memory", self.shared_memory or card.shared_kib * 1024)
         object.__setattr__(self, "wave_size", self.wave_size or card.wave_size)
@@ -70,6 +81,11 @@ class Device:
     @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
+
+    @property
+    def capability(self) -> int:
+        """That of an NVIDIA card, such as 90, and otherwise 0."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
     @classmethod
     def named(cls, arch: str) -> Self:
@@ -91,10 +107,9 @@ class Device:
             return cls(arch=device.type, **tools)
         card = torch.cuda.get_device_properties(device)
         arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-        if arch == "sm_90" and tools["nvrtc"]:
-            tools["nvrtc_fault"] = probe_nvrtc() or probe_driver()
-        # Every Triton that we support compiles for `CARDS`.
-        if arch not in CARDS and tools["triton"] and not tools["interpreted"]:
+        if not torch.version.hip and card.major >= 8 and tools["nvrtc"]:
+            tools["nvrtc_fault"] = probe_nvrtc(arch) or probe_driver()
+        if (arch not in CARDS or CARDS[arch].is_new) and tools["triton"] and not tools["interpreted"]:
             tools["triton_fault"] = probe_triton(arch, card.warp_size)
         return cls(
             arch=arch,

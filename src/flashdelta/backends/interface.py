@@ -8,7 +8,6 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from ..spec.operands import Operands
-from ..spec.pool import Layout
 from ..spec.problem import Phase, Problem, Sizer
 from .device import Device
 
@@ -26,11 +25,7 @@ class Request(NamedTuple):
     dtype: torch.dtype
     key_dim: int
     value_dim: int
-    group: int
-    layout: Layout
-    tree: bool
     device: Device
-    has_drafts: bool = False  # a prefill, with rows to verify
 
 
 class Backend(ABC):
@@ -43,6 +38,10 @@ class Backend(ABC):
     def refusal(self, request: Request) -> str | None:
         """Why it cannot serve such a call, if it cannot."""
 
+    def is_automatic(self, request: Request) -> bool:
+        """Whether `auto` may pick it for a call that it can serve."""
+        return request.device.is_gpu or not self.has_kernels
+
     def slowdown(self, refusal: str, device: Device) -> str | None:
         """What to warn of when this refusal leaves a call to a slower back end."""
         return None
@@ -51,7 +50,7 @@ class Backend(ABC):
     def build(self, x: Operands, problem: Problem, device: Device) -> Sizer:
         """Prepare to run this call, and every later one that differs only in its counts of rows and tokens."""
 
-    def sizes_to_warm(self, problem: Problem) -> Iterable[Problem]:
+    def sizes_to_warm(self, problem: Problem, device: Device) -> Iterable[Problem]:
         """This call at some counts of rows and tokens, which between them need all that it can compile."""
         return ()
 

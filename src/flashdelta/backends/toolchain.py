@@ -35,12 +35,12 @@ def probe_triton(arch: str, wave_size: int) -> str:
 
 
 @functools.cache
-def probe_nvrtc() -> str:
+def probe_nvrtc(arch: str) -> str:
     """Compile an empty kernel, since cuda-bindings imports without NVRTC, and NVRTC loads without its builtins."""
     try:
-        from .sm90 import nvrtc
+        from .cuda import nvrtc, target
 
-        nvrtc.compile_source("empty.cu", ())
+        nvrtc.compile_source("empty.cu", (), target.Target(arch, arch))
     except (ImportError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         return f"NVRTC does not work; install cuda-bindings and nvidia-cuda-nvrtc for torch's CUDA version ({cause})"
@@ -50,7 +50,7 @@ def probe_nvrtc() -> str:
 @functools.cache
 def probe_driver() -> str:
     """A driver loads the binaries of every NVRTC up to the end of its own major version. Probe NVRTC first."""
-    from .sm90 import driver, nvrtc
+    from .cuda import driver, nvrtc
 
     try:
         supported = driver.version()

@@ -81,9 +81,10 @@ def _chosen_checks(args: argparse.Namespace, device: torch.device) -> list[Check
 
 
 def _default_backends(device: torch.device) -> list[str]:
-    """Triton takes the calls that the sm90 back end refuses."""
+    """Triton takes the calls that a CUDA back end refuses."""
     fastest = choose_backend("decode", device, torch.bfloat16).backend
-    return [fastest, "triton"] if fastest == "sm90" and read_controls().backend == "auto" else [fastest]
+    has_refusals = Backend(fastest, str(device)).is_cuda and read_controls().backend == "auto"
+    return [fastest, "triton"] if has_refusals else [fastest]
 
 
 def _default_jobs(device: torch.device) -> int:

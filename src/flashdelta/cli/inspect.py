@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any
 
 from ..backends.device import CARDS, Device
-from ..backends.toolchain import probe_nvrtc
+from ..backends.toolchain import probe_nvrtc, probe_triton
 from ..backends.triton.tiling.table import user_entries
 from ..runtime.dispatch import select_backend
 from ..spec.pool import Layout
@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> None:
     require_extra("triton", "triton")
     card = Device.named(args.target)
     user_entries(card)  # a bad table is one error here, not one in each process
-    if card.arch == "sm_90" and (fault := probe_nvrtc()):
+    if CARDS[card.arch].is_new and (fault := probe_triton(card.arch, card.wave_size)):
+        raise CommandError(fault)
+    if card.capability and (fault := probe_nvrtc(card.arch)):
         card = dataclasses.replace(card, nvrtc_fault=fault)
         print(f"leaving out the CUDA kernels: {fault}", file=sys.stderr)
 
@@ -67,12 +69,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _compile(rule: Rule, call: str, layout: Layout, card: Device) -> tuple[list[Usage], list[str]]:
-    """The kernels of every GPU back end that can serve the call."""
+    """Triton's kernels, and those of the first CUDA back end that can serve the call."""
     from ..tools.inspection.compiler import compile_steps
 
     x, problem = received(blank_call(CALLS[call], rule, layout))
-    refusals = select_backend(CALLS[call].phase, device=card, layout=layout, backend="torch").refusals
-    backends = [name for name in ("triton", "sm90") if name not in refusals]
+    refusals = select_backend(CALLS[call].phase, device=card, backend="torch").refusals
+    backends = ["triton", *[name for name in ("sm90", "sm80") if name not in refusals][:1]]
     return compile_steps([step for name in backends for step in launches(x, problem, name, card)], card)
 
 

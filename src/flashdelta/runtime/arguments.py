@@ -62,14 +62,14 @@ def fix(
     elif phase == "verify":
         raise TypeError(f"state must be a flashdelta.StatePool or Journal, got {type(state).__name__}")
 
-    taps, bias, fuse_conv = None, None, True
+    taps, bias, fuse_conv = None, None, None
     if conv is not None:
         taps, bias = _expect("conv.weight", _expect("conv", conv, ShortConv).weight, Tensor), conv.bias
-        fuse_conv = fusions.is_on("conv")
-    norm_weight, eps, silu, fuse_norm = None, 0.0, False, True
+        fuse_conv = fusions.switch("conv")
+    norm_weight, eps, silu, fuse_norm = None, 0.0, False, None
     if norm is not None:
         norm_weight = _expect("norm.weight", _expect("norm", norm, GatedNorm).weight, Tensor)
-        eps, silu, fuse_norm = float(norm.eps), norm.activation == "silu", fusions.is_on("norm")
+        eps, silu, fuse_norm = float(norm.eps), norm.activation == "silu", fusions.switch("norm")
 
     pending = journal.tensors if journal else _NO_JOURNAL
     tensors = source, target, gates.A_log, gates.dt_bias, taps, bias, history, norm_weight, *pending, seed
@@ -78,7 +78,7 @@ def fix(
         *(layout or "vk", target is not None, null_zero, rolling, tolerated_bits(tolerate)),
         *(allow_tf32, batch_invariant, eps, silu, fuse_conv, fuse_norm, commit_rule),  # type: ignore[arg-type]
     )
-    return Fixed(tensors, options, phase != "verify" or fusions.is_on("snapshots"), journal is not None)
+    return Fixed(tensors, options, phase != "verify" or fusions.switch("snapshots") is not False, journal is not None)
 
 
 def gather(

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from ..support.environment import is_switched_on
+from ..support.environment import read_switch
 
 BACKEND_VARIABLE = "FLASHDELTA_BACKEND"
 CHECK_VARIABLE = "FLASHDELTA_CHECK"
@@ -16,7 +16,7 @@ class Controls(NamedTuple):
 
 
 def read_controls(backend: str = "auto", check: bool = False) -> Controls:
-    check = check or is_switched_on(CHECK_VARIABLE, default=False)
+    check = check or bool(read_switch(CHECK_VARIABLE))
     if backend != "auto":
         return Controls(backend, "backend", check)
     return Controls(os.environ.get(BACKEND_VARIABLE) or "auto", BACKEND_VARIABLE, check)

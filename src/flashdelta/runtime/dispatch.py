@@ -6,17 +6,19 @@ from typing import get_args
 
 import torch
 
+from ..backends.cuda import Sm80Backend, Sm90Backend
 from ..backends.device import Device
 from ..backends.interface import Backend, BackendError, Request
-from ..backends.sm90 import Sm90Backend
 from ..backends.torch import TorchBackend
 from ..backends.triton import TritonBackend
-from ..spec.pool import FLOAT_DTYPES, Layout, check_layout
+from ..spec.pool import FLOAT_DTYPES
 from ..spec.problem import MAX_KEY_DIM, MAX_VALUE_DIM, Phase
 from .controls import Controls, read_controls
 
 # Fastest first.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Sm90Backend(), TritonBackend(), TorchBackend())}
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (Sm90Backend(), Sm80Backend(), TritonBackend(), TorchBackend())
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +30,12 @@ class Choice:
     refusals: Mapping[str, str]
 
 
-def slowdown(choice: Choice, device: Device) -> str | None:
+def slowdown(choice: Choice, request: Request) -> str | None:
     """What to warn of, if an automatic choice leaves a card well short of its speed."""
     names = list(BACKENDS)
     for name in reversed(names[: names.index(choice.backend)]):
-        if name in choice.refusals and (warning := BACKENDS[name].slowdown(choice.refusals[name], device)):
+        was_wanted = name in choice.refusals and BACKENDS[name].is_automatic(request)
+        if was_wanted and (warning := BACKENDS[name].slowdown(choice.refusals[name], request.device)):
             return warning
     return None
 
@@ -44,30 +47,22 @@ def select_backend(
     dtype: torch.dtype = torch.bfloat16,
     key_dim: int = 128,
     value_dim: int = 128,
-    group: int = 1,
-    layout: Layout = "vk",
-    tree: bool = False,
     backend: str = "auto",
 ) -> Choice:
-    """Say which back end a call would use, and why.
-
-    `dtype` is the activations', `group` the number of value heads per key head, `layout` the order of a state in
-    memory, and `tree` whether a verify has `parents`.
+    """Say which back end a call would use, and why. `dtype` is the activations'.
 
     Raises:
         BackendError: `backend`, or `FLASHDELTA_BACKEND`, forces one that cannot serve the call.
     """
     if phase not in get_args(Phase):
         raise ValueError(f"phase must be 'prefill', 'decode', 'verify' or 'commit', got {phase!r}")
-    check_layout(layout)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
     for name, size, most in (("key_dim", key_dim, MAX_KEY_DIM), ("value_dim", value_dim, MAX_VALUE_DIM)):
         if not 1 <= size <= most:
             raise ValueError(f"{name} must be from 1 to {most}, got {size}")
     device = device if isinstance(device, Device) else Device.of(device)
-    request = Request(phase, dtype, key_dim, value_dim, group, layout, tree, device)
-    return choice_for(request, read_controls(backend))
+    return choice_for(Request(phase, dtype, key_dim, value_dim, device), read_controls(backend))
 
 
 def choice_for(request: Request, controls: Controls) -> Choice:
@@ -81,7 +76,5 @@ def choice_for(request: Request, controls: Controls) -> Choice:
         if forced in refusals:
             raise BackendError(f"{origin}={forced} cannot serve this {phase} call: {refusals[forced]}")
         return Choice(forced, f"forced by {origin}={forced}", refusals)
-    usable = [
-        name for name, each in BACKENDS.items() if name not in refusals and (device.is_gpu or not each.has_kernels)
-    ]
+    usable = [name for name, each in BACKENDS.items() if name not in refusals and each.is_automatic(request)]
     return Choice(usable[0], f"the fastest back end for this {phase} call on {device.arch}", refusals)

@@ -18,7 +18,6 @@ from ..backends.device import Device
 from ..backends.interface import BUILDING, Backend, Request
 from ..spec.faults import mailbox
 from ..spec.operands import Operands
-from ..spec.pool import memory_layout
 from ..spec.problem import Options, Problem, Runner, Sizer, replace
 from .controls import Controls
 from .dispatch import BACKENDS, choice_for, slowdown
@@ -112,14 +111,10 @@ def allocate(x: Operands, problem: Problem) -> Operands:
 
 def choose(x: Operands, problem: Problem, controls: Controls) -> tuple[Backend, Device]:
     """The back end that serves a call, and its device."""
-    device, layout = Device.of(x.target.device), memory_layout(x.target, problem.options.layout)
-    sizes = problem.key_dim, problem.value_dim, problem.value_heads // problem.key_heads
-    dtype = torch.float32 if x.q is None else x.q.dtype
-    request = Request(
-        problem.options.phase, dtype, *sizes, layout, x.parents is not None, device, x.is_draft is not None
-    )
+    device, dtype = Device.of(x.target.device), torch.float32 if x.q is None else x.q.dtype
+    request = Request(problem.options.phase, dtype, problem.key_dim, problem.value_dim, device)
     choice = choice_for(request, controls)
-    if controls.backend == "auto" and (warning := slowdown(choice, device)):
+    if controls.backend == "auto" and (warning := slowdown(choice, request)):
         warnings.warn(warning, stacklevel=8)
     return BACKENDS[choice.backend], device
 

@@ -23,7 +23,14 @@ from .execute import execute
 from .validation.core import check_no_gradients, check_tensors
 
 _TENSORS = len(Operands._fields)
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt", float: "float"}
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    bool | None: "bool?",
+    int: "SymInt",
+    float: "float",
+}
 _SCHEMA_TYPES |= {float | None: "float?"}
 # A graph loses track of which arguments were one tensor, and may copy one that is passed twice. So each of these
 # operands is left out where it is the pool's own, and a flag says so.

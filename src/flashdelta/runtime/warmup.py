@@ -22,8 +22,8 @@ def warmup(calls: Callable[[], object]) -> None:
     """
 
     def prepare(x: Operands, problem: Problem, controls: Controls, build: Callable[[], Sizer]) -> None:
-        runner_for = build()
-        for resized in choose(x, problem, controls)[0].sizes_to_warm(problem):
+        runner_for, (backend, device) = build(), choose(x, problem, controls)
+        for resized in backend.sizes_to_warm(problem, device):
             runner_for(replace(x, workspace=None), resized)
 
     _rehearse(calls, prepare)

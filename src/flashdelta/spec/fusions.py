@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from ..support.environment import is_switched_on
+from ..support.environment import read_switch
 
 MAX_CONV_WIDTH = 4
 FUSE_VARIABLES = {part: f"FLASHDELTA_FUSE_{part.upper()}" for part in ("conv", "norm", "snapshots")}
@@ -55,7 +55,7 @@ class Fusions:
     """Which parts of a GPU call share the recurrence's launch. A part that is switched off gets a kernel of its own.
 
     A switch left at `None` follows `FLASHDELTA_FUSE_CONV`, `FLASHDELTA_FUSE_NORM` or `FLASHDELTA_FUSE_SNAPSHOTS`
-    (`0` or `1`), and is on by default.
+    (`0` or `1`). By default the back end does whichever is faster.
 
     Attributes:
         snapshots: Write snapshots straight to the cache. Otherwise they go to scratch memory and are copied.
@@ -65,9 +65,9 @@ class Fusions:
     norm: bool | None = None
     snapshots: bool | None = None
 
-    def is_on(self, part: str) -> bool:
+    def switch(self, part: str) -> bool | None:
         chosen: bool | None = getattr(self, part)
-        return is_switched_on(FUSE_VARIABLES[part], default=True) if chosen is None else chosen
+        return read_switch(FUSE_VARIABLES[part]) if chosen is None else chosen
 
 
 DEFAULT_FUSIONS = Fusions()

@@ -42,8 +42,8 @@ class Options(NamedTuple):
     batch_invariant: bool
     norm_eps: float
     norm_silu: bool
-    fuse_conv: bool
-    fuse_norm: bool
+    fuse_conv: bool | None  # None leaves it to the back end
+    fuse_norm: bool | None
     commit_rule: Rule | Literal[""]  # of the journal that a commit, or a prefill before it starts, settles
     # These come with a call's checkpoints or snapshots.
     snapshot_every: int = 0  # or 0 where positions are given

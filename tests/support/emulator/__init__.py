@@ -1,4 +1,4 @@
-"""Runs the sm90 back end on CPU tensors: its CUDA source compiled by g++, and its Triton kernels interpreted."""
+"""Runs the CUDA back ends on CPU tensors: their source compiled by g++, and their Triton kernels interpreted."""
 
 import contextlib
 import ctypes
@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 
 from flashdelta import Device
-from flashdelta.backends.sm90 import Sm90Backend, driver, nvrtc
+from flashdelta.backends.cuda import CudaBackend, Sm80Backend, Sm90Backend, driver, nvrtc
 from flashdelta.runtime.plans import planning_afresh
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which("g++")
 _HOPPER = Device(arch="sm_90")
-_TENSOR_MAP = struct.Struct("Q5q80x")
+_TENSOR_MAP = struct.Struct("Q6q72x")
 
 
 @functools.cache
@@ -39,10 +39,11 @@ def _library(source, macros, has_maps):
             f"-I{nvrtc.SOURCES}",
         ]
         if "libasan" in os.environ.get("LD_PRELOAD", ""):  # see sanitize.py; it cannot follow the stacks of fibers
-            flags += ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
+            flags += ["-fsanitize=address,alignment", "-fno-sanitize-recover", "--param=asan-stack=0", "-g1"]
         defines = [f"-DKERNEL_SOURCE=<{source}>"] + [f"-DHAS_MAPS=fused_{Path(source).stem}"] * has_maps
         defines += [f"-D{name}={value}" for name, value in macros]
-        subprocess.run([COMPILER, *flags, *defines, HERE / "launch.cpp", "-o", binary], check=True)
+        command = [COMPILER, *flags, *defines, HERE / "launch.cpp", "-o", binary]
+        subprocess.run(command, env=os.environ | {"LD_PRELOAD": ""}, check=True)
         library = ctypes.CDLL(binary)
     library.launch.restype = ctypes.c_bool
     return library
@@ -50,13 +51,15 @@ def _library(source, macros, has_maps):
 
 @contextlib.contextmanager
 def standing_in(enabled=True):
-    """Within this context the sm90 back end takes the CPU for a Hopper card."""
+    """Within this context the CUDA back ends take the CPU for a Hopper card."""
     if enabled and COMPILER is None:
         pytest.skip("the emulator needs g++")
-    refusal = Sm90Backend.refusal
+    refusal = CudaBackend.refusal
     with planning_afresh(), pytest.MonkeyPatch.context() as patch:
         if enabled:
-            patch.setattr(Sm90Backend, "refusal", lambda self, request: refusal(self, request._replace(device=_HOPPER)))
+            patch.setattr(CudaBackend, "refusal", lambda self, request: refusal(self, request._replace(device=_HOPPER)))
+            for backend in (Sm80Backend, Sm90Backend):
+                patch.setattr(backend, "target", lambda self, _, target=backend.target: target(self, _HOPPER))
             patch.setattr(driver.Launch, "load", _load)
         yield
 
@@ -65,7 +68,7 @@ def _tensor_map(mapped, tokens, addresses):
     if mapped is None:
         return bytes(_TENSOR_MAP.size)
     pointer, shape = mapped
-    return _TENSOR_MAP.pack(addresses[pointer.index], tokens, *shape.strides, shape.itemsize, shape.box_tokens)
+    return _TENSOR_MAP.pack(addresses[pointer.index], tokens, shape.channels, *shape.strides, *shape[-2:])
 
 
 def _load(launch):

@@ -1,4 +1,4 @@
-// Runs a kernel's clusters one after another, each as a set of fibers.
+// Runs a kernel's clusters one after another in a scattered order, each as a set of fibers.
 #include KERNEL_SOURCE
 
 using emulator::fiber, emulator::fibers, emulator::kMostThreads, emulator::progress, emulator::scheduler;
@@ -67,7 +67,8 @@ extern "C" bool launch(void* function, const char* map_bytes, const char* param_
 #endif
   std::memcpy(&params, param_bytes, sizeof params);
   kernel = function, gridDim = {unsigned(ctas), 1, 1}, blockDim.x = threads, emulator::cluster_size = cluster;
-  for (unsigned block = 0; block < gridDim.x; block += cluster)
-    if (!run_cluster(block)) return false;
+  constexpr long kPrime = 1000003;
+  for (int turn = 0, clusters = ctas / cluster; turn < clusters; ++turn)
+    if (!run_cluster((turn + 1) * kPrime % clusters * cluster)) return false;
   return true;
 }

@@ -20,6 +20,7 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 #include "types.cuh"
 
 #define DEVICE inline
+#define __CUDA_ARCH__ 900
 #define __device__
 #define __global__
 #define __grid_constant__
@@ -85,7 +86,7 @@ struct BarrierState {
 };
 struct Tensor {
   char* base;
-  i64 tokens, token_stride, head_stride, itemsize, box_tokens;
+  i64 tokens, channels, token_stride, head_stride, itemsize, box_tokens;
 };
 
 inline void settle(MBarrier& barrier, int arrivals, int bytes) {
@@ -99,7 +100,8 @@ inline void settle(MBarrier& barrier, int arrivals, int bytes) {
 inline int lane() { return threadIdx.x % 32; }
 inline float __uint_as_float(u32 x) { return std::bit_cast<float>(x); }
 inline u32 __float_as_uint(float x) { return std::bit_cast<u32>(x); }
-inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
+template <class T> T atomicAdd(T* counter, T step) { return (*counter += step) - step; }
+inline u64 atomicCAS(u64* word, u64 expected, u64 x) { return std::exchange(*word, *word == expected ? x : *word); }
 inline int atomicMax(int* largest, int x) { return std::exchange(*largest, max(*largest, x)); }
 inline void __syncwarp() { emulator::exchange(0); }
 template <class T> T __shfl_sync(u32, T x, int source) { return emulator::exchange(x)[source & 31]; }
@@ -190,11 +192,6 @@ inline float cvt_tf32(float x) {
   return std::isnan(x) ? x : truncate_to_tf32(__uint_as_float(bits + 0xfff + (bits >> 13 & 1)));
 }
 
-inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
-  const float2 x = unpack<bf16>(a), y = unpack<bf16>(b), z = unpack<bf16>(c);
-  return pack<bf16>({std::fma(x.x, y.x, z.x), std::fma(x.y, y.y, z.y)});
-}
-
 inline u32 mul_bf16x2(u32 a, u32 b) {
   const float2 x = unpack<bf16>(a), y = unpack<bf16>(b);
   return pack<bf16>({x.x * y.x, x.y * y.y});
@@ -218,6 +215,7 @@ inline u32 cvta_to_shared(const void* pointer) { return static_cast<const char*>
 inline void mbarrier_arrive(MBarrier& barrier) { emulator::settle(barrier, 1, 0); }
 inline void mbarrier_arrive_expect_tx(MBarrier& barrier, int bytes) { emulator::settle(barrier, 1, bytes); }
 inline void fence_proxy_async() {}
+inline u64 atom_add_acq_rel(u64* word, u64 step) { return atomicAdd(word, step); }
 inline void griddepcontrol_wait() {}
 inline void griddepcontrol_launch_dependents() {}
 inline void scheduling_barrier() {}
@@ -251,7 +249,10 @@ inline void st_async(float& to, float value, MBarrier& landed, int rank) {
 
 // copy.cuh
 
-template <int kBytes> void cp_async(void* to, const void* from) { std::memcpy(to, from, kBytes); }
+template <int kBytes> void cp_async(void* to, const void* from) {
+  struct alignas(kBytes) Bytes { char each[kBytes]; };
+  *static_cast<Bytes*>(to) = *static_cast<const Bytes*>(from);
+}
 inline void cp_async_wait_all() {}
 inline void prefetch_l2(const void*) {}
 template <class T> T ld_volatile(const T* from) { return *from; }
@@ -259,7 +260,7 @@ inline void st_global(uint4* to, const uint4& x, bool predicate) {
   if (predicate) *to = x;
 }
 
-template <class T> T ld_global(const T* from) { return *from; }
+template <bool kStreams = false, class T> T ld_global(const T* from) { return *from; }
 
 // tma.cuh
 
@@ -270,7 +271,8 @@ template <class F> int for_each_byte(const void* box, const TensorMap& map, int 
     char* start = tensor.base + (token * tensor.token_stride + head * tensor.head_stride + channel) * tensor.itemsize;
     for (int byte = 0; byte < 128; ++byte)
       visit(emulator::shared[emulator::swizzled(cvta_to_shared(box) + 128 * row + byte)],
-            token >= 0 && token < tensor.tokens ? start + byte : nullptr);
+            token >= 0 && token < tensor.tokens && channel + byte / tensor.itemsize < tensor.channels ? start + byte
+                                                                                                      : nullptr);
   }
   return tensor.box_tokens * 128;
 }
@@ -282,7 +284,9 @@ inline void cp_async_bulk_tensor_load(void* box, const TensorMap& map, int token
 }
 
 inline void cp_async_bulk_tensor_store(const void* box, const TensorMap& map, int token, int head, int channel) {
-  for_each_byte(box, map, token, head, channel, [](char from, char* to) { *to = from; });
+  for_each_byte(box, map, token, head, channel, [](char from, char* to) {
+    if (to) *to = from;
+  });
 }
 
 inline void cp_async_bulk(void* to, const void* from, int bytes, MBarrier& landed) {
@@ -401,6 +405,6 @@ template <int kCount> void wgmma_bf16(FragC (&sums)[kCount], const FragA& a, Mat
   multiply_async(sums, a, [&](int j, int k) { return operand_entry(b, j, k); });
 }
 
-inline void wgmma_bf16_transposed(FragC (&sums)[16], const FragA& a, MatrixDescriptor b) {
+template <int kCount> void wgmma_bf16_transposed(FragC (&sums)[kCount], const FragA& a, MatrixDescriptor b) {
   multiply_async(sums, a, [&](int j, int k) { return operand_entry(b, k, j); });
 }

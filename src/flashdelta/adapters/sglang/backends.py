@@ -12,11 +12,12 @@ from sglang.srt.model_executor.runner_backend_utils.hicache_graph_events import 
 from torch import Tensor
 
 from ...api import decode
-from .core import Core, core_of
+from ..engine import Tokens
+from .core import CachedCore, core_of
 from .drafts import convolve, drafts_of
 from .plugin import log
 from .prompts import Prompts, eager_prompts, graph_prompts, refresh_positions
-from .tokens import Tokens, split_projections, tokens_of, with_offered_norm
+from .tokens import split_projections, tokens_of, with_offered_norm
 
 # All but the last are for full attention, and SGLang's linear back ends do not read them either.
 _KNOWN_KEYWORDS = frozenset({"q", "k", "v", "save_kv_cache", "linear_attn_output"})
@@ -28,7 +29,7 @@ class _FlashDelta(MambaAttnBackendBase):
     is_kda: ClassVar[bool]
     serves_steps: bool
 
-    def core(self, layer: Any) -> Core:
+    def core(self, layer: Any) -> CachedCore:
         """Like any read of the pool, this waits for a layer that is still being loaded from the host."""
         return core_of(layer, self.state_layer(layer.layer_id), channels_first=not self.is_kda)
 
@@ -67,7 +68,7 @@ class _FlashDelta(MambaAttnBackendBase):
             self._graph_prompts[id(self.prefill_graph_metadata)].run(self.core(layer), x)
         return x.out[None]
 
-    def _verify(self, core: Core, x: Tokens, batch: Any) -> None:
+    def _verify(self, core: CachedCore, x: Tokens, batch: Any) -> None:
         drafts = drafts_of(self, batch)
         if not drafts.fuses_conv(core):
             x = convolve(core, x, drafts, self.forward_metadata, batch.spec_info.draft_token_num)

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from ...api import verify
 from ...spec.records import Records
 from ...spec.snapshots import Snapshots
-from .core import Core
-from .tokens import Tokens
+from ..engine import Tokens
+from .core import CachedCore
 
 
 class Drafts(NamedTuple):
@@ -20,11 +20,11 @@ class Drafts(NamedTuple):
     scratch_rows: Tensor
     parents: Tensor | None
 
-    def fuses_conv(self, core: Core) -> bool:
+    def fuses_conv(self, core: CachedCore) -> bool:
         """Our convolution saves windows only beside snapshots, and SGLang's is what works out a tree's parents."""
         return self.parents is None and core.cache.intermediate_ssm is not None
 
-    def run(self, core: Core, x: Tokens) -> None:
+    def run(self, core: CachedCore, x: Tokens) -> None:
         """Unless it `fuses_conv`, the tokens have been through `convolve`."""
         cache, fused = core.cache, self.fuses_conv(core)
         saves: dict[str, Any]
@@ -59,7 +59,7 @@ def drafts_of(backend: Any, batch: Any) -> Drafts:
     return Drafts(slots, offsets[: rows + 1], scratch_rows[:rows], None if parents is None else parents[:rows])
 
 
-def convolve(core: Core, x: Tokens, drafts: Drafts, metadata: Any, width: int) -> Tokens:
+def convolve(core: CachedCore, x: Tokens, drafts: Drafts, metadata: Any, width: int) -> Tokens:
     """SGLang's own convolution, over rows of `width` tokens. It saves their windows, and fills `drafts.parents`."""
     rows, channels = len(drafts.slots), x.mixed_qkv.size(1)
     convolved = causal_conv1d_update(
@@ -79,6 +79,6 @@ def convolve(core: Core, x: Tokens, drafts: Drafts, metadata: Any, width: int) -
     return x._replace(mixed_qkv=pad(convolved, (0, 0, 0, padding)) if padding else convolved)
 
 
-def _windows(core: Core) -> Tensor:
+def _windows(core: CachedCore) -> Tensor:
     windows: Tensor = core.cache.intermediate_conv_window[0]
     return windows if core.channels_first else windows.mT

@@ -4,7 +4,7 @@ import logging
 import pkgutil
 from typing import Any
 
-from ...support.environment import is_switched_on
+from ...support.environment import read_switch
 
 SWITCH = "FLASHDELTA_SGLANG"
 _RELEASE = "1.0"
@@ -16,7 +16,7 @@ log = logging.getLogger("flashdelta.sglang")
 def register() -> None:
     """Take over the back ends that are built from now on, or else stop the process."""
     try:
-        if is_switched_on(SWITCH, default=False):
+        if read_switch(SWITCH):
             _hook_known_release()
     except Exception as error:
         # SGLang would log any `Exception`, and go on to serve with its own kernels.

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ...api import prefill
 from ...spec.snapshots import Checkpoints
-from .core import Core
-from .tokens import Tokens
+from ..engine import Core, Tokens
 
 
 class Prompts(NamedTuple):

@@ -1,16 +1,10 @@
 """A layer's inputs, from the shapes in which SGLang's models pass them to one row a token."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-
-class Tokens(NamedTuple):
-    mixed_qkv: Tensor
-    g: Tensor
-    beta: Tensor
-    output_gate: Tensor | None  # None where the model applies the norm itself
-    out: Tensor
+from ..engine import Tokens
 
 
 def tokens_of(layer: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, out: Tensor | None, *, per_channel: bool) -> Tokens:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...api import decode, prefill, verify
 from ...spec.snapshots import Checkpoints
-from .core import Core, Tokens
+from ..engine import Core, Tokens
 from .mixed import rows_in_order
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from vllm import envs
 
+from ..engine import Core, Tokens
 from .batch import run_batch
-from .core import Core, Parts, Tokens
+from .core import Parts
 from .plugin import SWITCH
 from .replay import Replay, run_replay_batch
 from .stock_warm_ups import skip_qwen_warm_ups

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 
-from .core import Parts, Tokens
+from ..engine import Tokens
+from .core import Parts
 from .stock_warm_ups import skip_kimi_warm_ups
 from .takeover import Takeover
 

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any
 
-from ...support.environment import is_switched_on
+from ...support.environment import read_switch
 
 SWITCH = "FLASHDELTA_VLLM"
 LOGGER = "vllm.flashdelta"  # vLLM prints only its own loggers' information
@@ -14,7 +14,7 @@ _OLDEST = 0, 33
 
 def register() -> None:
     """Take over the layers that are built from now on. Calling it again changes nothing."""
-    if not is_switched_on(SWITCH, default=False):
+    if not read_switch(SWITCH):
         return
 
     import vllm

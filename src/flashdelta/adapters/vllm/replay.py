@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...api import decode
 from ...spec.records import Records
+from ..engine import Core, Tokens
 from .batch import count_decodes, has_plain_rows, run_as_prompts, run_plain_rows, run_spec_rows
-from .core import Core, Tokens
 
 
 class Replay(NamedTuple):

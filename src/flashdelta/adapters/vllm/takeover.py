@@ -17,9 +17,10 @@ from ...runtime.dispatch import select_backend
 from ...spec.fusions import MAX_CONV_WIDTH
 from ...spec.pool import FLOAT_DTYPES
 from ...spec.problem import MAX_DRAFTS, MAX_KEY_DIM, MAX_VALUE_DIM, Phase
+from ..engine import Core, Tokens
 from ..packed import split_qkv
 from .batch import run_batch
-from .core import Core, Parts, Tokens, core_of
+from .core import Parts, core_of
 from .plugin import LOGGER, is_known_release, say_left_alone
 from .probe import probe_when_loaded
 from .stock_warm_ups import holding_warm_ups
@@ -117,12 +118,8 @@ class Takeover:
         self._say_ready(*split_qkv(x.mixed_qkv, one_slot[1])[1:], fuses_norm=x.output_gate is not None)
 
     def _say_ready(self, k: Tensor, v: Tensor, *, fuses_norm: bool) -> None:
-        (_, key_heads, key_dim), (_, heads, value_dim) = k.shape, v.shape
-
         def backend(phase: Phase) -> str:
-            return select_backend(
-                phase, device=k.device, dtype=k.dtype, key_dim=key_dim, value_dim=value_dim, group=heads // key_heads
-            ).backend
+            return select_backend(phase, device=k.device, dtype=k.dtype, key_dim=k.size(2), value_dim=v.size(2)).backend
 
         message = "flashdelta is ready for %s: prompts on its %s back end, steps on %s, and the norm is %s"
         norm = "fused" if fuses_norm else "vLLM's"

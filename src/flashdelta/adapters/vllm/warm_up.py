@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...runtime.warmup import warmup
-from .core import Tokens
+from ..engine import Tokens
 
 
 def warm_up(

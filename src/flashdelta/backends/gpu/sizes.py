@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ...spec.operands import Operands
 from ...spec.problem import Problem
 from ..device import Device
+from .counts import cdiv
 from .routes import FEWEST_ROWS_TO_SORT, MANY_ROWS
 from .runner import MakeProgram, staged_views, staging_offsets
 
@@ -13,12 +14,18 @@ _MOST_ROW_HEADS = 2**16
 _MOST_TOKEN_HEADS = 2**24
 
 
-def every_size(problem: Problem) -> Iterator[Problem]:
+def busy_work(device: Device) -> int:
+    """The value heads, over a whole batch, from which a program for each fills the card."""
+    return 8 * device.multiprocessors
+
+
+def every_size(problem: Problem, device: Device) -> Iterator[Problem]:
     """Tiles change only between classes of work that span a factor of two, so doubling the rows finds them all.
 
-    A class may have counts on both sides of one at which rows get claims.
+    A class may have counts on both sides of one at which rows get claims, or at which the card is full.
     """
-    sides = [rows - below for rows in (FEWEST_ROWS_TO_SORT, MANY_ROWS) for below in (0, 1)]
+    limits = FEWEST_ROWS_TO_SORT, MANY_ROWS, cdiv(busy_work(device), problem.value_heads)
+    sides = [max(rows - below, 1) for rows in limits for below in (0, 1)]
     for rows in sorted({*_ladder(1, 2, _MOST_ROW_HEADS // problem.value_heads), *sides}):
         for length in _row_lengths(problem, rows):
             yield problem.resized(rows, rows * length, None if problem.row_tokens is None else length)

@@ -59,8 +59,32 @@ def scaled(x: tl.tensor, factor: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _parts(x: tl.tensor, DROPPED: tl.constexpr) -> tl.tuple:
+    """`x` rounded to so many bits fewer, and the rest. Triton's own split converts and tests each entry singly."""
+    high = ((x.to(tl.uint32, bitcast=True) + (1 << (DROPPED - 1))) >> DROPPED << DROPPED).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, VARIANT: tl.constexpr, accumulator: tl.tensor = None) -> tl.tensor:
     if INTERPRETED:
         return tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator, input_precision="ieee")
+    elif VARIANT.precision == "tf32x3" and a.dtype.is_fp32():
+        a_high, a_low = _parts(a, 13)
+        b_high, b_low = _parts(b, 13)
+        small = tl.dot(a_low, b_high, tl.dot(a_high, b_low, input_precision="tf32"), input_precision="tf32")
+        total = tl.dot(a_high, b_high, small, input_precision="tf32")
+        return total if accumulator is None else accumulator + total
     else:
         return tl.dot(a, b, accumulator, input_precision=VARIANT.precision)
+
+
+@triton.jit
+def state_dot(a: tl.tensor, b: tl.tensor, VARIANT: tl.constexpr, accumulator: tl.tensor = None) -> tl.tensor:
+    """A product that reads or writes a state. Those between tokens cancel on near-equal keys, and need more bits."""
+    if not VARIANT.coarse_states:
+        return dot(a, b, VARIANT, accumulator)
+    else:
+        a_high, a_low = [narrow(part, tl.bfloat16) for part in _parts(a, 16)]
+        b_high, b_low = [narrow(part, tl.bfloat16) for part in _parts(b, 16)]
+        return dot(a_high, b_high, VARIANT, dot(a_low, b_high, VARIANT, dot(a_high, b_low, VARIANT, accumulator)))

@@ -1,4 +1,4 @@
-"""The tables of work that the schedule writes and the prefill kernels of both GPU back ends trust.
+"""The tables of work that the schedule writes and the prefill kernels trust.
 
 A *job* is one head of a run of one row's tokens, which one program carries a state through. A *carry* is an fp32
 matrix in scratch memory that passes from one job to another.

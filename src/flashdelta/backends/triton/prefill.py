@@ -43,12 +43,12 @@ def add_prefill(program: Program, views: Views, device: Device) -> None:
 
     if problem.tokens // chunk + problem.rows <= window or problem.rows == 0:
         lanes = usable_lanes(problem, offered, problem.tokens)
-        schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes, list_chunks=True)
+        schedule = add_schedule(program, views, device, chunk=chunk, lanes=lanes)
         if problem.rows:
             _add_chunks(program, call, schedule, lanes, (None, None))
         return
 
-    whole = add_schedule(program, views, device, chunk=chunk, lanes=0, list_chunks=True)
+    whole = add_schedule(program, views, device, chunk=chunk, lanes=0)
     # One row may still be reading its relay while another writes the next.
     before, after = (program.scratch(torch.float32, math.prod(carry_shape(problem))) for _ in range(2))
     for number in range(cdiv(whole.chunk_count, window)):

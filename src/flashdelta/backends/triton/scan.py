@@ -8,13 +8,29 @@ import triton
 import triton.language as tl
 
 from .addressing import at, load_state, store_state, within
-from .arithmetic import dot, narrow, operand, remainder, store
+from .arithmetic import dot, narrow, operand, remainder, state_dot, store
 from .jobs import EMPTY, OVERWRITTEN, RELAY, RESUMED, TRANSITION, WHOLE, carry_rows, load_job
 from .launch import follow_previous_kernel
 from .prepare import record_addresses
 from .rounding import rounded
 from .rule import write_gate
 from .stepwise import next_stepwise, run_token
+
+
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    return operand(tl.load(pointers, mask, None if mask is None else 0.0), VARIANT)
+
+
+@triton.jit
+def _transposed(tile: tl.tensor, IS_FINITE: tl.constexpr, VARIANT: tl.constexpr) -> tl.tensor:
+    """In fp32. Triton copies a 16-bit tile ahead only for a product, and a large state leaves no registers for it."""
+    if VARIANT.keys > 128 and IS_FINITE and not tile.dtype.is_fp32():
+        steps = tl.arange(0, tile.shape[0])
+        identity = tl.where(steps[:, None] == steps[None, :], 1.0, 0.0).to(tile.dtype)
+        return dot(tile.T, identity, VARIANT)
+    else:
+        return tile.to(tl.float32).T
 
 
 @triton.jit
@@ -48,24 +64,32 @@ def _advance(
 
     if VARIANT.channel_decay:
         tile += steps[:, None] * VARIANT.keys + keys
-        eraser, query, key = tl.load(tile), tl.load(tile + C * VARIANT.keys), tl.load(tile + 2 * C * VARIANT.keys)
+        query_at, key_at = tile + C * VARIANT.keys, tile + 2 * C * VARIANT.keys
+        is_key = None
+        eraser, query, key = tl.load(tile), tl.load(query_at), tl.load(key_at)
         decay = tl.load(weight + 3 * C + keys)
     else:
         is_key = is_token & within(keys, VARIANT.key_dim, VARIANT.keys)
-        query = operand(tl.load(at(q, q_strides, tokens, key_head) + keys, is_key, 0.0), VARIANT)
-        key = operand(tl.load(at(k, k_strides, tokens, key_head) + keys, is_key, 0.0), VARIANT)
+        query_at, key_at = at(q, q_strides, tokens, key_head) + keys, at(k, k_strides, tokens, key_head) + keys
+        query, key = _load(query_at, is_key, VARIANT), _load(key_at, is_key, VARIANT)
         eraser, decay = key, tl.load(weight + 3 * C)
     is_written = is_value & (kind != TRANSITION)
-    written = tl.load(at(v, v_strides, tokens, head) + values[None, :], is_written, 0.0).to(tl.float32)
+    value = tl.load(at(v, v_strides, tokens, head) + values[None, :], is_written, 0.0)
     if VARIANT.channel_gates:
-        written *= write_gate(tl.load(at(w, w_strides, tokens, head) + values[None, :], is_written, 0.0), VARIANT)
+        write = tl.load(at(w, w_strides, tokens, head) + values[None, :], is_written, 0.0)
     mixer += steps[:, None] * C + steps[None, :]
     solve = tl.load(mixer + C * C).T
 
     held = operand(state, VARIANT)
-    erased = dot(held, eraser.T, VARIANT)
-    output = dot(held, query.T, VARIANT)
-    residual = written.T - erased * tl.load(weight + steps)[None, :]
+    erased = state_dot(held, eraser.T, VARIANT)
+    if VARIANT.loads_in_turn:  # no load can be moved above a barrier
+        tl.debug_barrier()
+        query = _load(query_at, is_key, VARIANT)
+    output = state_dot(held, query.T, VARIANT)
+    written = _transposed(value, True, VARIANT)
+    if VARIANT.channel_gates:
+        written *= write_gate(_transposed(write, not VARIANT.raw_beta, VARIANT), VARIANT)  # a logit may be inf
+    residual = written - erased * tl.load(weight + steps)[None, :]
     high = operand(residual, VARIANT)
     update = dot(high, solve, VARIANT)
     output = dot(high, tl.load(mixer).T, VARIANT, output * tl.load(weight + C + steps)[None, :])
@@ -73,7 +97,12 @@ def _advance(
         update = dot(high, tl.load(mixer + 2 * C * C).T, VARIANT, dot(remainder(residual), solve, VARIANT, update))
     if not VARIANT.channel_decay:
         update *= tl.load(weight + 2 * C + steps)[None, :]
-    state = dot(operand(update, VARIANT), key, VARIANT, state * decay)
+    if VARIANT.loads_in_turn:
+        tl.debug_barrier()
+        key = _load(key_at, is_key, VARIANT)
+    if VARIANT.channel_decay and (VARIANT.loads_in_turn or VARIANT.keys > 128):  # it has no room beside `held`
+        decay = tl.load(weight + 3 * C + keys)
+    state = state_dot(operand(update, VARIANT), key, VARIANT, state * decay)
     if STORED and not VARIANT.wide:
         state = dot(remainder(update), key, VARIANT, state)
     has_output = start + chunk * C >= first_output

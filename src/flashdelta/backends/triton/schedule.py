@@ -34,7 +34,7 @@ _POINTERS = (
 class Schedule:
     jobs: Jobs  # one for each row and head, longest first, and then the spare ones
     second_pass: Jobs  # all spare
-    chunks: Pointer | None  # [chunk_count, (first token, tokens)]
+    chunks: Pointer  # [chunk_count, (first token, tokens)]
     chunk_count: int
     snapshot_slots: Pointer | None  # for the state after each token, or -1
     is_window: bool = False  # it covers only some of the call's chunks
@@ -48,13 +48,11 @@ class _Shape:
     values: int
 
 
-def add_schedule(
-    program: Program, views: Views, device: Device, *, chunk: int, lanes: int, list_chunks: bool
-) -> Schedule:
+def add_schedule(program: Program, views: Views, device: Device, *, chunk: int, lanes: int) -> Schedule:
     problem, heads = views.problem, views.problem.value_heads
     jobs, second_pass = new_jobs(program, problem, lanes)
     chunk_count = problem.tokens // chunk + problem.rows
-    chunks = program.scratch(torch.int32, chunk_count + 1, 2) if list_chunks else None
+    chunks = program.scratch(torch.int32, chunk_count + 1, 2)
     snapshot_slots = program.scratch(torch.int32, problem.tokens) if problem.snapshots else None
     tables = {"jobs": jobs.table, "second_pass": second_pass.table, "chunks": chunks, "token_slots": snapshot_slots}
     pointers, strides = views.replaced(**{name: (table, Strides((0,))) for name, table in tables.items()}).bundle(
@@ -179,5 +177,4 @@ def schedule_kernel(
     else:
         _clear_jobs(x.jobs, n.rows * n.heads, 2 * lanes * n.heads + 1)
         _clear_jobs(x.second_pass, 0, lanes * n.heads + 1)
-    if x.chunks is not None:
-        _list_chunks(x, row, C)
+    _list_chunks(x, row, C)

@@ -3,9 +3,19 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from ..device import Device
 from ..gpu.views import Views
-from .tiling.rule import Extras, checkpointing_scan, chunk_length, needs_spill_guard, resident_scans, ruled_setting
+from .tiling.rule import (
+    Extras,
+    checkpointing_scan,
+    chunk_length,
+    needs_spill_guard,
+    resident_scans,
+    ruled_setting,
+    scan_with_fp32_writes,
+)
 from .tiling.setting import Kernel, Use
 from .tiling.table import setting_in_force, tuned_setting
 
@@ -43,8 +53,10 @@ def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
     # Checkpoints and batch invariance take a scan that is not tuned. The rule's prefill ignores the work.
     choose = ruled_setting if problem.any_state_is_stored else setting_in_force
     prepare, scan = (choose(use, problem.rows * problem.value_heads, device) for use in uses)
+    if views.dtype("w") == torch.float32:
+        scan = scan_with_fp32_writes(uses[1], scan)
     if problem.snapshots:
-        scan = checkpointing_scan(uses[1], scan)
+        scan = checkpointing_scan(uses[1], scan, device)
     chunk, every = chunk_length(uses[1], device), problem.options.snapshot_every
     if is_on_grid := every > 0 and every % _SHORTEST_CHUNK == 0:
         chunk = math.gcd(chunk, every)

@@ -7,7 +7,7 @@ import torch
 
 from ..device import Device
 from ..gpu.views import Views
-from .tiling.setting import padded
+from .tiling.setting import family, padded
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +27,14 @@ class Variant:
     key_major: bool
     wide: bool  # matrix products take fp32 operands, not bf16
     precision: str  # how products of fp32 operands are computed
+    coarse_states: bool  # the large products, with a state, take three in bf16, at half the cost of three in tf32
+    loads_in_turn: bool  # a scan has registers for only one of a chunk's tiles at a time
 
     @classmethod
     def of(cls, views: Views, device: Device) -> Self:
         problem, options = views.problem, views.problem.options
         wide = views.dtype("q") == torch.float32
+        is_exact = wide and not options.allow_tf32
         return cls(
             channel_decay=problem.rule != "gdn",
             channel_gates=problem.rule == "gdn2",
@@ -45,7 +48,9 @@ class Variant:
             keys=padded(problem.key_dim),
             key_major=views.key_major,
             wide=wide,
-            precision=dot_precision(device, exact=wide and not options.allow_tf32),
+            precision=dot_precision(device, exact=is_exact),
+            coarse_states=is_exact and not device.is_amd,
+            loads_in_turn=family(device) == "rdna",
         )
 
 

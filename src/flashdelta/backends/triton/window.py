@@ -20,7 +20,6 @@ def add_window(
     program: Program, views: Views, whole: Schedule, first: int, count: int, *, chunk: int, lanes: int
 ) -> Schedule:
     """The part of a schedule without lanes that lies in `count` chunks from `first`, which it numbers from 0."""
-    assert whole.chunks is not None
     jobs, second_pass = new_jobs(program, views.problem, lanes)
     launch = Launch(
         window_kernel,

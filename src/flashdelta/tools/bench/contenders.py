@@ -53,8 +53,8 @@ class Contender:
         prepare: Callable[[Inputs], Call] | None = getattr(self, phase)
         if prepare is None:
             raise Unsupported(f"it has no {phase.replace('_', ' ')} call")
-        if not self.ours and (x.workload.tree or x.workload.staggered):
-            raise Unsupported("it is run without trees or staggered rows only")
+        if not self.ours and (x.workload.tree or x.workload.staggered or x.workload.layout == "kv"):
+            raise Unsupported("it is run without trees, staggered rows or [K, V] states only")
         if self.unfused and not getattr(x.workload, self.unfused):
             raise Unsupported(f"the case has no {self.unfused}")
         return prepare(x)

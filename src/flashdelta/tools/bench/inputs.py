@@ -10,7 +10,7 @@ from torch import Tensor
 from ...spec.fusions import GatedNorm, ShortConv
 from ...spec.gates import Gates
 from ...spec.journal import Journal
-from ...spec.pool import Layout, StatePool
+from ...spec.pool import StatePool
 from ..checking.cases import LOWER_BOUND, TOKEN_INPUTS, Case, make_case, offsets
 from .workloads import CONV_WIDTH, DTYPES, Workload
 
@@ -50,8 +50,8 @@ class Inputs:
     journal: Journal | None = None
 
     @classmethod
-    def draw(cls, workload: Workload, device: torch.device, *, rotate: bool = True, layout: Layout = "vk") -> Self:
-        """Without `rotate`, the pool has room for one step, which is enough for a check. `layout` is that in memory."""
+    def draw(cls, workload: Workload, device: torch.device, *, rotate: bool = True) -> Self:
+        """Without `rotate`, the pool has room for one step, which is enough for a check."""
         rotation = _rotation(workload, device, rotate) if workload.pooled else []
         activation: Literal["silu", "sigmoid"] = "sigmoid" if workload.layer and workload.rule != "gdn" else "silu"
         case = make_case(
@@ -65,7 +65,7 @@ class Inputs:
             gate_dtype=DTYPES[workload.dtype],
             state_dtype=DTYPES[workload.state_dtype] if workload.is_step else torch.float32,
             state_scale=1 if workload.is_step else 0.1,
-            layout=layout,
+            layout=workload.layout,
             pool_slots=1 + sum(map(torch.numel, rotation)) if workload.pooled else workload.rows,
             conv=CONV_WIDTH * workload.conv,
             bias=False,
@@ -84,7 +84,7 @@ class Inputs:
             beta.fill_(4.0 if w is None else 0.98)  # the same strength, as a logit or activated
         parameters = _decay_parameters(case["gates"].A_log, case["gates"].dt_bias, workload.flavour)
         pool = case["state"]
-        state = pool.tensor if layout == "vk" else pool.tensor.mT
+        state = pool.tensor if workload.layout == "vk" else pool.tensor.mT
         norm = (
             GatedNorm(case["norm"].weight.float(), case["norm"].gate, activation=activation) if workload.norm else None
         )

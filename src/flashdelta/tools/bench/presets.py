@@ -16,6 +16,7 @@ _PREFILL = [
     Workload("prefill", "gdn", (4096,) * 8, 16, 64),
     Workload("prefill", "gdn", (8192,), 4, 16),
     Workload("prefill", "gdn", (32768,), 2, 8),
+    Workload("prefill", "gdn", (8192,), 16, 32, dtype="float32"),
     Workload("prefill", "kda", (8192,), 96, 96, bounded=True),
     Workload("prefill", "kda", (8192,), 96, 96, bounded=True, flavour="strong"),
     Workload("prefill", "kda", _MIXED, 96, 96, bounded=True),
@@ -48,6 +49,7 @@ _SNAPSHOTS = [
     Workload("verify", "gdn", (width,) * batch, 16, 32, norm=True) for width in (2, 4, 9) for batch in (1, 8, 64)
 ]
 _FUSED = [Workload("decode", "gdn", (1,) * batch, 16, 32, conv=True, norm=True) for batch in (1, 8, 128)]
+_FUSED += [Workload("decode", "gdn", (1,) * batch, 16, 32, conv=True, norm=True, layout="kv") for batch in (1, 64)]
 _FUSED += [
     Workload("verify", "gdn", (width,) * batch, 16, 32, conv=True, norm=True) for width in (2, 4) for batch in (8, 64)
 ]

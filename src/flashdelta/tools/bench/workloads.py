@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import torch
 
+from ...spec.pool import Layout
 from ...spec.problem import MAX_DRAFTS, MAX_KEY_DIM, MAX_VALUE_DIM, Rule
 
 Kind = Literal["prefill", "decode", "verify", "accuracy"]
@@ -29,6 +30,7 @@ class Workload:
             `trained` spreads the heads' decays as a checkpoint does.
         packed: Sequences are passed with `cu_seqlens`, not as a `[B, T]` batch.
         state_dtype: The dtype of a step's pool. Prefill reads and writes fp32 states.
+        layout: The order of the states in memory.
         conv: The call begins with the short convolution.
         norm: The call ends with the gated norm.
         layer: A prefill or a decode as an engine makes it: with both of those, over a pool, and after other work.
@@ -54,6 +56,7 @@ class Workload:
     packed: bool = True
     dtype: str = "bfloat16"
     state_dtype: str = "float32"
+    layout: Layout = "vk"
     conv: bool = False
     norm: bool = False
     layer: bool = False
@@ -126,7 +129,7 @@ class Workload:
         gate = "-bounded" if self.bounded else "" if self.rule == "gdn" or self.is_step else "-softplus"
         if self.is_step:
             parts = {"conv": self.conv, "norm": self.norm, f"journal{self.journal}": self.journal}
-            parts |= {"staggered": self.staggered, "tree": self.tree}
+            parts |= {"staggered": self.staggered, "tree": self.tree, "kv": self.layout == "kv"}
             shape = [f"b{self.rows}", f"w{self.width}", heads, "" if size == "d128" else size, self.state_dtype]
             shape.append("" if self.layer else "+".join(part for part, present in parts.items() if present))
         else:

@@ -15,6 +15,7 @@ from ...backends.triton.tiling.rule import EVERY_EXTRAS, chain_setting, chunk_le
 from ...backends.triton.tiling.setting import KERNELS, Setting, Use, allowed_settings
 from ...backends.triton.tiling.table import forcing, setting_in_force
 from ...runtime.plans import planning_afresh
+from ...spec.fusions import Fusions
 from ...spec.problem import RULES, Phase
 from .cases import LAYER, Case, slot_table
 from .check import Check, NotApplicable
@@ -89,7 +90,7 @@ def _case(use: Use) -> tuple[Phase, Case]:
     options = {"dims": (use.key_dim, use.value_dim), "dtype": getattr(torch, use.dtype), "layout": use.layout}
     if use.is_prefill:
         return "prefill", long_case(use.rule, **options)
-    options |= LAYER if use.kernel.startswith("layer") else {}
+    options |= LAYER | {"fusions": Fusions(conv=True, norm=True)} if use.kernel.startswith("layer") else {}
     if use.kernel.endswith("decode"):
         return "decode", usual_case(use.rule, shape=(3,), slots=[3, -1, 1], **options)
     table = {"slots": slot_table(2, 4), "accepted": [3, 1], "pool_slots": 10}

@@ -14,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from ... import api
 from ...api import Result
+from ...backends.cuda import CudaBackend
 from ...backends.device import Device
+from ...runtime.dispatch import BACKENDS
 from ...spec.faults import Fault, FaultError, raise_faults
 from ...spec.journal import Journal
 from ...spec.problem import Phase
@@ -44,6 +46,10 @@ class Backend(NamedTuple):
     @property
     def interpreted(self) -> bool:
         return self.name != "torch" and self.device == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:
+        return isinstance(BACKENDS.get(self.name), CudaBackend)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -77,10 +77,11 @@ class Model:
         if backend.name != "torch" and dtype != torch.float32:
             # Short keys are near-equal by chance, and bf16 products have a limit of their own for those.
             dims = draw.choice([60, 64, 96, 100]), dims[1]
-        if backend.name == "sm90" or (on_card and seed < len(FORMS)):
+        if backend.is_cuda:  # it serves every call then
+            dims = draw.choice([64, 96, 128]), draw.choice([64, 96, 128, 192, 256])
+            dtype = draw.choice([torch.bfloat16, torch.float16])
+        if (on_card or backend.is_cuda) and seed % CARD_MODELS < len(FORMS):
             dims = 128, 128
-        if backend.name == "sm90":  # it serves every call then
-            dtype, layout = draw.choice([torch.bfloat16, torch.float16]), "vk"
         conv = draw.choice([2, 3, 4] if form == "rolling" else [0, 0, 2, 3, 4])
         options = {
             "rule": RULES[seed % len(RULES)],

@@ -44,24 +44,24 @@ def _measure_triton(name: str, launch: Launch, device: Device) -> Usage:
         kernel = launch.compile(GPUTarget("hip", device.arch, device.wave_size))
         code = read_amd(kernel.asm["amdgcn"])
     else:
-        kernel = launch.compile(GPUTarget("cuda", int(device.arch.removeprefix("sm_")), device.wave_size))
+        kernel = launch.compile(GPUTarget("cuda", device.capability, device.wave_size))
         code = read_nvidia(kernel.asm["ptx"], _run_tool("cuobjdump", "-res-usage", kernel.asm["cubin"]))
     return Usage("triton", name, launch.warps, launch.stages, kernel.metadata.shared, code)
 
 
 def _measure_cuda(launch: Any) -> list[Usage]:
-    from ...backends.sm90.nvrtc import cached_binary  # it needs cuda-bindings, which the other targets do not
+    from ...backends.cuda.nvrtc import cached_binary  # it needs cuda-bindings, which AMD's targets do not
 
-    cubin = cached_binary(launch.source, launch.macros)
+    cubin = cached_binary(launch.source, launch.macros, launch.target)
     resources = _by_function(r"Function (\w+):", _run_tool("cuobjdump", "-res-usage", cubin))
     assembly = _by_function(r"\.section\s+\.text\.(\w+)", _run_tool("nvdisasm", "--print-code", cubin))
     return [
         Usage(
-            "sm90",
+            "sm90" if launch.target.has_clusters else "sm80",
             name,
             threads // 32,
             None,
-            shared + static_shared_bytes(resources[name]),
+            shared + static_shared_bytes(resources[name], is_reserved=launch.target.has_clusters),
             read_nvidia(assembly[name], resources[name]),
         )
         for name, (threads, shared) in {kernel.name: kernel[2:4] for kernel in launch.kernels}.items()

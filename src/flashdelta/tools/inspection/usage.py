@@ -45,8 +45,9 @@ def read_nvidia(assembly: str, resource_usage: str) -> Code:
     return Code(registers, stack // 4, stack, *_read_instructions(_NVIDIA_COMMENT.sub("", assembly)))
 
 
-def static_shared_bytes(resource_usage: str) -> int:
-    return max(0, _figure("SHARED:", resource_usage) - _RESERVED_SHARED_BYTES)
+def static_shared_bytes(resource_usage: str, *, is_reserved: bool) -> int:
+    """From sm_90 on, the report includes what the driver reserves."""
+    return max(0, _figure("SHARED:", resource_usage) - _RESERVED_SHARED_BYTES * is_reserved)
 
 
 def _read_instructions(assembly: str) -> tuple[dict[str, int], str]:

@@ -34,7 +34,7 @@ def compile_candidate(use: Use, setting: Setting, card: Device) -> list[str]:
 def small_inputs(use: Use) -> Inputs:
     """They need the same binaries as the samples do, because no tuned kernel is built for a count of rows or heads."""
     workload = dataclasses.replace(sample_workloads(use)[0], key_heads=2, value_heads=2)
-    return Inputs.draw(workload, torch.device("cpu"), rotate=False, layout=use.layout)
+    return Inputs.draw(workload, torch.device("cpu"), rotate=False)
 
 
 def _compile(use: Use, setting: Setting, card: Device, x: Inputs) -> tuple[list[Usage], list[str]]:

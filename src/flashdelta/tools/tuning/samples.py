@@ -28,6 +28,7 @@ def sample_workloads(use: Use) -> list[Workload]:
             value_dim=use.value_dim,
             bounded=use.rule == "kda",
             dtype=use.dtype,
+            layout=use.layout,
             conv=is_layer,
             norm=is_layer,
         )

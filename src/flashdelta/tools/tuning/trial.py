@@ -13,7 +13,6 @@ from torch import Tensor
 from ...backends.triton.tiling.setting import Setting, Use
 from ...backends.triton.tiling.table import WORK_CLASSES, forcing
 from ...runtime.plans import planning_afresh
-from ...spec.pool import Layout
 from ..bench.answers import answer_of
 from ..bench.contenders import Call
 from ..bench.inputs import Inputs
@@ -45,7 +44,7 @@ def try_setting(rig: Rig, use: Use, setting: Setting, workloads: Sequence[Worklo
     """Its microseconds on each workload, or why it is rejected. A fault on one rejects it for all."""
     try:
         # Outside `_running`, so that their answers owe nothing to the setting.
-        samples = [_sample(workload, use.layout, rig.device) for workload in workloads]
+        samples = [_sample(workload, rig.device) for workload in workloads]
         with _running(use, setting):
             fault = next(filter(None, (sample.fault(rig.runs) for sample in samples)), None)
             if fault is None:
@@ -59,7 +58,7 @@ def try_setting(rig: Rig, use: Use, setting: Setting, workloads: Sequence[Worklo
 @torch.inference_mode()
 def time_in_turns(rig: Rig, use: Use, settings: Sequence[Setting], workload: Workload) -> list[float]:
     """In the order A B B A, which cancels drift in the clocks."""
-    sample, totals = _sample(workload, use.layout, rig.device), dict.fromkeys(settings, 0.0)
+    sample, totals = _sample(workload, rig.device), dict.fromkeys(settings, 0.0)
     for setting in (*settings, *reversed(settings)):
         with _running(use, setting):
             totals[setting] += rig.timer(sample.calls, rig.device)
@@ -69,8 +68,8 @@ def time_in_turns(rig: Rig, use: Use, settings: Sequence[Setting], workload: Wor
 class _Sample:
     """A workload's tensors and its right answer."""
 
-    def __init__(self, workload: Workload, layout: Layout, device: torch.device) -> None:
-        x = Inputs.draw(workload, device, rotate=device.type == "cuda", layout=layout)
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        x = Inputs.draw(workload, device, rotate=device.type == "cuda")
         self._workload, self._answer, self._call = workload, answer_of(x), TRITON.prepare(x)
         self.calls = sweep_calls(x, self._call)
         self._slots = x.rotation[0].flatten() if workload.is_step else torch.arange(workload.rows, device=device)

@@ -8,6 +8,7 @@ import itertools
 from typing import NamedTuple
 
 from ...device import Device
+from ...gpu.sizes import busy_work
 from .setting import Family, Setting, Use, family, padded
 
 
@@ -36,8 +37,10 @@ _PREFILL: dict[Family, dict[str, _Prefill]] = {
         "64 channel": _Prefill(32, (16, 1, 3), (16, 1, 3)),
         "128 scalar": _Prefill(32, (64, 1, 1), (64, 4, 4)),
         "128 channel": _Prefill(32, (16, 1, 3), (64, 4, 2)),
-        "256": _Prefill(32, (32, 2, 2), (128, 8, 2)),
+        "256": _Prefill(32, (32, 2, 3), (128, 8, 3)),
         "float32": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+        "float32 scalar": _Prefill(16, (64, 1, 1), (64, 4, 3)),
+        "float32 channel": _Prefill(16, (16, 1, 1), (64, 4, 2)),
     },
     "ampere": {
         "64 scalar": _Prefill(32, (64, 1, 1), (16, 1, 3)),
@@ -68,8 +71,8 @@ _PREFILL: dict[Family, dict[str, _Prefill]] = {
     "rdna": {
         "64 scalar": _Prefill(16, (32, 1, 1), (32, 2, 1)),
         "64 channel": _Prefill(16, (16, 1, 1), (32, 2, 1)),
-        "128 scalar": _Prefill(16, (32, 1, 1), (32, 4, 1)),
-        "128 channel": _Prefill(16, (16, 1, 1), (32, 4, 1)),
+        "128 scalar": _Prefill(16, (32, 1, 1), (32, 8, 1)),
+        "128 channel": _Prefill(16, (16, 1, 1), (32, 8, 1)),
         "256": _Prefill(16, (16, 1, 1), (16, 4, 1)),
         "float32": _Prefill(16, (16, 1, 1), (16, 4, 1)),
     },
@@ -80,7 +83,7 @@ _CHAIN: dict[Family, Setting] = {
     "ampere": Setting(64, 8),
     "blackwell": Setting(64, 2),
     "cdna": Setting(64, 4),
-    "rdna": Setting(64, 8),
+    "rdna": Setting(32, 8),
 }
 
 
@@ -95,10 +98,20 @@ def ruled_setting(use: Use, work: int, device: Device, extras: Extras = _USUAL) 
     return Setting(min(tile, use.tiles[-1]), warps, stages)
 
 
-def checkpointing_scan(use: Use, scan: Setting) -> Setting:
+def checkpointing_scan(use: Use, scan: Setting, device: Device) -> Setting:
     """A checkpoint leaves through shared memory, where the largest tile has no room beside per-channel buffers."""
-    is_too_large = use.rule != "gdn" and scan.tile * padded(use.key_dim) > 128 * 128
-    return scan._replace(stages=1) if is_too_large else scan
+    if family(device) == "cdna":  # where it is the registers that its addresses would overflow
+        return scan._replace(tile=min(scan.tile, 32))
+    return scan._replace(stages=1 if use.rule != "gdn" else min(scan.stages, 2)) if _is_largest(use, scan) else scan
+
+
+def scan_with_fp32_writes(use: Use, scan: Setting) -> Setting:
+    """Shared memory holds a third stage of the largest tile only with a write gate of 16 bits."""
+    return scan._replace(stages=min(scan.stages, 2)) if _is_largest(use, scan) else scan
+
+
+def _is_largest(use: Use, scan: Setting) -> bool:
+    return scan.tile * padded(use.key_dim) > 128 * 128
 
 
 def chain_setting(key_dim: int, device: Device) -> Setting:
@@ -111,6 +124,10 @@ def resident_scans(scan: Setting, device: Device) -> int:
     return max(1, (4 if family(device) == "cdna" else 8) // scan.warps)
 
 
+def is_busy(work: int, device: Device) -> bool:
+    return work >= busy_work(device)
+
+
 def needs_spill_guard(device: Device) -> bool:
     """Whether the kernels that come nearest to the limit need `Launch.avoid_spills`."""
     return family(device) == "ampere"
@@ -118,14 +135,15 @@ def needs_spill_guard(device: Device) -> bool:
 
 def _prefill(use: Use, device: Device) -> _Prefill:
     settings, keys = _PREFILL[family(device)], max(64, padded(use.key_dim))
+    decay = "scalar" if use.rule == "gdn" else "channel"
     if use.dtype == "float32":
-        return settings["float32"]
-    return settings["256" if keys > 128 else f"{keys} {'scalar' if use.rule == 'gdn' else 'channel'}"]
+        return settings.get(f"float32 {decay}", settings["float32"]) if keys <= 128 else settings["float32"]
+    return settings["256" if keys > 128 else f"{keys} {decay}"]
 
 
 def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
     rows, lanes = 64 if use.key_dim <= 128 else 32, device.wave_size
-    is_hopper, is_busy = family(device) == "hopper", work >= 8 * device.multiprocessors
+    is_hopper, is_rdna = family(device) == "hopper", family(device) == "rdna"
     if device.interpreted:
         return Setting(rows, 4)
     if extras.tree and not is_hopper:  # it keeps a second copy of the state
@@ -134,13 +152,16 @@ def _step(use: Use, work: int, device: Device, extras: Extras) -> Setting:
         if use.layout == "vk":
             return Setting(lanes // 4, 1)
         return Setting(16, 1) if work < device.multiprocessors and use.key_dim <= 128 else Setting(rows, 4)
+    if is_rdna:  # a lane has half of CDNA's registers
+        rows //= 2
     if use.kernel == "layer-decode":
         return Setting(2 * rows if is_hopper else rows, 4)
     if is_hopper:
-        return Setting(rows // 2, 1) if is_busy else Setting(rows, 4)
+        return Setting(rows // 2, 1) if is_busy(work, device) else Setting(rows, 4)
     if extras.conv:  # every lane holds the taps and the window of each of its warp's rows
         is_tight = needs_spill_guard(device) and (extras.replay or (extras.tree and use.rule != "gdn"))
+        is_tight |= is_rdna and use.rule == "gdn2"
         return Setting(max(8, rows // (4 if is_tight else 2)), 4)
-    if is_busy:
+    if is_busy(work, device):
         return Setting(max(8, rows * lanes // 128), 1)
     return Setting(rows // 2 if needs_spill_guard(device) and use.rule == "gdn2" else rows, 4)

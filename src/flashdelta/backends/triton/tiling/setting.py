@@ -50,7 +50,7 @@ def family(device: Device) -> Family:
     """Ada counts as Ampere. The interpreter runs Hopper's tiles."""
     if device.is_amd:
         return "cdna" if device.wave_size == 64 else "rdna"
-    generation = int(device.arch.removeprefix("sm_")) // 10 if device.is_gpu else 9
+    generation = device.capability // 10 if device.is_gpu else 9
     return "ampere" if generation < 9 else "hopper" if generation == 9 else "blackwell"
 
 

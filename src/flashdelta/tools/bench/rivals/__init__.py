@@ -17,7 +17,7 @@ RIVALS = {
         Contender("cudnn", cudnn.prefill),
         Contender("flashkda", flashkda.prefill),
         Contender("vllm", decode=vllm.decode, verify=vllm.verify, layer_prefill=vllm.layer_prefill),
-        Contender("vllm-mtp", decode=vllm.mtp_decode),
+        Contender("vllm-mtp", decode=vllm.mtp, verify=vllm.mtp),
         Contender("vllm-replay", decode=vllm_replay.decode, verify=vllm_replay.verify, settle=vllm_replay.settle),
     ],
     "cpu": [Contender("transformers", transformers.prefill)],

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..contenders import Call, Unsupported
+from ..contenders import Call
 from ..inputs import Inputs
 from . import fla, flashkda
 from .common import is_installed, load, load_if_present, require, require_gdn_step, require_usual_heads
@@ -17,7 +17,7 @@ FLA_OPS = "vllm.third_party.flash_linear_attention.ops"
 MAMBA_OPS = "vllm.model_executor.layers.mamba.ops"
 _CUDA_OPS = "vllm._custom_ops"
 _KDA_DECODE_HEADS = (12, 24, 48, 96)
-_MTP_GROUP_SIZES = (1, 2, 3, 4, 8)
+_MTP_GROUP_SIZES, _MTP_MOST_DRAFTS = (1, 2, 3, 4, 8), 16
 # With fewer tokens than this, vLLM keeps FlashInfer from splitting a row across the card.
 _MIN_SPLIT_TOKENS = 8192
 
@@ -45,43 +45,44 @@ def decode(x: Inputs) -> Call:
     return step
 
 
-def mtp_decode(x: Inputs) -> Call:
-    """A layer's step by the CUDA kernel that vLLM keeps for drafts, which takes in the norm and starts early."""
-    workload, norm = x.workload, x.norm
-    require(workload.layer, "it is run for whole layers only")
-    require_gdn_step(workload)
-    require_usual_heads(workload)
+def mtp(x: Inputs) -> Call:
+    """The CUDA kernel that vLLM keeps for drafts, which takes in the norm and starts early. It can decode too."""
+    workload = x.workload
+    require(workload.layer or workload.kind == "verify", "its decode is run for whole layers only")
     require(workload.value_heads // workload.key_heads in _MTP_GROUP_SIZES, "it has no kernel for these heads")
-    assert norm is not None
+    require(workload.width <= _MTP_MOST_DRAFTS, f"it takes at most {_MTP_MOST_DRAFTS} drafts")
+    _require_drafts_step(x)
     kernel = load_if_present(_CUDA_OPS, "fused_gdn_decode_post_conv_mtp")
     # vLLM 0.33 has no early start.
     early = {"enable_pdl": True} if "enable_pdl" in inspect.signature(kernel).parameters else {}
-    convolve, offsets, accepted, out = conv_update(x, **early), x.offsets(), x.accepted(), torch.empty_like(x.v)
+    return _drafts_step(x, kernel, early)
+
+
+def verify(x: Inputs) -> Call:
+    _require_drafts_step(x)
+    return _drafts_step(
+        x, load(f"{FLA_OPS}.fused_gdn_decode_post_conv_mtp", "fused_gdn_decode_post_conv_mtp_triton"), {}
+    )
+
+
+def _require_drafts_step(x: Inputs) -> None:
+    require_gdn_step(x.workload)
+    require_usual_heads(x.workload)
+    require(not (x.conv and x.workload.journal), "its convolution needs a rolling history")
+    require(x.norm is not None, "its verify always ends with the gated norm")
+
+
+def _drafts_step(x: Inputs, kernel: Callable[..., Any], early: dict[str, bool]) -> Call:
+    workload, norm, offsets, accepted, out = x.workload, x.norm, x.offsets(), x.accepted(), torch.empty_like(x.v)
+    assert norm is not None
+    drafts = {"num_accepted_tokens": accepted, "query_start_loc": offsets, "max_query_len": workload.width}
+    convolve = conv_update(x, **(drafts if workload.kind == "verify" else {}), **early)
     gates = x.g, x.beta, x.A_log, x.dt_bias
     ending = norm.gate, norm.weight, out, workload.key_dim**-0.5, norm.eps, norm.activation
 
     def step(slots: Tensor) -> tuple[Tensor, Tensor]:
-        kernel(convolve(slots), *gates, slots[:, None], offsets, accepted, x.state, *ending, **early)
-        return out, x.state
-
-    return step
-
-
-def verify(x: Inputs) -> Call:
-    workload, norm = x.workload, x.norm
-    require_gdn_step(workload)
-    require_usual_heads(workload)
-    require(not (workload.conv and workload.journal), "its convolution needs a rolling history")
-    if norm is None:
-        raise Unsupported("its verify always ends with the gated norm")
-    kernel = load(f"{FLA_OPS}.fused_gdn_decode_post_conv_mtp", "fused_gdn_decode_post_conv_mtp_triton")
-    offsets, accepted, out = x.offsets(), x.accepted(), torch.empty_like(x.v)
-    convolve = conv_update(x, num_accepted_tokens=accepted, query_start_loc=offsets, max_query_len=workload.width)
-    gates = x.g, x.beta, x.A_log, x.dt_bias
-    ending = norm.gate, norm.weight, out, workload.key_dim**-0.5, norm.eps, norm.activation
-
-    def step(table: Tensor) -> tuple[Tensor, Tensor]:
-        kernel(convolve(table[:, 0]), *gates, table, offsets, accepted, x.state, *ending)
+        table = slots.view(len(slots), -1)
+        kernel(convolve(table[:, 0]), *gates, table, offsets, accepted, x.state, *ending, **early)
         return out, x.state
 
     return step

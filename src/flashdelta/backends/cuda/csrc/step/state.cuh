@@ -1,0 +1,247 @@
+// A thread's part of a state, and how it is loaded and stored.
+#pragma once
+
+#include "decay.cuh"
+#include "locate.cuh"
+#include "rounding.cuh"
+#include "shared.cuh"
+
+struct State { Quad rows[kRows][kQuads]; };
+
+template <class T> struct alignas(kRunQuads * 4 * sizeof(T) < 16 ? 8 : 16) Run { PackedQuad<T> quads[kRunQuads]; };
+
+// A state as it was loaded. Widening waits for the loads, so it is left until the state is needed.
+struct StoredState { Run<Source> rows[kRows][kQuads / kRunQuads]; };
+
+// Swaps the axes of kOuter runs of kInner entries, and gives one run of the result.
+template <class T, int kInner, int kOuter>
+DEVICE Packed<T, kOuter> transposed(const Packed<T, kInner> (&runs)[kOuter], int index) {
+  Packed<T, kOuter> x;
+#pragma unroll
+  for (int i = 0; i < x.kWords; ++i) {
+    if constexpr (kSame<T, f32>) x.words[i] = runs[i].words[index];
+    else
+      x.words[i] =
+          __byte_perm(runs[2 * i].words[index / 2], runs[2 * i + 1].words[index / 2], index % 2 ? 0x7632 : 0x5410);
+  }
+  return x;
+}
+
+// A [K, V] state as it was loaded: the thread's rows of each of its keys.
+struct StoredColumns {
+  Packed<Source, kRows> keys[kQuads][4];
+
+  DEVICE operator StoredState() const {
+    StoredState stored;
+#pragma unroll
+    for (int index = 0; index < kRows * kQuads; ++index)
+      stored.rows[index / kQuads][index % kQuads].quads[0] = transposed(keys[index % kQuads], index / kQuads);
+    return stored;
+  }
+};
+using FetchedState = Either<kKeyMajor, StoredColumns, StoredState>;
+
+// Where this thread's entries start in a [V, K] matrix, and each of its runs from there.
+DEVICE u32 first_entry(const Place& place) { return place.first_value() * kKeyDim + lane_across() * 4 * kRunQuads; }
+DEVICE u32 run_offset(int row, int run) { return row * kKeyDim + run * 4 * kLanesAcross * kRunQuads; }
+
+// Calls visit(row, run, address) on each of this thread's runs of a matrix.
+template <class T, class F> DEVICE void for_each_run(T* matrix, const Place& place, F visit) {
+  matrix += first_entry(place);
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+    for (int run = 0; run < kQuads / kRunQuads; ++run) visit(r, run, matrix + run_offset(r, run));
+  }
+}
+
+// Calls visit(quad, address of its first key) on each of this thread's quads of a [K, V] matrix.
+template <class T, class F> DEVICE void for_each_quad(T* matrix, const Place& place, F visit) {
+  matrix += lane_across() * 4 * kValueDim + place.first_value();
+#pragma unroll
+  for (int quad = 0; quad < kQuads; ++quad) visit(quad, matrix + quad * kLanesAcross * 4 * kValueDim);
+}
+
+DEVICE void fetch_matrix(StoredColumns& stored, const Source* matrix, const Place& place) {
+  using Column = Packed<Source, kRows>;
+  for_each_quad(matrix, place, [&](int quad, const Source* at) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i, at += kValueDim) {
+      if constexpr (kAlignedStates) stored.keys[quad][i] = ld_global(reinterpret_cast<const Column*>(at));
+      else stored.keys[quad][i] = Column::of(Floats<kRows>::of([&](int r) { return to_float(at[r]); }));
+    }
+  });
+}
+
+DEVICE void fetch_matrix(StoredState& stored, const Source* matrix, const Place& place) {
+  for_each_run(matrix, place, [&](int r, int run, const Source* at) {
+    if constexpr (kAlignedStates) {
+      stored.rows[r][run] = ld_global<kReadsThrough>(reinterpret_cast<const Run<Source>*>(at));
+    } else {
+#pragma unroll
+      for (int quad = 0; quad < kRunQuads; ++quad) {
+        const Quad entries = Quad::of([&](int i) { return to_float(at[4 * quad + i]); });
+        stored.rows[r][run].quads[quad] = PackedQuad<Source>::of(entries);
+      }
+    }
+  });
+}
+
+DEVICE FetchedState fetch_state(const Params& params, const Place& place, const Sequence& seq) {
+  FetchedState stored = {};
+  if (!params.source || seq.source < 0) return stored;
+  fetch_matrix(stored, params.source + params.source_strides(seq.source, place.head), place);
+  return stored;
+}
+
+DEVICE State widen(const StoredState& stored) {
+  State state;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad)
+      state.rows[r][quad] = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads].widen();
+  }
+  return state;
+}
+
+// The product of the decays since a state was resumed, for rounding a flush of records. Of a per-channel one, lane c
+// has cells c and 32 + c.
+struct TotalDecay {
+  Channels factors = Channels::of([](int) { return 1.f; });
+
+  DEVICE void add(const KeyCells<kChannelDecay>& decay) {
+    const Quad first = decay.cells[kChannelDecay ? lane() : 0],
+               last = decay.cells[kChannelDecay ? kCells - 32 + lane() : 0];
+    const Channels encoded = Channels::of([&](int i) { return (i < 4 ? first : last).at[i % 4]; });
+    factors = factors * encoded.map([](float x) { return decode_decay(x); });
+  }
+
+  DEVICE StoredState operator()(StoredState stored) const {
+#pragma unroll
+    for (int quad = 0; kReadsRecords && quad < kQuads; ++quad) {
+      const float* own = factors.at + held_cell(quad, 0) / 32 * 4;
+      const Quad held = Quad::of([&](int i) { return kChannelDecay ? shfl(own[i], held_cell(quad)) : factors.at[0]; });
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        PackedQuad<Source>& entries = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads];
+        entries = PackedQuad<Source>::of(entries.widen() * held);
+      }
+    }
+    return stored;
+  }
+};
+
+// The state that was resumed, for rounding. Loading it again costs less than holding it.
+struct Reloaded {
+  StoredState stored;
+
+  DEVICE u32 pair(int row, int quad, int half, u32 = 0) const {
+    return stored.rows[row][quad / kRunQuads].quads[quad % kRunQuads].words[half];
+  }
+
+  // Of the bits of 8 value rows.
+  DEVICE u32 sum() const {
+    u32 sum = 0;
+#pragma unroll
+    for (int index = 0; index < 2 * kQuads * kRows; ++index)
+      sum += pair(index / (2 * kQuads), index / 2 % kQuads, index % 2);
+    if constexpr (8 / kRows * kLanesAcross >= 32) return __reduce_add_sync(kFullMask, sum);
+    constexpr int kEightRowsOn = kAcrossStep == 1 ? 16 : 2;
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2)
+      if (distance != kEightRowsOn) sum += __shfl_xor_sync(kFullMask, sum, distance);
+    return sum;
+  }
+};
+
+// A snapshot may overwrite the state that was resumed, so then its low bytes are held.
+struct Held {
+  u32 tails[kRows][kQuads] = {};
+
+  DEVICE explicit Held(const StoredState& stored) {
+    if constexpr (kSnapshots && kMayStall<Snapshot> && !kStochastic) {
+      const Reloaded whole = {stored};
+#pragma unroll
+      for (int index = 0; index < kQuads * kRows; ++index) {
+        const int row = index / kQuads, quad = index % kQuads;
+        tails[row][quad] = __byte_perm(whole.pair(row, quad, 0), whole.pair(row, quad, 1), 0x6240);
+      }
+      const u32 total = whole.sum();
+      if (lane_across() == 0 && row_set() * kRows % 8 == 0) sum() = total;  // there is no register for it
+      __syncwarp();
+    }
+  }
+
+  DEVICE u32 pair(int row, int quad, int half, u32 nearest) const {
+    return with_tails(nearest, tails[row][quad], half);
+  }
+  static DEVICE u32& sum() { return step_memory().resumed_sums[row_set() * kRows / 8]; }
+};
+
+template <class T, class Round> DEVICE void store_columns(const State& state, T* matrix, const Place& place,
+                                                          Round round) {
+  for_each_quad(matrix, place, [&](int quad, T* at) {
+    PackedQuad<T> rows[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      rows[r] = round(state.rows[r][quad], r, quad, first_entry(place) + run_offset(r, quad));
+#pragma unroll
+    for (int i = 0; i < 4; ++i, at += kValueDim) {
+      const Packed<T, kRows> column = transposed(rows, i);
+      if constexpr (kAlignedStates) *reinterpret_cast<Packed<T, kRows>*>(at) = column;
+#pragma unroll
+      for (int r = 0; !kAlignedStates && r < kRows; ++r) at[r] = from_float<T>(column.widen().at[r]);
+    }
+  });
+}
+
+template <class T, class Round> DEVICE void store_matrix(const State& state, T* matrix, const Place& place,
+                                                         Round round) {
+  if constexpr (kKeyMajor) return store_columns(state, matrix, place, round);
+  for_each_run(matrix, place, [&](int r, int run, T* at) {
+    Run<T> packed;
+#pragma unroll
+    for (int quad = 0, held = run * kRunQuads; quad < kRunQuads; ++quad, ++held)
+      packed.quads[quad] = round(state.rows[r][held], r, held, first_entry(place) + run_offset(r, run) + 4 * quad);
+    if constexpr (kAlignedStates) {
+      *reinterpret_cast<Run<T>*>(at) = packed;
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kRunQuads; ++i) at[i] = from_float<T>(packed.quads[i / 4].widen().at[i % 4]);
+    }
+  });
+}
+
+// `latest` is the last token that the state includes. If that decays a head by more than a unit in the last place, no
+// entry can stall.
+template <class T, class Resume>
+DEVICE void store_rounded(const State& state, T* matrix, const Params& params, const Place& place, u32 store,
+                          const Latest& latest, Resume resume) {
+  if constexpr (kStochastic && !kSame<T, f32>) {
+    return store_matrix(state, matrix, place, Seeded<T>(*params.rounding_seed, place.head, store));
+  } else if constexpr (kMayStall<T>) {
+    if (kChannelDecay || !forgets_fast(latest.decay.cells[0].at[0])) {
+      const auto& resumed = resume();
+      return store_matrix(state, matrix, place, Unstalled<T, decltype(resume())>(resumed, latest.key.own()));
+    }
+  }
+  store_matrix(state, matrix, place, ToNearest<T>());
+}
+
+DEVICE void store_state(const State& state, const Latest& latest, const TotalDecay& decayed, const Params& params,
+                        const Place& place, const Sequence& seq) {
+  if (seq.target < 0) return;
+  Target* matrix = params.target + params.target_strides(seq.target, place.head);
+  const auto reload = [&] { return Reloaded{decayed(fetch_state(params, place, seq))}; };
+  store_rounded(state, matrix, params, place, kOwnState, latest, reload);
+}
+
+DEVICE void store_snapshot(const State& state, const Held& resumed, Token& token, const Params& params,
+                           const Place& place, int t) {
+  const SnapshotIndex& saved = token.snapshot;
+  if (!kSnapshots || saved.slot < 0) return;
+  const u64 head = params.snapshots_strides(params.staged ? place.sequence : saved.slot, place.head);
+  Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshots_strides.column;
+  store_rounded(state, matrix, params, place, t, {token.key(), token.decay}, [&] { return resumed; });
+}
