@@ -167,6 +167,7 @@ def fused_gdn_decode_post_conv_mtp(
     rows, width = len(state_indices), len(mixed_qkv) // len(state_indices)
     expect(state_indices, torch.int32, rows, width)
     assert cu_seqlens.tolist() == list(range(0, rows * width + 1, width))
+    assert all(1 <= count <= width for count in num_accepted_tokens.tolist())
     decay, plain = log_decay(a, A_log, dt_bias).exp(), torch.empty(out.shape)
     previous = state_indices[range(rows), num_accepted_tokens - 1]
     for t, slots in enumerate(state_indices.T):

@@ -85,7 +85,8 @@ class Norm {
 #pragma unroll
         for (const float2 pair : x[i].pairs) squares[i] = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares[i]));
       }
-      const float scales = rsqrt_approx(sum_by_token(squares) * (1.f / kValueDim) + params_.norm_eps);
+      // Lanes 4i to 4i + 3 of half a warp get token i's.
+      const float scales = rsqrt_approx(sum_across<16>(squares) * (1.f / kValueDim) + params_.norm_eps);
 #pragma unroll
       for (int i = 0; i < 4; ++i, out += 2 * params_.out_strides.outer) {
         const Octet gates = Octet::load<NormGateTile>(tiles, first / 8 * 8 + 2 * i);
@@ -97,20 +98,6 @@ class Norm {
       }
     }
     first_ -= kChunk;
-  }
-
-  // Sums four tokens' parts over half a warp. Lanes 4i to 4i + 3 of the half get token i's.
-  static DEVICE float sum_by_token(float (&sums)[4]) {
-#pragma unroll
-    for (int distance = 8, half = 2; distance > 0; distance /= 2, half /= 2) {
-      const bool upper = lane() & distance;
-#pragma unroll
-      for (int i = 0; i < half; ++i)
-        sums[i] =
-            (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kFullMask, upper ? sums[i] : sums[i + half], distance);
-      if (half == 0) sums[0] += __shfl_xor_sync(kFullMask, sums[0], distance);
-    }
-    return sums[0];
   }
 
   static DEVICE float2 weighted_gates(float2 z, float2 half_weights) {

@@ -35,21 +35,6 @@ template <bool kPresent> DEVICE void decay_state(State& state, const KeyCells<kP
   }
 }
 
-// Adds up several sums over kLanes lanes that are kStep apart, and leaves a lane with one, in their order. Each
-// exchange halves the sums that a lane still has.
-template <int kLanes, int kStep = 1, int kCount> DEVICE float sum_across(float (&sums)[kCount]) {
-#pragma unroll
-  for (int distance = kLanes / 2 * kStep, half = kCount / 2; distance >= kStep; distance /= 2, half /= 2) {
-    const bool upper = lane() & distance;
-#pragma unroll
-    for (int r = 0; r < half; ++r)
-      sums[r] =
-          (upper ? sums[r + half] : sums[r]) + __shfl_xor_sync(kFullMask, upper ? sums[r] : sums[r + half], distance);
-    if (half == 0) sums[0] += __shfl_xor_sync(kFullMask, sums[0], distance);
-  }
-  return sums[0];
-}
-
 // The product of this lane's row with vector(quad).
 template <class F> DEVICE float read_state(const State& state, F vector) {
   float sums[kRows] = {};
