@@ -153,8 +153,9 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, resident_warps() / kWa
     Token& token = shared.tokens[max(tile.count, 1) - 1];
     const Latest latest = {tile.count ? token.key() : folded->key, tile.count ? token.decay : folded->decay};
     if (!kVerify && is_last) store_state(state, latest, decayed, params, planned(place), seq);
-    if (!kBlocked || index > 0) save_tile(params, planned(place), seq, shared, tile, is_last);
+    if (!kMeetsOnce && (!kBlocked || index > 0)) save_tile(params, planned(place), seq, shared, tile, is_last);
     finish_norm(params, planned(place), seq, shared, tile, index, is_last);
+    if (kMeetsOnce) save_tile(params, planned(place), seq, shared, tile, is_last);
     if (is_last) return;
 
     if constexpr (kBlocked) apply_blocks(state, place, shared);

@@ -51,7 +51,7 @@ DEVICE void open_meetings(const Params& params, const Place& place) {
 // Every thread calls this, once the CTA has all that another could overwrite. No write is published.
 DEVICE void finish_reading(const Params& params, const Place& place, Shared& shared) {
   if (kClustered) barrier_cluster_sync();
-  if (!kMeets || !(kConv || kJournal)) return;
+  if (!kMeets || kMeetsOnce || !(kConv || kJournal)) return;
   if (const Attendant own(params, place); own.attends_before_writing()) own.arrive<false>(shared);
   __syncthreads();
 }
@@ -59,7 +59,8 @@ DEVICE void finish_reading(const Params& params, const Place& place, Shared& sha
 // Every thread calls this after its last output. It says whether all of the head's are now there to be read.
 DEVICE bool finish_writing(const Params& params, const Place& place, Shared& shared) {
   __syncthreads();
-  if (const Attendant own(params, place); own.attends_after_writing()) own.arrive<true>(shared);
+  const Attendant own(params, place);
+  if (own.attends_after_writing() || (kMeetsOnce && own.attends_before_writing())) own.arrive<true>(shared);
   __syncthreads();
   return shared.is_last[kHeadHasWritten];
 }

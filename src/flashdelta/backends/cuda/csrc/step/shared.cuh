@@ -147,6 +147,8 @@ constexpr int kTileTokens = kOneToken || kCommit               ? 1
 static_assert(kOneToken || kCommit || kTileTokens >= (kTree ? 1 : kWindow),
               "a full tile must hold the next one's window");
 constexpr bool kOneTile = kOneToken || (kShortRows && kTileTokens == kMostTileTokens);
+// Only the history waits for a head's readers, so where they meet for the norm anyway, that one trip serves both.
+constexpr bool kMeetsOnce = kGathersOutputs && kOneTile && !kRecords;
 static_assert(kTileTokens <= 32, "each token's scalars have a lane");
 
 struct Shared : BesideTokens {
