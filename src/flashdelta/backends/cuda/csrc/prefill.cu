@@ -21,16 +21,15 @@
 #include "prefill/scan.cuh"
 #include "prefill/schedule.cuh"
 
-constexpr int kThreads = 32 * (kScanWarps + kPrepareWarps + kNormWarps + 1);
+constexpr int kThreads = THREADS;
 // Longer chunks cost the scan registers, as do the tests of a partial band. Per-channel decay costs the preparers some.
 constexpr bool kScanIsCrowded = !kScanHasRegisters && kConv && kMayReflect && kKeyDim == 128 && kValueDim % kBandRows;
 constexpr int kScanRegisters = kChunk == 32 || kScanIsCrowded                                     ? 168
                                : kScanHasRegisters || (kChannelGates && !kPreparersHaveRegisters) ? 152
                                                                                                   : 160;
-constexpr int kPrepareRegisters = 256 - kScanRegisters;
-static_assert(kThreads == THREADS, "the launch must have a warp for each role");
+constexpr int kPrepareRegisters = (2048 - kScanWarps * kScanRegisters) / (16 - kScanWarps) / 8 * 8;
 static_assert(kScheduleWarps == SCHEDULE_WARPS && kConvolveWarps == CONVOLVE_WARPS && kMostWorkers == MOST_WORKERS);
-static_assert(kThreads == 512 && kScanWarps == 8, "setmaxnreg moves registers between two equal halves of the CTA");
+static_assert(kThreads == 512, "the roles trade registers, from 128 for each thread");
 static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4), "each thread zeroes at most one vector of a mixer");
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -39,8 +38,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x < kLoadedBarriers) mbarrier_init(shared.loaded[threadIdx.x], 1);
   if (threadIdx.x < kStages) {
     mbarrier_init(shared.prepared[threadIdx.x], 32);
-    mbarrier_init(shared.scanned[threadIdx.x], 32 * kBusyScanWarps);
-    mbarrier_init(shared.released[threadIdx.x], 32 * (kNorm ? kNormWarps : kBusyScanWarps));
+    mbarrier_init(shared.scanned[threadIdx.x], 32 * kScanWarps);
+    mbarrier_init(shared.released[threadIdx.x], 32 * (kNorm ? kNormWarps : kScanWarps));
     shared.infos[threadIdx.x].job = {kNoJob}, shared.infos[threadIdx.x].chunk = {};
   }
   if (threadIdx.x < kValueStages) mbarrier_init(shared.landed[threadIdx.x], 1);
@@ -58,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int warp = shfl(threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
   if (warp < kScanWarps) {
     setmaxnreg_inc<kScanRegisters>();
-    if (warp < kBusyScanWarps) Scan(params, shared, warp).run();
+    Scan(params, shared, warp).run();
   } else {
     setmaxnreg_dec<kPrepareRegisters>();
     if (warp == kThreads / 32 - 1) {

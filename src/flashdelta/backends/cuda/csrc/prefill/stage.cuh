@@ -7,11 +7,10 @@
 #include "params.cuh"
 #include "taps.cuh"
 
-constexpr int kScanWarps = 8;
+// Each scan warp holds 16 rows of a state or a transition, and wgmma needs whole warpgroups.
+constexpr int kScanWarps = (kKeyDim <= 64 && kValueDim <= 64 ? 64 : kBandRows) / 16;
 constexpr int kNormWarps = !kNorm ? 0 : kChunk / 8;
-constexpr int kPrepareWarps = 7 - kNormWarps;
-constexpr int kBusyScanWarps = kKeyDim <= 64 && kValueDim <= 64 ? 4 : kScanWarps;  // wgmma needs whole warpgroups
-static_assert(16 * kScanWarps == kBandRows, "each scan warp holds 16 rows of the state");
+constexpr int kPrepareWarps = THREADS / 32 - kScanWarps - kNormWarps - 1;
 
 // This lane's row of a fragment of 16 tokens by 16 channels, for ldmatrix and stmatrix on any 16-bit tile of `Tiles`.
 template <class Tiles> struct LaneRow {
