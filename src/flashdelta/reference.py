@@ -37,6 +37,8 @@ def reference(
     A `conv` starts from the pool's history, or from zeros without a pool.
     """
     token_shape = q.shape[:-2]
+    if not isinstance(state, StatePool | Tensor | None):
+        raise TypeError(f"state must be a StatePool or a tensor, got {type(state).__name__}")
     if norm is not None and norm.gate is None:
         raise TypeError("norm.gate must be a torch.Tensor, got None")
     q, k, v, g, beta = (t.flatten(0, len(token_shape) - 1).double() for t in (q, k, v, g, beta))

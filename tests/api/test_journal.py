@@ -521,7 +521,7 @@ def test_nine_drafts_cost_less_than_half_a_state(rule):
 
 @pytest.mark.slow
 @pytest.mark.heavy
-@pytest.mark.parametrize("rule", ["gdn", "kda"])
+@pytest.mark.parametrize("rule", RULES)
 def test_replay_does_not_build_up_error(verify, rule):
     steps = 8192 if verify.on_card else 1024
     accepted = torch.randint(0, 5, (steps,), generator=torch.Generator().manual_seed(0))
@@ -595,3 +595,25 @@ def test_a_journal_that_another_has_replaced_is_refused():
     for call in calls:
         with pytest.raises(ValueError, match="a later Journal has taken over"):
             call()
+
+
+def test_a_journal_that_is_rebound_loses_no_token_unasked():
+    case = make_case(shape=(2,), journal=4)
+    twin = fork(case)
+    fd.decode(**case)
+    case["state"] = fd.Journal(case["state"].pool, rule="gdn")
+    gc.collect()
+    with pytest.raises(ValueError, match="tokens pending in an earlier one"):
+        fd.decode(**case)
+    case["state"].reset()
+    assert same_bits(fd.decode(**case).out, fd.decode(**twin).out)
+
+
+def test_a_reset_takes_no_mask():
+    with pytest.raises(TypeError, match="slots must be a tensor of int32 or int64"):
+        make_case(shape=(2,), journal=4)["state"].reset(torch.tensor([False, False, True]))
+
+
+def test_the_reference_takes_no_journal():
+    with pytest.raises(TypeError, match="state must be a StatePool or a tensor"):
+        fd.reference(**make_case(shape=(2,), journal=4))

@@ -699,10 +699,11 @@ def test_a_pool_s_journal_is_found_without_being_named():
 
 
 @pytest.mark.parametrize("route", ["copy", "export"])
-def test_tokens_that_are_folded_into_16_bits_keep_their_slow_decay(route):
+@pytest.mark.parametrize("g", [-2.5e-4, -1.5e-3])  # the second moves an entry by three quarters of a unit
+def test_tokens_that_are_folded_into_16_bits_keep_their_slow_decay(route, g):
     case, slot = make_case(lengths=[2], dims=(128, 128), state_dtype=torch.bfloat16, journal=4), torch.tensor([1])
     states = case["state"].pool.tensor.fill_(1)
-    fd.decode(**case | {"g": torch.full_like(case["g"], -2.5e-4), "beta": torch.zeros_like(case["beta"])})
+    fd.decode(**case | {"g": torch.full_like(case["g"], g), "beta": torch.zeros_like(case["beta"])})
     fd.copy_slots(case["state"], slot, slot + 1)
     moved = states[2] if route == "copy" else fd.export_slots(case["state"], slot)["states"]
-    assert 1 - moved.double().mean().item() == pytest.approx(5e-4, rel=0.1)
+    assert 1 - moved.double().mean().item() == pytest.approx(-2 * g, rel=0.1)

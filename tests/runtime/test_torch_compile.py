@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import io
 import re
 
 import pytest
@@ -277,3 +278,35 @@ def test_a_compiled_step_allocates_nothing_like_its_pool():
     torch.cuda.reset_peak_memory_stats()
     step(case)
     assert torch.cuda.max_memory_allocated() - before < pages[0].nbytes
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_call_on_a_journal_s_pool_stays_out_of_the_graph(compiler):
+    case = small(shape=(2,), journal=4)
+    twin = fork(case)
+    fd.decode(**case), fd.decode(**twin)
+    on_pool = case | {"state": case["state"].pool}
+    with pytest.raises(Exception, match="pass that journal as state"):
+        dynamic(lambda: fd.decode(**on_pool), compiler)()
+    result = torch.compile(lambda: fd.decode(**on_pool), backend=compiler)()
+    assert_same_results(result, fd.decode(**twin | {"state": twin["state"].pool}))
+    assert result.state is None
+
+
+def test_a_graph_is_traced_again_once_a_journal_wraps_its_pool():
+    case = small(shape=(2,))
+    step = torch.compile(lambda: fd.decode(**case), backend="aot_eager")
+    step()
+    twin, journal = fork(case), fd.Journal(case["state"], rule="gdn")
+    fd.decode(**case | {"state": journal}), fd.decode(**twin)
+    assert_close(step().out, fd.decode(**twin).out.double(), 2**-8)
+
+
+def test_a_pool_that_outlives_its_journal_and_a_saved_copy_compile_whole():
+    case, saved = small(shape=(2,), journal=4), io.BytesIO()
+    pool = case["state"].pool
+    torch.save(pool.tensor, saved)
+    loaded = fd.StatePool(torch.load(io.BytesIO(saved.getvalue())))
+    expected = dynamic(lambda: fd.decode(**case | {"state": loaded}))()
+    case["state"] = pool
+    assert_same_results(dynamic(lambda: fd.decode(**case))(), expected)

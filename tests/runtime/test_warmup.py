@@ -181,3 +181,16 @@ def test_bad_arguments_are_refused():
     for name in ("max_tokens", "max_rows"):
         with pytest.raises(ValueError, match=f"{name} must be a positive integer"):
             fd.workspace_size(lambda: fd.decode(**case), **{"max_tokens": 4, "max_rows": 4, name: 0})
+
+
+def test_a_rehearsal_moves_no_slot():
+    case, slot = make_case(shape=(2,)), torch.tensor([1])
+    before, pool = fork(case), case["state"]
+
+    def calls():
+        fd.copy_slots(pool, slot, slot + 1)
+        fd.import_slots(pool, slot - 1, fd.export_slots(pool, slot))
+        fd.decode(**case)
+
+    fd.warmup(calls)
+    assert_same_buffers(case, before)

@@ -57,6 +57,7 @@ class Contents(NamedTuple):
     drafts: Tokens | None
     stored: Tensor | None = None  # the states before any token was folded in
     key: Tensor | None = None  # [N, HV, K]: that of the last such token
+    log2_kept: Tensor | float = 0.0  # [N, HV, 1, 1 or K]: the decay of them all
 
     def advanced(self, tokens: Tokens, accepted: Tensor) -> Self:
         """After the path that ends in token `accepted - 1`, with unrounded states."""
@@ -68,13 +69,16 @@ class Contents(NamedTuple):
         key = tokens.keys[row, (accepted - 1).clamp_min(0)]
         key = key if self.key is None else torch.where(accepted[:, None, None] > 0, key, self.key)
         stored = self.states if self.stored is None else self.stored
-        return self._replace(states=_states_after(self.states, tokens, path), history=history, stored=stored, key=key)
+        log2_kept = self.log2_kept + torch.where(path[..., None, None], tokens.log2_decays, 0.0).sum(1)[:, :, None]
+        states = _states_after(self.states, tokens, path)
+        return self._replace(states=states, history=history, stored=stored, key=key, log2_kept=log2_kept)
 
     def states_for(self, dtype: torch.dtype) -> Tensor:
         """Rounded as a commit would round them."""
         if self.stored is None or self.key is None or self.stored.dtype != dtype or self.states.dtype == dtype:
             return self.states.to(dtype)
-        return dither_unmoved(self.states.mT, self.stored.mT, self.key).mT.to(dtype)
+        unwritten = (self.stored * 2**self.log2_kept).to(dtype)
+        return dither_unmoved(self.states.mT, unwritten.mT, self.key).mT.to(dtype)
 
 
 def _states_after(states: Tensor, tokens: Tokens, path: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..runtime.plans import is_rehearsing
 from ..spec.faults import Fault
 from ..spec.journal import Journal, journal_of, use_journal
 from ..spec.pool import StatePool
@@ -58,6 +59,8 @@ class Place:
                 f"accepted must be given: row {{}} has more pending drafts than the {room} that {self.name} can hold"
             )
             rows.refuse(Fault.PENDING_DRAFTS, contents.drafts.counts > room, message)
+        if is_rehearsing():
+            return
         if self.journal is not None and not self.heads.is_all:
             self._prepare_other_heads(slots, contents.drafts, rows)
         self._store(slots, self.heads, contents, rows.live)

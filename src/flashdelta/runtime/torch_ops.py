@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..spec.journal import Journal, journal_over
+from ..spec.journal import Journal, is_wrapped, journal_over
 from ..spec.operands import PUBLIC_NAMES, WRITTEN, Operands
 from ..spec.pool import Layout, StatePool
 from ..spec.problem import Options, Phase, Rule, replace
@@ -44,9 +44,13 @@ _library = torch.library.Library("flashdelta", "DEF")
 
 def run(x: Operands, options: Options, backend: str, check: bool) -> Operands:
     """Run a prefill, decode or verify, and return its operands with the results allocated."""
-    if is_compiling():
-        return _trace(x, options, backend, check)
-    return execute(x, options, read_controls(backend, check))
+    if not is_compiling():
+        return execute(x, options, read_controls(backend, check))
+    if (x.marks is None and is_wrapped(x.target)) or (x.snapshots is not x.target and is_wrapped(x.snapshots)):
+        from .untraced import run_untraced
+
+        return run_untraced(x, options, backend, check)
+    return _trace(x, options, backend, check)
 
 
 def run_commit(

@@ -72,9 +72,10 @@ class Journal:
 
     def _register(self) -> None:
         storage = self.pool.tensor.untyped_storage()
+        _Wrapping.count_in(self)
         for earlier in filter(None, (known() for known in _journals.get(storage, ()))):
             if earlier.marks is not self.marks and _is_whole_pool(earlier, self.pool.tensor):
-                _to_replace.setdefault(self.marks, []).append(weakref.ref(earlier.marks))
+                _to_replace.setdefault(self.marks, []).append(earlier)
         _journals[storage] = [*(known for known in _journals.get(storage, ()) if known()), weakref.ref(self)]
 
     @property
@@ -98,12 +99,17 @@ class Journal:
     def reset(self, slots: Tensor | None = None) -> None:
         """Forget what is pending for these slots, or for all, after writing to the pool's tensors directly.
 
-        Slots outside the pool are ignored. A row with `has_state` false needs no reset.
+        Slots outside the pool are ignored. A row with `has_state` false needs no reset. A reset of all also replaces
+        any earlier journal of the pool, whatever that has pending.
         """
         cursors, size = self.marks[:, :, :LINEAGES], self.marks.size(0)
         if slots is None:
             cursors.zero_()
+            if not torch.compiler.is_compiling():
+                _replace_earlier(self.marks)
             return
+        if not isinstance(slots, Tensor) or slots.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"slots must be a tensor of int32 or int64, got {getattr(slots, 'dtype', type(slots))}")
         named = torch.where((slots >= 0) & (slots < size), slots, size).long().flatten()
         chosen = cursors.new_zeros(size + 1, dtype=torch.bool).index_fill_(0, named, True)
         cursors.masked_fill_(chosen[:size, None, None], 0)
@@ -112,8 +118,24 @@ class Journal:
 # A call on a bare pool has to find the journal that wraps it, or later calls would replay stale records.
 _journals: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Journal]]] = weakref.WeakKeyDictionary()
 # A journal knows nothing of what another writes to its pool, so its first use replaces the earlier ones. A bound or
-# compiled call has only their marks to know them by.
+# compiled call has only their marks to know them by. Until then it keeps them alive, lest their tokens go unnoticed.
 _to_replace, _replaced = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+
+
+class _Wrapping:
+    """An attribute of a pool's tensor that counts its live journals. A trace can see that, but not a storage."""
+
+    journals = 0
+
+    @classmethod
+    def count_in(cls, journal: Journal) -> None:
+        own = vars(journal.pool.tensor).get("_flashdelta") or cls()
+        vars(journal.pool.tensor)["_flashdelta"] = own
+        own.journals += 1
+        weakref.finalize(journal, lambda: setattr(own, "journals", own.journals - 1))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, ()  # a copy of the tensor has no journal, and `torch.load` accepts an empty set
 
 
 def use_journal(name: str, marks: Tensor) -> None:
@@ -121,19 +143,26 @@ def use_journal(name: str, marks: Tensor) -> None:
     if _replaced and marks in _replaced:
         raise ValueError(f"{name} is a journal whose pool a later Journal has taken over: pass that one")
     if _to_replace and marks in _to_replace:
-        earlier = _marks_in_use_before(marks)
-        if any(each[:, :, [KEPT, DRAFTS]].any() for each in earlier):
+        if any(each[:, :, [KEPT, DRAFTS]].any() for each in _marks_in_use_before(marks)):
             raise ValueError(
-                f"{name} is a journal whose pool has tokens pending in an earlier one: commit or reset that"
+                f"{name} is a journal whose pool has tokens pending in an earlier one: commit that, or drop them with "
+                "either's reset()"
             )
-        for each in earlier:
-            _replaced[each] = True
-        del _to_replace[marks]
+        _replace_earlier(marks)
+
+
+def is_wrapped(states: Any) -> bool:
+    """`journal_of` for a trace, which knows only the very tensor that a journal was given."""
+    return hasattr(states, "_flashdelta") and getattr(states._flashdelta, "journals", 0) > 0
+
+
+def _replace_earlier(marks: Tensor) -> None:
+    for earlier in _to_replace.pop(marks, ()):
+        _replaced[earlier.marks] = True
 
 
 def _marks_in_use_before(marks: Tensor) -> list[Tensor]:
-    earlier = (known() for known in _to_replace.get(marks, ()))
-    return [each for each in earlier if each is not None and each not in _replaced]
+    return [earlier.marks for earlier in _to_replace.get(marks, ()) if earlier.marks not in _replaced]
 
 
 def _distance(journal: Journal, states: Tensor) -> int:
