@@ -17,13 +17,13 @@ def tokens(steps: int, device: str) -> list[torch.Tensor]:
     return [tensor.to(device) for tensor in (q, k, v, g, beta)]
 
 
-def decoded(inputs: list[torch.Tensor], start: torch.Tensor, *, seeded: bool, deferred: bool) -> torch.Tensor:
+def decoded(inputs: list[torch.Tensor], start: torch.Tensor, *, seeded: bool, capacity: int) -> torch.Tensor:
     seed = torch.tensor(0, device=start.device) if seeded else None
     pool = fd.StatePool(start.clone(), rounding_seed=seed)
-    state = fd.Journal(pool, rule="gdn", capacity=8) if deferred else pool
+    state = fd.Journal(pool, rule="gdn", capacity=capacity) if capacity else pool
     for step in zip(*(tensor.unbind(1) for tensor in inputs), strict=True):
         fd.decode(*step, state=state)
-    if deferred:
+    if capacity:
         fd.commit(state)
     return pool.tensor
 
@@ -39,10 +39,10 @@ def main() -> None:
     print(f"| State | Rounding | {' | '.join(HEADS)} |\n|-|-|{'-:|' * len(HEADS)}")
     for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
         _, exact = fd.reference(*inputs, state=start.to(dtype))
-        for seeded, deferred in ((False, False), (True, False), (False, True), (True, True)):
-            state = decoded(inputs, start.to(dtype), seeded=seeded, deferred=deferred)
+        for seeded, capacity in ((False, 0), (True, 0), (False, 8), (True, 8), (False, 16)):
+            state = decoded(inputs, start.to(dtype), seeded=seeded, capacity=capacity)
             errors = (state - exact).norm(dim=(2, 3))[0] / exact.norm(dim=(2, 3))[0]
-            rounding = ("Seeded" if seeded else "Default") + (", journal of 8" if deferred else "")
+            rounding = ("Seeded" if seeded else "Default") + (f", journal of {capacity}" if capacity else "")
             print(f"| {name} | {rounding} | {' | '.join(f'{error:.1%}' for error in errors)} |")
 
 

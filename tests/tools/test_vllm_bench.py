@@ -106,7 +106,7 @@ def test_every_row_of_the_chart_has_a_rival(case):
         ("vllm-replay", replace(REPLAY, lengths=(9,), journal=16), "at most 8 drafts"),
         ("vllm-replay", replace(REPLAY, conv=True), "rolling history"),
         ("vllm-replay", replace(REPLAY, staggered=True), "staggered rows"),
-        ("vllm", replace(REPLAY, journal=0, tree=True), "without trees"),
+        ("vllm", replace(REPLAY, journal=0, tree=True), "not run with trees"),
         ("vllm-mtp", BARE_STEP, "whole layers"),
         ("vllm-mtp", replace(DRAFTS, lengths=(17,)), "at most 16 drafts"),
         ("vllm-mtp", replace(DRAFTS, norm=False), "ends with the gated norm"),

@@ -43,7 +43,7 @@ CARDS = {
 class Device:
     """A device and the tools that can drive it.
 
-    A size left out is that of the architecture's card in `CARDS`, or else the least that any card has.
+    A size left out is that of the architecture's card in `CARDS`, or else one multiprocessor and 48 KiB.
 
     Attributes:
         arch: `"sm_90"`, `"gfx942"` and so on for a GPU; otherwise torch's device type, such as `"cpu"`.

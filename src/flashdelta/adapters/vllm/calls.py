@@ -71,7 +71,7 @@ def fused_gdn_decode_post_conv_mtp(
     `state_indices[n, t]`.
 
     `enable_pdl` lets vLLM's kernel read states before the kernel ahead of it has ended. Either value is served alike:
-    on Hopper this call always starts early, and uses nothing until that kernel has ended.
+    from Hopper on this call always starts early, and uses nothing until that kernel has ended.
     """
     check_axes("state", state, _STATES)
     check_axes("state_indices", state_indices, ("N", "width"))

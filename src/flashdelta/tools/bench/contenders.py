@@ -54,7 +54,7 @@ class Contender:
         if prepare is None:
             raise Unsupported(f"it has no {phase.replace('_', ' ')} call")
         if not self.ours and (x.workload.tree or x.workload.staggered or x.workload.layout == "kv"):
-            raise Unsupported("it is run without trees, staggered rows or [K, V] states only")
+            raise Unsupported("it is not run with trees, staggered rows or [K, V] states")
         if self.unfused and not getattr(x.workload, self.unfused):
             raise Unsupported(f"the case has no {self.unfused}")
         return prepare(x)

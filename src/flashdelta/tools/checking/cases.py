@@ -14,6 +14,7 @@ from torch import Tensor
 from ...spec.fusions import GatedNorm, ShortConv
 from ...spec.gates import Gates
 from ...spec.journal import START, Journal
+from ...spec.journal import pool_of as _pool_of
 from ...spec.pool import Layout, StatePool
 from ...spec.problem import Rule
 from ...spec.snapshots import Checkpoints, Snapshots
@@ -105,9 +106,7 @@ class ModelledJournal(Journal):
                 self.inputs[slot, len(own.drafts) :] = math.nan
 
 
-def pool_of(state: object) -> Any:
-    """The pool behind a call's `state`, or None."""
-    return state.pool if isinstance(state, Journal) else state if isinstance(state, StatePool) else None
+pool_of: Callable[[object], Any] = _pool_of  # most callers know that their case has a pool
 
 
 def make_case(
