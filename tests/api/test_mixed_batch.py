@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import LAYER, RULES, fork, indices, make_case, pool_of, slot_table, take_tokens, with_checkpoints
 from harness import Backend, Kernel, assert_close, assert_same_buffers, same_bits, syncs_forbidden
+from variants import FUSED
 
 import flashdelta as fd
 from flashdelta.backends.gpu import routes
@@ -145,8 +146,8 @@ def test_a_one_token_row_is_a_decode_unless_its_bits_must_be_a_prompt_s(prefill,
     out = prefill.run(case, batch_invariant=batch_invariant).out
     if batch_invariant:
         expected = prefill.run(alone, cu_seqlens=case["cu_seqlens"][:2], batch_invariant=True)
-    else:
-        expected = prefill.switch("decode").run(alone, cu_seqlens=None)
+    else:  # a row that is handed over runs fused, and another kernel would sum in another order
+        expected = prefill.switch("decode").run(alone, cu_seqlens=None, fusions=FUSED)
     assert same_bits(out[:1], expected.out)
     assert_same_buffers(case, alone)
 
