@@ -29,7 +29,7 @@ constexpr int kScanRegisters = kChunk == 32 || kScanIsCrowded                   
                                                                                                   : 160;
 constexpr int kPrepareRegisters = (2048 - kScanWarps * kScanRegisters) / (16 - kScanWarps) / 8 * 8;
 static_assert(kScheduleWarps == SCHEDULE_WARPS && kConvolveWarps == CONVOLVE_WARPS && kMostWorkers == MOST_WORKERS);
-static_assert(kThreads == 512, "the roles trade registers, from 128 for each thread");
+static_assert(kThreads == 512, "the launch must have a warp for each role, and 128 registers a thread to trade");
 static_assert(sizeof(Mixer) <= kThreads * sizeof(uint4), "each thread zeroes at most one vector of a mixer");
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -7,7 +7,7 @@
 #include "params.cuh"
 #include "taps.cuh"
 
-// Each scan warp holds 16 rows of a state or a transition, and wgmma needs whole warpgroups.
+static_assert(kBandRows == 128, "each warp of one or two whole warpgroups scans 16 rows of the state");
 constexpr int kScanWarps = (kKeyDim <= 64 && kValueDim <= 64 ? 64 : kBandRows) / 16;
 constexpr int kNormWarps = !kNorm ? 0 : kChunk / 8;
 constexpr int kPrepareWarps = THREADS / 32 - kScanWarps - kNormWarps - 1;
