@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..spec.fusions import MAX_CONV_WIDTH
 from ..spec.journal import Journal, pool_of
+from ..spec.operands import INDEX_DTYPES
 from ..spec.pool import FLOAT_DTYPES, StatePool
 
 WIDEST_WINDOW = MAX_CONV_WIDTH - 1
@@ -29,7 +30,7 @@ def checked_pool(name: str, state: object) -> StatePool:
 def check_integers(name: str, tensor: object, device: torch.device) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    if tensor.dtype not in (torch.int32, torch.int64):
+    if tensor.dtype not in INDEX_DTYPES:
         raise TypeError(f"{name} must have dtype int32 or int64, got {tensor.dtype}")
     if tensor.device != device:
         raise ValueError(f"{name} is on device {tensor.device}, but state is on {device}")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..spec.operands import INDEX_DTYPES
 from ..spec.pool import FLOAT_DTYPES
 from ..spec.problem import MAX_DRAFTS
 from .arguments import WIDEST_WINDOW
@@ -41,7 +42,7 @@ def check_export(exported: Mapping[str, Tensor]) -> None:
     """It may come from a file or another process, so nothing in it is taken on trust."""
     if not isinstance(exported, Mapping):
         raise TypeError(f"exported must be a dict from export_slots, got {type(exported).__name__}")
-    version = int(_entry(exported, "version", (torch.int32, torch.int64)))
+    version = int(_entry(exported, "version", INDEX_DTYPES))
     if version != VERSION:
         raise ValueError(f"exported has version {version}, and this release of flashdelta reads version {VERSION}")
     rows, heads, value_dim, key_dim = _entry(exported, "states", FLOAT_DTYPES, "N", "HV", "V", "K").shape

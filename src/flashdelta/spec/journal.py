@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..support.extents import Extent, share_bytes
 from .fusions import MAX_CONV_WIDTH
+from .operands import INDEX_DTYPES
 from .pool import StatePool
 from .problem import MAX_DRAFTS, Rule, check_rule
 
@@ -108,7 +109,7 @@ class Journal:
             if not torch.compiler.is_compiling():
                 _replace_earlier(self.marks)
             return
-        if not isinstance(slots, Tensor) or slots.dtype not in (torch.int32, torch.int64):
+        if not isinstance(slots, Tensor) or slots.dtype not in INDEX_DTYPES:
             raise TypeError(f"slots must be a tensor of int32 or int64, got {getattr(slots, 'dtype', type(slots))}")
         named = torch.where((slots >= 0) & (slots < size), slots, size).long().flatten()
         chosen = cursors.new_zeros(size + 1, dtype=torch.bool).index_fill_(0, named, True)
