@@ -132,6 +132,34 @@ def test_by_default_a_journal_s_flush_keeps_a_decay_of_a_few_units(decode, dtype
     assert losses.tolist() == pytest.approx([loss * (1 + (rule == "kda" and i == 5)) for i in range(8)], rel=0.05)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+@pytest.mark.parametrize("route", ["decode", "prefill", "long_prefill", "checkpoint", "table", "tree"])
+@HALVES
+def test_by_default_every_other_store_keeps_a_decay_of_a_few_units(backend, dtype, route, rule):
+    kernel = Kernel(backend, {"decode": "decode", "table": "verify", "tree": "verify"}.get(route, "prefill"))
+    tokens = {"decode": 1, "long_prefill": 40, "checkpoint": 16}.get(route, 3)
+    options = {"table": {"slots": [[1, 2, 0]]}, "tree": {"slots": [[1, 2, 0]], "parents": [[-1, 0, 0]]}}.get(route, {})
+    case = kernel.case(rule, shape=(1, tokens), dims=(128, 128), heads=(1, 1), state_dtype=dtype, **options)
+    loss = 1.3 * torch.finfo(dtype).eps / 2
+    case = with_checkpoints(case, [[0]]) if route == "checkpoint" else case
+    states = only_decaying(case, -loss / (2 if route == "tree" else tokens))["state"].tensor.fill_(1)
+    if rule == "kda":
+        case["g"][..., 5::8] *= 2
+    kernel.run(case)
+    losses = 1 - states[0 if options or route == "checkpoint" else 1].double().mean((0, 1)).view(-1, 8).mean(0)
+    assert losses.tolist() == pytest.approx([loss * (1 + (rule == "kda" and i == 5)) for i in range(8)], rel=0.05)
+
+
+@pytest.mark.parametrize("log_decay", [-2.5e-3, -3e-3, -8e-3])
+def test_by_default_an_unwritten_head_decays_at_its_own_rate(kernel, log_decay):
+    case = only_decaying(kernel.case(shape=(1, 1), heads=(1, 1), state_dtype=torch.bfloat16), log_decay)
+    state = case["state"].tensor.fill_(1)
+    for _ in range(64):
+        kernel.call(case)
+    assert state[1].double().mean().item() == pytest.approx(math.exp(64 * log_decay), rel=0.005)
+
+
 @pytest.mark.heavy
 def test_by_default_a_split_prompt_keeps_a_change_below_half_a_unit(prefill):
     tokens, loss = 2048, torch.finfo(torch.bfloat16).eps / 16
@@ -152,13 +180,13 @@ def test_by_default_so_does_each_checkpoint_of_a_split_prompt(prefill):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("log_decay", [-1e-3, -0.1], ids=["slow", "fast"])
+@pytest.mark.parametrize("log_decay", [-1e-3, -1e-2], ids=["slow", "two_units"])
 def test_by_default_every_back_end_dithers_the_same_entries(decode, log_decay):
     case = only_decaying(decode.case(shape=(1,), state_dtype=torch.bfloat16, l2norm=False), log_decay)
     before, key = case["state"].tensor[1:2].mT.cpu().clone(), case["k"].cpu().expand(-1, case["v"].size(1), -1)
     exact = (before.double() * math.exp(log_decay)).float()
-    expected = dither_unmoved(exact, before, key).to(torch.bfloat16)
-    assert same_bits(expected, exact.to(torch.bfloat16)) == (log_decay == -0.1)
+    expected = dither_unmoved(exact, before, key, torch.tensor(log_decay / math.log(2))).to(torch.bfloat16)
+    assert not same_bits(expected, exact.to(torch.bfloat16))
     assert_nearly_all_equal(decode.run(case).state[1:2].mT, expected)
 
 

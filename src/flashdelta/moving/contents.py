@@ -77,8 +77,8 @@ class Contents(NamedTuple):
         """Rounded as a commit would round them."""
         if self.stored is None or self.key is None or self.stored.dtype != dtype or self.states.dtype == dtype:
             return self.states.to(dtype)
-        unwritten = (self.stored * 2**self.log2_kept).to(dtype)
-        return dither_unmoved(self.states.mT, unwritten.mT, self.key).mT.to(dtype)
+        assert isinstance(self.log2_kept, Tensor)
+        return dither_unmoved(self.states.mT, self.stored.mT, self.key, self.log2_kept.mT).mT.to(dtype)
 
 
 def _states_after(states: Tensor, tokens: Tokens, path: Tensor) -> Tensor:

@@ -197,6 +197,11 @@ inline u32 mul_bf16x2(u32 a, u32 b) {
   return pack<bf16>({x.x * y.x, x.y * y.y});
 }
 
+template <class T> u32 fma_x2(u32 a, u32 b, u32 c) {
+  const float2 x = unpack<T>(a), y = unpack<T>(b), z = unpack<T>(c);
+  return pack<T>({std::fma(x.x, y.x, z.x), std::fma(x.y, y.y, z.y)});
+}
+
 template <class T> u32 set_eq_x2(u32 a, u32 b) {
   const float2 x = unpack<T>(a), y = unpack<T>(b);
   return (x.x == y.x ? 0xffffu : 0) | (x.y == y.y ? 0xffff0000 : 0);

@@ -16,15 +16,15 @@ from .stores import store, swap_layout
 class Carry(NamedTuple):
     """In fp32: `[rows, HV, K, V]` states, and with a convolution its last inputs, `[rows, W - 1, C]`.
 
-    16-bit states are rounded by what they were as they were loaded, and by their latest key, `[rows, HV, K]`. Over a
-    journal they are also rounded by their decay since, `[rows, HV, K or 1, 1]`.
+    16-bit states are rounded by what they were as they were loaded, by their latest key, `[rows, HV, K]`, and by their
+    decay since, `[rows, HV, K, 1]`.
     """
 
     states: Tensor
     window: Tensor | None
     resumed: Tensor | None
     key: Tensor | None
-    log2_kept: Tensor | None = None
+    log2_kept: Tensor | None
 
     @classmethod
     def load(cls, x: Operands, problem: Problem, rows: Rows, *, on_host: bool) -> Self:
@@ -42,8 +42,9 @@ class Carry(NamedTuple):
         """`loaded` is an fp32 copy of the rows' states, in the caller's layout."""
         states = swap_layout(loaded, problem)
         if x.source is None or x.source.dtype == torch.float32:
-            return cls(states, window, None, None)
-        return cls(states, window, states.to(x.source.dtype), states.new_zeros(states.shape[:3]))
+            return cls(states, window, None, None, None)
+        key = states.new_zeros(states.shape[:3])
+        return cls(states, window, states.to(x.source.dtype), key, torch.zeros_like(key)[..., None])
 
     def note_key(self, key: Tensor, rows: Tensor | None = None) -> None:
         """`key` is `[rows * HV, K]`, or has the two axes apart."""
@@ -51,9 +52,10 @@ class Carry(NamedTuple):
             key = key.view_as(self.key)
             self.key.copy_(key if rows is None else torch.where(rows[:, None, None], key, self.key))
 
-    def note_decay(self, log2_decay: Tensor) -> None:
+    def note_decay(self, log2_decays: Tensor) -> None:
+        """These are `[rows * HV, T, K or 1]`."""
         if self.log2_kept is not None:
-            self.log2_kept.add_(log2_decay[..., None])
+            self.log2_kept.flatten(0, 1).add_(log2_decays.sum(1)[..., None])
 
     def write_back(self, x: Operands, problem: Problem, rows: Rows, mask: Tensor, *, on_host: bool) -> None:
         self.rounded(x, x.target, None)._store(x.target, x.history, problem, (rows.write_slot,), mask, on_host)
@@ -68,12 +70,10 @@ class Carry(NamedTuple):
     def rounded(self, x: Operands, destination: Tensor, token: int | None) -> Self:
         if x.rounding_seed is not None:
             return self._replace(states=dither_all(self.states, destination.dtype, x.rounding_seed, token))
-        if self.resumed is None or self.key is None or self.resumed.dtype != destination.dtype:
+        if self.resumed is None or self.resumed.dtype != destination.dtype:
             return self
-        resumed = (
-            self.resumed if self.log2_kept is None else (self.resumed * self.log2_kept.exp2()).to(destination.dtype)
-        )
-        return self._replace(states=dither_unmoved(self.states, resumed, self.key))
+        assert self.key is not None and self.log2_kept is not None
+        return self._replace(states=dither_unmoved(self.states, self.resumed, self.key, self.log2_kept))
 
     def _store(
         self,

@@ -112,7 +112,6 @@ class Drafts:
     ) -> None:
         problem, rows, trail = self.problem, group.rows, _trail(group, carry)
         for index, token in enumerate(self._walk(x, group, carry, trail, out)):
-            carry.note_decay(token.terms[2])
             entries.record(index, token.terms, total, ~entries.flushes & group.real[:, index])
         carry._replace(window=None).write_back(x, problem, rows, entries.flushes, on_host=self.on_host)
         if trail is not None:
@@ -130,11 +129,13 @@ class Drafts:
             inputs = conv.convolve(inputs, (conv.entries(trail, tap) for tap in taps.unbind(2)), x)
         tokens = activate(inputs, x, problem).masked(group.real)
         # A tree's tokens resume from any earlier state. Entry 0 is the one before them all.
-        earlier = None if x.parents is None else states.expand(length, *states.shape).clone()
+        forked = [] if x.parents is None else [part for part in (states, carry.log2_kept) if part is not None]
+        earlier = [part.expand(length, *part.shape).clone() for part in forked]
         for index, step in enumerate(recurrent.steps(tokens)):
-            if earlier is not None:
-                earlier[index] = states
-                states.copy_(earlier[group.parents[:, index] + 1, torch.arange(count, device=states.device)])
+            for part, kept in zip(forked, earlier, strict=True):
+                kept[index] = part
+                part.copy_(kept[group.parents[:, index] + 1, torch.arange(count, device=states.device)])
+            carry.note_decay(tokens.log2_decay[:, index, None])
             result, update = (t.view(*heads, -1) for t in step.apply(states.view(-1, *states.shape[2:])))
             out[:, index] = result
             window = None if trail is None else conv.entries(trail, taps[:, index, 1:])

@@ -79,6 +79,7 @@ class HostSchedule:
                 out[group.members, start:end] = finish(result, inputs, x, problem).to(out.dtype)
             if carry is not None:
                 carry.note_key(tokens.k[:, -1])
+                carry.note_decay(tokens.log2_decay)
                 if group.rows is not None and end in group.stops:
                     position = torch.full_like(group.rows.length, end)
                     checkpoints.save(x, problem, group.rows, position, carry._replace(window=window), on_host=True)

@@ -56,8 +56,6 @@ class Entries:
         """Advance `carry` along the path. Its states change in place. Also return the sum of the path's decays."""
         (keys, updates, decays), (ring, start, _, path, group, accepted) = self._rings(), self.cursors
         states, window, head = carry.states, carry.window, torch.arange(updates.size(1), device=ring.device)
-        if carry.resumed is not None:
-            carry = carry._replace(log2_kept=states.new_zeros(*states.shape[:2], decays.size(3), 1))
         total = states.new_zeros(*states.shape[:2], decays.size(3))
         for index in path.any(0).nonzero().flatten().tolist() if self.on_host else range(path.size(1)):
             place, is_kept = (start + index) % keys.size(2), path[:, index, None, None]
@@ -69,7 +67,7 @@ class Entries:
             decay_(states, *split_factor((decay := decay / self._decay_unit())[..., None]))
             states.addcmul_(key[..., None], update[:, :, None])
             carry.note_key(key, path[:, index])
-            carry.note_decay(decay)
+            carry.note_decay(decay.flatten(0, 1)[:, None])
         if window is None or accepted is None or self.x.journal_inputs is None:
             return carry, total
         path_first = (~accepted).int().argsort(dim=1, stable=True)

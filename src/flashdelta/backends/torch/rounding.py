@@ -25,8 +25,8 @@ def dither_all(states: Tensor, dtype: torch.dtype, seed: Tensor, token: int | No
     return torch.where(states.isnan(), states, _dither(states, dtype, noise))
 
 
-def dither_unmoved(states: Tensor, resumed: Tensor, key: Tensor) -> Tensor:
-    """The same for each entry that would round back to its `resumed` value.
+def dither_unmoved(states: Tensor, resumed: Tensor, key: Tensor, log2_kept: Tensor) -> Tensor:
+    """The same for each entry that would round as its `resumed` value does after a decay of `log2_kept`.
 
     The seed is the latest `key`, `[rows, HV, K]`, plus the resumed bits of each 8 value rows. These change the noise
     where a key repeats. Steps of the golden ratio spread the noise evenly, which leaves no gap for all to stay in.
@@ -37,7 +37,8 @@ def dither_unmoved(states: Tensor, resumed: Tensor, key: Tensor) -> Tensor:
     by_value = functional.pad(bits.sum(2, dtype=torch.int32), (0, -resumed.size(3) % 8))
     sums = by_value.unflatten(2, (-1, 8)).sum(3).repeat_interleave(8, dim=2)[..., : resumed.size(3)]
     noise = _linear_noise(states, _mix(salt[..., None] + sums)[:, :, None], _GOLDEN, shared_by=2)
-    has_moved = states.to(resumed.dtype).view(torch.int16) != resumed.view(torch.int16)
+    unwritten = (resumed * log2_kept.exp2()).to(resumed.dtype)
+    has_moved = states.to(resumed.dtype).view(torch.int16) != unwritten.view(torch.int16)
     return torch.where(has_moved.logical_or_(states.isnan()), states, _dither(states, resumed.dtype, noise))
 
 

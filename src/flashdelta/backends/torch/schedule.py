@@ -119,7 +119,9 @@ class Schedule:
             inputs, trail = conv.convolve_chain(window, inputs, x)
             window = trail[:, length:] if real is None else conv.window_after(trail, real.sum(1), window.size(1))
         tokens = activate(inputs, x, problem)
-        result = self.advance(tokens if real is None else tokens.masked(real), states.view(-1, *states.shape[2:]))
+        tokens = tokens if real is None else tokens.masked(real)
+        carry.note_decay(tokens.log2_decay)
+        result = self.advance(tokens, states.view(-1, *states.shape[2:]))
         if real is None:
             carry.note_key(tokens.k[:, -1])
         elif carry.key is not None:

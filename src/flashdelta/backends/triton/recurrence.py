@@ -14,7 +14,7 @@ from ..gpu.counts import cdiv
 from ..gpu.form import Form, Sizes, spare_workers
 from ..gpu.views import Views
 from .addressing import at, is_own_row, load_state, store_state, within
-from .arithmetic import narrow, store
+from .arithmetic import store
 from .conv import Channels, channels_of, convolved, earlier_inputs, input_at, save_inputs
 from .launch import Launch, follow_previous_kernel
 from .locate import Row, lineage, locate, parent_of, snapshot_place
@@ -163,9 +163,9 @@ def _write_back(
     key, decay = latest
     if may_dither(decay, x.rounding_seed, VARIANT) & (row.target >= 0):
         resumed = load_state(x.source, s.source, row.source, head, values, VARIANT)  # cheaper than holding it
-        if x.record_keys is not None:
-            resumed = narrow(resumed.to(tl.float32) * tl.exp2(log2_kept), resumed.dtype)
-        state = rounded(state, x.target, resumed, key, x.rounding_seed, OWN_STATE, head, values, VARIANT)
+        state = rounded(
+            state, x.target, resumed, tl.exp2(log2_kept), key, x.rounding_seed, OWN_STATE, head, values, VARIANT
+        )
     store_state(x.target, s.target, row.target, head, values, state, VARIANT)
 
 
@@ -196,27 +196,29 @@ def _run_tokens(
     out, out_strides = (x.out, s.out) if x.norm_weight is None else (x.unnormed, s.unnormed)
     if x.norm_weight is not None and FORM.is_routed:
         out = at(out, out_strides, _unnormed_shift(n, row, FORM), 0)
-    root, key, decay = state, latest[0], latest[1]
+    root, key, decay = (state, log2_kept), latest[0], latest[1]
     for step in range(1 if FORM.one_token else row.length):
         if x.parents is not None:  # noqa: SIM102 (the first test is made at compile time)
             if parent_of(x, s, row, step) != step - 1:
                 # A new branch replays its ancestors, because a snapshot may be rounded or missing.
-                state, ancestors = root, lineage(x, s, row, step)
+                state, log2_kept, ancestors = root[0], root[1], lineage(x, s, row, step)
                 for ancestor in range(step):
                     if (ancestors >> ancestor) & 1 != 0:
-                        state = _advance(state, ancestor, x, s, n, tile, VARIANT)[0]
+                        replayed = _advance(state, ancestor, x, s, n, tile, VARIANT)
+                        state, log2_kept = replayed[0], log2_kept + replayed[4]
         here = _unhoisted(x, s, n, tile, step, VARIANT) if SHARE.unhoisted else tile
         state, output, key, update, decay = _advance(state, step, x, s, n, here, VARIANT)
+        log2_kept += decay
         store(at(out, out_strides, row.start + step, head) + values, output, is_value & row.live)
         if x.snapshots is not None:
             place, column = snapshot_place(x, s, n, row, step, FORM)
             place = tl.where(row.live & (place >= 0), row.index if FORM.staged else place, -1)
             saved = state
             if may_dither(decay, x.rounding_seed, VARIANT):
-                saved = rounded(state, x.snapshots, resumed, key, x.rounding_seed, step, head, values, VARIANT)
+                kept = tl.exp2(log2_kept)
+                saved = rounded(state, x.snapshots, resumed, kept, key, x.rounding_seed, step, head, values, VARIANT)
             store_state(x.snapshots + column * s.snapshots[2], s.snapshots, place, head, values, saved, VARIANT)
         if x.record_keys is not None:
-            log2_kept += decay
             is_recorded = row.live & (FORM.verifies | (row.target < 0))
             key_at, update_at, decay_at = _record(x, s, n, tile, row.cursor.span + step, n.key_group, VARIANT)
             recorded = decay if x.marks is not None else (log2_kept if FORM.cumulative else decay) / LOG2_E

@@ -36,7 +36,7 @@ def _dither(state: tl.tensor, noise: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def may_dither(log2_decay: tl.tensor, seed: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
-    """No entry can stall if the latest token decays the whole head by more than a unit in the last place."""
+    """Rounding to nearest keeps a decay of the whole head by several units in the last place."""
     return True if seed is not None or VARIANT.channel_decay else log2_decay >= _FAST_DECAY
 
 
@@ -45,17 +45,20 @@ def rounded(
     state: tl.tensor,
     states: tl.tensor,
     resumed: tl.tensor,
+    kept: tl.tensor,
     key: tl.tensor,
     seed: tl.tensor,
     store: tl.tensor,
     head: tl.tensor,
     values: tl.tensor,
     VARIANT: tl.constexpr,
+    is_known: tl.tensor = None,
 ) -> tl.tensor:
     """Ready some rows for a store to `states`, which rounds to nearest.
 
-    A seed dithers every entry. Otherwise those that would round back to what was resumed are dithered, by the latest
-    key and the resumed bits of each 8 rows. These change the noise where a key repeats.
+    A seed dithers every entry. Otherwise those that no write has moved are dithered, by the latest key and the resumed
+    bits of each 8 rows. These change the noise where a key repeats. `kept` is what decay has left of the resumed state.
+    Unless that `is_known` it is 1, and any entry that has stayed close counts as unmoved.
     """
     DTYPE: tl.constexpr = states.dtype.element_ty
     if not DTYPE.is_fp32():
@@ -72,5 +75,11 @@ def rounded(
             salt += (tl.zeros_like(sums) + tl.sum(sums, axis=1, keep_dims=True)).reshape(values.shape[0], 1)
             golden, pairs = tl.full([], 0x9E3779B9, tl.uint32), rows * ((VARIANT.key_dim + 1) // 2)
             dithered = _dither(state, _linear_noise(_mix(salt), golden, pairs, keys // 2), DTYPE)
-            state = tl.where(narrow(state, DTYPE).to(tl.float32) == resumed.to(tl.float32), dithered, state)
+            nearest, unwritten = narrow(state, DTYPE), narrow(resumed.to(tl.float32) * kept, DTYPE).to(tl.float32)
+            if is_known is None:
+                is_unmoved = nearest.to(tl.float32) == unwritten
+            else:
+                slack = tl.where(is_known, 0.0, 2.0**-4 if DTYPE.is_bf16() else 2.0**-7)
+                is_unmoved = tl.abs(nearest.to(tl.float32) - unwritten) <= slack * tl.abs(unwritten)
+            state = tl.where(is_unmoved, dithered, state)
     return state

@@ -118,9 +118,10 @@ def _rounded(
     job: tl.tuple,
     place: tl.tuple,
     given: tl.tuple,
+    decay: tl.tuple,
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
-    """For a store after so many tokens."""
+    """For a store after so many tokens. `decay` is what they kept of the state, and whether that is known."""
     start, head, origin = job[1], job[3], job[8]
     _, key_head, values = place
     source, source_strides, k, k_strides = given
@@ -128,7 +129,7 @@ def _rounded(
     resumed = load_state(source, source_strides, origin, head, values, VARIANT)
     resumed = tl.where(origin == OVERWRITTEN, narrow(state, resumed.dtype), resumed)  # which dithers every entry
     key = tl.load(at(k, k_strides, start + done - 1, key_head) + keys, (done > 0) & (keys < VARIANT.key_dim), 0.0)
-    return rounded(state, states, resumed, key, None, 0, head, values, VARIANT)
+    return rounded(state, states, resumed, decay[0], key, None, 0, head, values, VARIANT, decay[1])
 
 
 @triton.jit
@@ -146,7 +147,7 @@ def _save(
     snapshots, strides, slots = saved
     slot = tl.load(slots + start + done - 1, start + done > first_output, -1)
     if slot >= 0:
-        state = _rounded(state, snapshots, done, job, place, given, VARIANT)
+        state = _rounded(state, snapshots, done, job, place, given, (1.0, False), VARIANT)
         store_state(snapshots, strides, slot, head, place[2], state, VARIANT)
 
 
@@ -268,7 +269,10 @@ def scan_kernel(
         state = _run_chunks(state, 0, chunks, *run, VARIANT, TILES, ANY_STATE_IS_STORED)
 
     if (kind == WHOLE) | (kind == RESUMED):
-        final = _rounded(state, target, length, job, place, given, VARIANT)
+        is_one_chunk = (kind == WHOLE) & (chunks == 1) & (source_slot >= 0)
+        kept = record_addresses(prepared, first_chunk * heads + head, C, VARIANT)[2] + 3 * C
+        kept = tl.load(kept + keys if VARIANT.channel_decay else kept, is_one_chunk, 1.0)
+        final = _rounded(state, target, length, job, place, given, (kept, is_one_chunk), VARIANT)
         store_state(target, target_strides, target_slot, head, values, final, VARIANT)
         if relay_out is not None:
             relayed = carry_rows(relay_out, 0, head, heads, values[:, None], VARIANT) + keys

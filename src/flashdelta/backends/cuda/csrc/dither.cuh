@@ -25,7 +25,10 @@ template <class T> DEVICE float dithered(float x, u32 noise) {
   return __uint_as_float(bits >> kDropped << kDropped) * (1 / kScale);
 }
 
-// Rounds to nearest, but dithers the entries that would round back to the value that was resumed.
+// What a pair of resumed entries would round to if they had only decayed. `changes` are the factors less one.
+template <class T> DEVICE u32 decayed_pair(u32 resumed, u32 changes) { return fma_x2<T>(resumed, changes, resumed); }
+
+// Rounds to nearest, but dithers the entries that no write has moved, which would round the same way at every store.
 //
 // The salt is the latest key's plus the resumed bits of 8 value rows, so a repeated key gets new noise once any of
 // those entries has moved. Steps of the golden ratio spread their noise evenly, which leaves no gap for all to stay in.
@@ -33,9 +36,9 @@ template <class T> class StallGuard {
  public:
   DEVICE explicit StallGuard(u32 salt) : offset_(mix(salt)) {}
 
-  DEVICE u32 pack(float2 x, u32 resumed, u32 pair_index) const {
-    const u32 nearest = ::pack<T>(x), stays = set_eq_x2<T>(nearest, resumed);
-    return (at_random(x, offset_ + pair_index * 0x9e3779b9) & stays) | (nearest & ~stays);
+  // `unmoved` has all ones in the half of each such entry.
+  DEVICE u32 pack(float2 x, u32 unmoved, u32 pair_index) const {
+    return (at_random(x, offset_ + pair_index * 0x9e3779b9) & unmoved) | (::pack<T>(x) & ~unmoved);
   }
 
  private:
@@ -46,10 +49,6 @@ template <class T> class StallGuard {
 
   const u32 offset_;
 };
-
-// Where registers are short, only the low bytes of resumed entries are kept: a pair's in bytes `half` and 2 + `half` of
-// a word. With the high bytes of `nearest`, one in 256 of the entries that moved is then dithered too.
-DEVICE u32 with_tails(u32 nearest, u32 tails, int half) { return __byte_perm(nearest, tails, half ? 0x3715 : 0x3614); }
 
 // Only a state that was resumed from the dtype that it is stored in can fail to move.
 template <class T> constexpr bool kMayStall = !kSame<T, f32> && kSame<T, Source>;

@@ -114,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(
       if (kChainSlices % kChainWarps && first_row >= kBandRows) break;
       State state;
       load_state(state, params, copy, first_row);
-      store_state(state, params, copy, first_row);
+      store_state(state, {}, params, copy, first_row);
     }
   }
 }

@@ -126,14 +126,14 @@ class Scan {
       for (; !info().chunk.has(Chunk::kCareful) && !reflects(); release(), acquire()) run_chunk<false>(state);
       run_chunk<true>(state);
       const Chunk chunk = info().chunk;
-      if (kSnapshots && chunk.snapshot >= 0)
-        store_snapshot(state, params_, info().job, chunk.snapshot, chunk.token + chunk.count, first_row_);
+      if (kSnapshots && chunk.snapshot >= 0) store_snapshot(state, params_, info(), first_row_);
       if constexpr (kSnapshots) fence_registers(state);  // without this, the assembler spills in some variants
       if (chunk.has(Chunk::kLast)) break;
     }
     const Job job = info().job;
+    const Unmoved<Target> unmoved(info());
     release();
-    store_state(state, params_, job, first_row_);
+    store_state(state, unmoved, params_, job, first_row_);
   }
 
   template <bool kCareful> DEVICE void run_chunk(State& state) {

@@ -5,6 +5,7 @@
 #include "../vector.cuh"
 #include "fragment.cuh"
 #include "params.cuh"
+#include "stage.cuh"
 
 using State = FragC[kKeyDim / 8];
 
@@ -58,9 +59,40 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
   }
 }
 
+// Finds the entries that no write has moved since a sequence resumed, in the state after one of its chunks.
+//
+// After the first chunk, that chunk's decay is all there has been. Later no job need know the total, so any entry that
+// has stayed close counts.
+template <class T> class Unmoved {
+ public:
+  Unmoved() = default;
+
+  DEVICE explicit Unmoved(const ChunkInfo& info) {
+    if constexpr (kMayStall<T>) {
+      if (info.chunk.token != info.job.start || info.chunk.count == 0 || info.job.origin < 0) return;
+      slack_ = 0.f;
+#pragma unroll
+      for (int b = 0; b < kFactors; ++b) changes_[b] = pack<T>(info.decay.of_block(b) - float2{1.f, 1.f});
+    }
+  }
+
+  // Bits 0 and 16, for a pair in a block of keys.
+  DEVICE u32 operator()(float2 pair, u32 resumed, int block) const {
+    const float2 unwritten = unpack<T>(decayed_pair<T>(resumed, changes_[block % kFactors]));
+    const float2 moved = unpack<T>(pack<T>(pair)) - unwritten;
+    return (fabsf(moved.x) <= slack_ * fabsf(unwritten.x)) | (fabsf(moved.y) <= slack_ * fabsf(unwritten.y)) << 16;
+  }
+
+ private:
+  static constexpr int kFactors = kChannelDecay ? kKeyDim / 8 : 1;
+  u32 changes_[kFactors] = {};
+  float slack_ = kSame<T, bf16> ? 0x1p-4f : 0x1p-7f;
+};
+
 // Stores to a pool the state before token `end`.
 template <class T>
-DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const Job& job, int end, int first_row) {
+DEVICE void store_to_pool(State& state, T* matrix, const Unmoved<T>& find_unmoved, const Params& params, const Job& job,
+                          int end, int first_row) {
   if (!job.band.has_row(first_row)) return;
   const int first_value = job.band.first_value() + first_row;
   if constexpr (!kMayStall<T>) {
@@ -69,23 +101,22 @@ DEVICE void store_to_pool(State& state, T* matrix, const Params& params, const J
     const Input* key = params.k + params.k_strides(end - 1, job.band.head() / params.group);
     const u32 salt = end > job.start ? salt_of(load_channels(key, kKeyDim).at) : 0;
     // All loads come first, because the source may be the target.
-    u32 tails[kKeyDim / 8] = {}, sums[2] = {};
-    if (params.source && job.origin >= 0) {
-      const T* source = params.source + params.source_strides(job.origin, job.band.head());
-      for_each_pair<kKeyMajor>(state, source, first_value, [&](float2&, const T* at, int b, int half) {
-        const u32 word = !kKeyMajor && kAlignedStates ? *reinterpret_cast<const u32*>(at)
+    u32 unmoved[2] = {}, sums[2] = {};
+    const bool resumes = params.source && job.origin >= 0;
+    const T* source = resumes ? params.source + params.source_strides(job.origin, job.band.head()) : matrix;
+    for_each_pair<kKeyMajor>(state, source, first_value, [&](float2& pair, const T* at, int b, int half) {
+      const u32 word = !resumes                       ? 0
+                       : !kKeyMajor && kAlignedStates ? *reinterpret_cast<const u32*>(at)
                                                       : at[0].bits | u32(at[kKeyMajor ? kValueDim : 1].bits) << 16;
-        tails[b] |= (word & 0x00ff00ff) << 8 * half, sums[half] += word;
-      });
-    }
+      const bool is_gone = kSnapshots && job.origin == kOverwritten;
+      unmoved[half] |= find_unmoved(pair, is_gone ? pack<T>(pair) : word, b) << b, sums[half] += word;
+    });
     const StallGuard<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
     const StallGuard<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
     const u32 first_entry = pinned<true>((first_value + lane_row()) * kKeyDim + lane_column());
     for_each_pair<kKeyMajor>(state, matrix, first_value, [&](float2& pair, T* at, int b, int half) {
       const u32 index = first_entry / 2 + 4 * half * kKeyDim + 4 * b;
-      const u32 nearest = pack<T>(pair);
-      const u32 resumed = kSnapshots && job.origin == kOverwritten ? nearest : with_tails(nearest, tails[b], half);
-      const u32 rounded = (half ? bottom : top).pack(pair, resumed, index);
+      const u32 rounded = (half ? bottom : top).pack(pair, (unmoved[half] >> b & 0x10001) * 0xffff, index);
       store_pair<kKeyMajor, kAlignedStates>(at, unpack<T>(rounded));
     });
   }
@@ -100,17 +131,20 @@ DEVICE void store_transition(State& state, float* matrix, int first_row) {
     matrix[24] = state[b].bottom.y;
 }
 
-DEVICE void store_state(State& state, const Params& params, const Job& job, int first_row) {
+DEVICE void store_state(State& state, const Unmoved<Target>& unmoved, const Params& params, const Job& job,
+                        int first_row) {
   if (job.kind == kTransition) {
     store_transition(state, partial_state(params, job.partial_target), first_row);
   } else if (job.partial_target >= 0) {
     store_rows<false, true>(state, partial_state(params, job.partial_target), first_row);
   } else if (job.target >= 0) {
     Target* target = params.target + params.target_strides(job.target, job.band.head());
-    store_to_pool(state, target, params, job, job.start + job.end, first_row);
+    store_to_pool(state, target, unmoved, params, job, job.start + job.end, first_row);
   }
 }
 
-DEVICE void store_snapshot(State& state, const Params& params, const Job& job, int slot, int end, int first_row) {
-  store_to_pool(state, params.snapshots + params.snapshots_strides(slot, job.band.head()), params, job, end, first_row);
+DEVICE void store_snapshot(State& state, const Params& params, const ChunkInfo& info, int first_row) {
+  const Chunk& chunk = info.chunk;
+  Snapshot* matrix = params.snapshots + params.snapshots_strides(chunk.snapshot, info.job.band.head());
+  store_to_pool(state, matrix, Unmoved<Snapshot>(info), params, info.job, chunk.token + chunk.count, first_row);
 }

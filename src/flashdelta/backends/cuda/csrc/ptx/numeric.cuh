@@ -40,6 +40,12 @@ DEVICE u32 mul_bf16x2(u32 a, u32 b) {
   return a;
 }
 
+template <class T> DEVICE u32 fma_x2(u32 a, u32 b, u32 c) {
+  if constexpr (kSame<T, bf16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // All ones in each half that is equal. Before sm_90, bf16 is compared as fp16, so from 2^121 on it is never equal.
 template <class T> DEVICE u32 set_eq_x2(u32 a, u32 b) {
   if constexpr (kSame<T, bf16> && __CUDA_ARCH__ >= 900) asm("set.eq.u32.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -56,8 +56,13 @@ DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updat
 // The states that a tree has set aside. A thread reads only what it wrote, so they need no barrier.
 struct Forks {
   State states[kTree ? kMostForks : 1];  // in local memory
+  TotalDecay decays[kTree ? kMostForks : 1];
 
-  DEVICE void pass(State& state, int fork) {
+  DEVICE void pass(State& state, TotalDecay& decayed, int fork) {
+    if constexpr (kSnapshots && kMayStall<Snapshot> && !kStochastic) {
+      if (fork > 0) decays[fork - 1] = decayed;
+      if (fork < 0) decayed = decays[-fork - 1];
+    }
     if (kSharesFork && (fork == 1 || fork == -1)) {
 #pragma unroll
       for (int index = 0; index < kRows * kQuads; ++index) {
@@ -80,7 +85,7 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
 #pragma unroll 1  // a small batch would wait longer for more instructions than they save
   for (int t = 0; t < tile.count; ++t) {
     Token& token = shared.tokens[t];
-    if constexpr (kTree) forks.pass(state, tile.node(t).fork);
+    if constexpr (kTree) forks.pass(state, decayed, tile.node(t).fork);
     decay_state(state, token.decay), decayed.add(token.decay);
     if (kRecords) scheduling_barrier();
     const float erased = read_state(state, [&](int quad) {
@@ -98,6 +103,6 @@ DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, F
     if (is_row_leader) write_output(params, place, shared, tile.at(t), t, value, seq.is_muted() ? 0.f : output);
     if (kRecords && seq.first_record >= 0 && is_row_leader)
       recorded_updates(params, place, seq.ring, seq.first_record + tile.step(t))[value] = from_float<Recorded>(update);
-    store_snapshot(state, resumed, token, params, place, tile.step(t));
+    store_snapshot(state, resumed, decayed, token, params, place, tile.step(t));
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../dither.cuh"
+#include "decay.cuh"
 #include "shared.cuh"
 
 constexpr u32 kOwnState = 64;  // numbers the store of a sequence's own state, after those of its snapshots
@@ -26,21 +27,43 @@ template <class T> class Seeded {
   const u32 offset_, slope_;
 };
 
+// The product of the decays since a state was resumed. Of a per-channel one, lane c has cells c and 32 + c.
+struct TotalDecay {
+  Channels factors = Channels::of([](int) { return 1.f; });
+
+  DEVICE void add(const KeyCells<kChannelDecay>& decay) {
+    const Quad first = decay.cells[kChannelDecay ? lane() : 0],
+               last = decay.cells[kChannelDecay ? kCells - 32 + lane() : 0];
+    const Channels encoded = Channels::of([&](int i) { return (i < 4 ? first : last).at[i % 4]; });
+    factors = factors * encoded.map([](float x) { return decode_decay(x); });
+  }
+
+  // For one half of a quad that this thread holds.
+  template <class T> DEVICE u32 changes(int quad, int half) const {
+    if constexpr (!kChannelDecay) return pack<T>({factors.at[0] - 1.f, factors.at[0] - 1.f});
+    const float* own = factors.at + held_cell(quad, 0) / 32 * 4 + 2 * half;
+    return shfl(pack<T>({own[0] - 1.f, own[1] - 1.f}), held_cell(quad));
+  }
+};
+
 // `resumed.pair(row, quad, half, nearest)` gives two entries as they were loaded.
 template <class T, class Resumed> class Unstalled {
  public:
-  DEVICE Unstalled(const Resumed& resumed, const Channels& key)
-      : resumed_(resumed), guard_(salt_of(key.at) + resumed.sum()) {}
+  DEVICE Unstalled(const Resumed& resumed, const TotalDecay& decayed, const Channels& key)
+      : resumed_(resumed), decayed_(decayed), guard_(salt_of(key.at) + resumed.sum()) {}
 
   DEVICE PackedQuad<T> operator()(const Quad& x, int row, int quad, u32 first_entry) const {
     const auto pair = [&](int half) {
       const float2 entries = {x.at[2 * half], x.at[2 * half + 1]};
-      return guard_.pack(entries, resumed_.pair(row, quad, half, pack<T>(entries)), first_entry / 2 + half);
+      const u32 nearest = pack<T>(entries);
+      const u32 unwritten = decayed_pair<T>(resumed_.pair(row, quad, half, nearest), decayed_.changes<T>(quad, half));
+      return guard_.pack(entries, set_eq_x2<T>(nearest, unwritten), first_entry / 2 + half);
     };
     return {pair(0), pair(1)};
   }
 
  private:
   const Resumed& resumed_;
+  const TotalDecay& decayed_;
   const StallGuard<T> guard_;
 };

@@ -1,7 +1,6 @@
 // A thread's part of a state, and how it is loaded and stored.
 #pragma once
 
-#include "decay.cuh"
 #include "locate.cuh"
 #include "rounding.cuh"
 #include "shared.cuh"
@@ -105,33 +104,6 @@ DEVICE State widen(const StoredState& stored) {
   return state;
 }
 
-// The product of the decays since a state was resumed, for rounding a flush of records. Of a per-channel one, lane c
-// has cells c and 32 + c.
-struct TotalDecay {
-  Channels factors = Channels::of([](int) { return 1.f; });
-
-  DEVICE void add(const KeyCells<kChannelDecay>& decay) {
-    const Quad first = decay.cells[kChannelDecay ? lane() : 0],
-               last = decay.cells[kChannelDecay ? kCells - 32 + lane() : 0];
-    const Channels encoded = Channels::of([&](int i) { return (i < 4 ? first : last).at[i % 4]; });
-    factors = factors * encoded.map([](float x) { return decode_decay(x); });
-  }
-
-  DEVICE StoredState operator()(StoredState stored) const {
-#pragma unroll
-    for (int quad = 0; kReadsRecords && quad < kQuads; ++quad) {
-      const float* own = factors.at + held_cell(quad, 0) / 32 * 4;
-      const Quad held = Quad::of([&](int i) { return kChannelDecay ? shfl(own[i], held_cell(quad)) : factors.at[0]; });
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        PackedQuad<Source>& entries = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads];
-        entries = PackedQuad<Source>::of(entries.widen() * held);
-      }
-    }
-    return stored;
-  }
-};
-
 // The state that was resumed, for rounding. Loading it again costs less than holding it.
 struct Reloaded {
   StoredState stored;
@@ -155,7 +127,8 @@ struct Reloaded {
   }
 };
 
-// A snapshot may overwrite the state that was resumed, so then its low bytes are held.
+// A snapshot may overwrite the state that was resumed, so then its low bytes are held: a pair's in bytes `half` and
+// 2 + `half` of a word. With the high bytes of `nearest`, one in 256 of the entries that moved is dithered too.
 struct Held {
   u32 tails[kRows][kQuads] = {};
 
@@ -174,7 +147,7 @@ struct Held {
   }
 
   DEVICE u32 pair(int row, int quad, int half, u32 nearest) const {
-    return with_tails(nearest, tails[row][quad], half);
+    return __byte_perm(nearest, tails[row][quad], half ? 0x3715 : 0x3614);
   }
   static DEVICE u32& sum() { return step_memory().resumed_sums[row_set() * kRows / 8]; }
 };
@@ -213,17 +186,17 @@ template <class T, class Round> DEVICE void store_matrix(const State& state, T* 
   });
 }
 
-// `latest` is the last token that the state includes. If that decays a head by more than a unit in the last place, no
-// entry can stall.
+// `latest` is the last token that the state includes. If that decays a head by several units in the last place,
+// rounding to nearest keeps the decay.
 template <class T, class Resume>
 DEVICE void store_rounded(const State& state, T* matrix, const Params& params, const Place& place, u32 store,
-                          const Latest& latest, Resume resume) {
+                          const Latest& latest, const TotalDecay& decayed, Resume resume) {
   if constexpr (kStochastic && !kSame<T, f32>) {
     return store_matrix(state, matrix, place, Seeded<T>(*params.rounding_seed, place.head, store));
   } else if constexpr (kMayStall<T>) {
     if (kChannelDecay || !forgets_fast(latest.decay.cells[0].at[0])) {
       const auto& resumed = resume();
-      return store_matrix(state, matrix, place, Unstalled<T, decltype(resume())>(resumed, latest.key.own()));
+      return store_matrix(state, matrix, place, Unstalled<T, decltype(resume())>(resumed, decayed, latest.key.own()));
     }
   }
   store_matrix(state, matrix, place, ToNearest<T>());
@@ -233,15 +206,15 @@ DEVICE void store_state(const State& state, const Latest& latest, const TotalDec
                         const Place& place, const Sequence& seq) {
   if (seq.target < 0) return;
   Target* matrix = params.target + params.target_strides(seq.target, place.head);
-  const auto reload = [&] { return Reloaded{decayed(fetch_state(params, place, seq))}; };
-  store_rounded(state, matrix, params, place, kOwnState, latest, reload);
+  const auto reload = [&] { return Reloaded{fetch_state(params, place, seq)}; };
+  store_rounded(state, matrix, params, place, kOwnState, latest, decayed, reload);
 }
 
-DEVICE void store_snapshot(const State& state, const Held& resumed, Token& token, const Params& params,
-                           const Place& place, int t) {
+DEVICE void store_snapshot(const State& state, const Held& resumed, const TotalDecay& decayed, Token& token,
+                           const Params& params, const Place& place, int t) {
   const SnapshotIndex& saved = token.snapshot;
   if (!kSnapshots || saved.slot < 0) return;
   const u64 head = params.snapshots_strides(params.staged ? place.sequence : saved.slot, place.head);
   Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshots_strides.column;
-  store_rounded(state, matrix, params, place, t, {token.key(), token.decay}, [&] { return resumed; });
+  store_rounded(state, matrix, params, place, t, {token.key(), token.decay}, decayed, [&] { return resumed; });
 }
