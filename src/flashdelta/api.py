@@ -44,6 +44,7 @@ def prefill(
     accepted: Tensor | None = None,
     is_draft: Tensor | None = None,
     parents: Tensor | None = None,
+    flush: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     scale: float | None = None,
     l2norm: bool = True,
@@ -76,7 +77,7 @@ def prefill(
         w: GDN-2's write gate, `[..., HV, V]`.
         gates: The activations of raw `g`, `beta` and `w`. Without it they are already activated.
         state: A pool to update in place, or initial states to leave untouched, or `None` for zeros. The slots of
-            a journal that rows resume from are committed first.
+            a journal that prompts resume from are committed first.
         layout: The layout of plain initial and final states: `"vk"` (the default) or `"kv"`. A pool has its own.
         slots: Each row's pool slot; by default row n uses slot n. A null slot makes the row null: it outputs zeros
             and touches no state.
@@ -84,8 +85,10 @@ def prefill(
         has_state: One bool per row. A row marked false starts from zeros, whatever its slot holds.
         accepted: With a journal, how many of each row's pending drafts to keep. See `verify`.
         is_draft: One bool per row, for a mixed batch. A row marked true runs as in `verify`, so the call needs a
-            journal or a slot table. The other rows resume from a table and write to it as in `decode`.
+            journal or a slot table. The other rows resume from a table and write to it as in `decode`. Over a
+            journal, those of one token are recorded as in `decode`.
         parents: The trees of the rows that are drafts. See `verify`.
+        flush: With `is_draft` and a journal, the rows that must write their state. See `decode` and `verify`.
         cu_seqlens: The offsets of packed sequences, `[N + 1]`. Tokens outside every sequence output zeros.
         scale: Multiplies the output; `K ** -0.5` by default.
         l2norm: Divide `q` and `k` by `sqrt(sum(x * x) + 1e-6)`.
@@ -117,7 +120,9 @@ def prefill(
         tolerate=tolerate,
     )
     rows = cu_seqlens, slots, write_slots, has_state, accepted, parents, is_draft
-    call = gather(fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace, checkpoints)
+    call = gather(
+        fixed, (q, k, v, g, beta, w), norm.gate if norm else None, out, *rows, workspace, checkpoints, flush=flush
+    )
     x = run(*call, backend, check)
     return Result(x.out, None if fixed.has_journal else x.target)
 

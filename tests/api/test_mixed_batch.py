@@ -54,6 +54,23 @@ def test_rows_resume_over_the_drafts_of_the_last_batch(prefill):
     prefill.check(later | {"state": case["state"]})
 
 
+@pytest.mark.parametrize("rule", RULES)
+def test_one_token_rows_go_to_the_ring_until_it_fills_or_they_are_marked(prefill, rule):
+    first = mixed(prefill, "journal", rule, lengths=[1, 2, 1, 1], is_draft=[False, True, False, False])
+    journal, slots = first["state"], first["slots"].tolist()
+    assert prefill.changed_slots(first) == set()
+    routing = {"accepted": [0, 2, 0, 0], "flush": [False, False, True, False]}
+    second = mixed(prefill, "journal", rule, lengths=[1, 1, 1, 9], is_draft=[False] * 4, **routing)
+    assert prefill.changed_slots(second | {"state": journal}) == set(slots[1:])
+
+
+@pytest.mark.parametrize("reason", ["invariant", "checkpoints"])
+def test_one_token_rows_that_stay_with_the_prompts_are_written(prefill, reason):
+    case = mixed(prefill, "journal", lengths=[1, 20], is_draft=[False, False])
+    case = case | {"batch_invariant": True} if reason == "invariant" else with_checkpoints(case, [[-1], [-1]], every=1)
+    assert prefill.changed_slots(case) == set(case["slots"].tolist())
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_only_prompts_save_checkpoints(prefill, form):
     case = mixed(prefill, form, lengths=[2, 1, 19, 1], is_draft=[True, False, False, False])
@@ -118,6 +135,8 @@ def test_with_a_fusion_off(prefill, off):
         ({"write_slots": [1, 2]}, "^write_slots cannot be combined with is_draft"),
         ({"is_draft": [True]}, r"^is_draft must have shape \[2\]"),
         ({"is_draft": None, "slots": [1, 2], "accepted": None, "parents": [[-1], [-1]]}, "^parents needs is_draft"),
+        ({"is_draft": None, "slots": [1, 2], "accepted": None, "flush": [True, False]}, "^flush needs is_draft"),
+        ({"flush": [True, False]}, "^flush needs a Journal"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

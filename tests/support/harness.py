@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from cases import make_case
+from cases import make_case, pool_of
 
 import flashdelta as fd
 from flashdelta.spec.problem import MAX_DRAFTS
@@ -73,8 +73,9 @@ class Kernel(CheckedKernel):
 
     def changed_slots(self, case):
         """`check`, and say which states of the pool it changed."""
-        before = case["state"].tensor.clone()
-        after = self.check(case).state
+        after = pool_of(case["state"]).tensor
+        before = after.clone()
+        self.check(case)
         return {slot for slot in range(len(before)) if not same_bits(before[slot], after[slot])}
 
 

@@ -64,7 +64,7 @@ class BoundCall(Generic[_Returned]):
         elif snapshots is not None or (phase == "decode" and not (parents is is_draft is checkpoints is None)):
             _refuse(phase, snapshots=snapshots, parents=parents, is_draft=is_draft, checkpoints=checkpoints)
         elif phase == "prefill":
-            _refuse(phase, records=records, flush=flush)
+            _refuse(phase, records=records)
 
         x, options = gather(
             fixed, (q, k, v, g, beta, w), gate, out,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backends.torch.faults import saved_slots
-from ..backends.torch.rows import Rows, draft_rows
+from ..backends.torch.rows import Rows, step_rows
 from ..spec.faults import Fault, raise_earlier, report
 from ..spec.journal import DRAFTS, Journal, journal_of, journal_over, use_journal
 from ..spec.operands import JOURNAL, PUBLIC_NAMES, Operands
@@ -117,8 +117,8 @@ def _resumed(journal: Journal, x: Operands, problem: Problem, accepted: Tensor |
     else:
         blocked &= (accepted < 0) | (accepted > drafts) | (accepted != accepted[leader])
     commits = rows.loads & ~blocked & (leader == rows.number)
-    if x.is_draft is not None:  # the kernel that runs these rows knows the journal
-        commits, blocked = (flags & ~draft_rows(x) for flags in (commits, blocked))
+    if x.is_draft is not None:  # the kernels that run these rows know the journal
+        commits, blocked = (flags & ~step_rows(x, problem) for flags in (commits, blocked))
     return torch.where(commits, rows.read_slot, -1), blocked, blocked & ~rows.is_empty
 
 

@@ -114,6 +114,12 @@ class Problem(NamedTuple):
         return self.options.batch_invariant or self.snapshots > 0
 
     @property
+    def defers_decodes(self) -> bool:
+        """Whether this is a mixed batch whose one-token rows go to their journal, unless they save a checkpoint."""
+        is_mixed_over_journal = self.longest_draft > 0 and self.records.capacity > 0
+        return is_mixed_over_journal and not self.options.batch_invariant and self.options.snapshot_every != 1
+
+    @property
     def may_reflect(self) -> bool:
         """Whether a token can erase more than its key holds. See "Beta near 2" in docs/numerics.md."""
         return self.options.allow_neg_eigval or not (self.options.raw_beta and self.options.l2norm)
@@ -126,8 +132,8 @@ class Problem(NamedTuple):
         """The call that runs some rows of this prefill. It fuses all that it can."""
         saves = {"snapshot_every": 0, "snapshot_null_zero": self.options.null_zero}
         options = replace(self.options, phase=phase, fuse_conv=True, fuse_norm=True, **saves)
-        snapshots = self.table_width if phase == "verify" else 0
-        return self._replace(options=options, longest_row=self.longest_draft, snapshots=snapshots, longest_draft=0)
+        longest_row, snapshots = (self.longest_draft, self.table_width) if phase == "verify" else (1, 0)
+        return self._replace(options=options, longest_row=longest_row, snapshots=snapshots, longest_draft=0)
 
     def state_shape(self, *leading: int) -> tuple[int, ...]:
         return *leading, self.value_heads, *matrix_shape(self.options.layout, self.key_dim, self.value_dim)

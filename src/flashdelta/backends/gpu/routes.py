@@ -21,7 +21,7 @@ CLAIM_FIELDS = 4  # the end of the earlier rows, the row's own start, its route,
 MANY_ROWS = 256  # from here on, a launch that writes claims costs less than it saves
 FEWEST_ROWS_TO_SORT = 16  # fewer one-token rows cost a prefill less than another launch would
 
-_JOURNAL = dict.fromkeys(JOURNAL)
+_JOURNAL = dict.fromkeys((*JOURNAL, "flush"))
 _SAVED = dict.fromkeys(("snapshots", "snapshot_history", "snapshot_slots", "snapshot_positions"))
 
 
@@ -46,7 +46,7 @@ def routed(program: Program, views: Views, *, prefers_step: bool) -> Iterator[Vi
     plain = views.replaced(parents=None, **_JOURNAL)
     yield (plain := plain if problem.table_width else plain.replaced(accepted=None))
     if has_decodes:
-        yield _decode(plain)
+        yield _decode(views if problem.defers_decodes else plain)
     if has_drafts:
         yield _verify(views)
 
@@ -61,8 +61,9 @@ def _has_decodes(views: Views) -> bool:
 
 
 def _decode(views: Views) -> Views:
-    problem = views.problem.as_step("decode")._replace(row_tokens=1, longest_row=1)
-    return replace(views.replaced(cu_seqlens=None, is_draft=None, **_SAVED), problem=problem, route=Route.DECODE)
+    problem = views.problem.as_step("decode")._replace(row_tokens=1)
+    views = views.replaced(cu_seqlens=None, is_draft=None, parents=None, **_SAVED)
+    return replace(views, problem=problem, route=Route.DECODE)
 
 
 def _verify(views: Views) -> Views:

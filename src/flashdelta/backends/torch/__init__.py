@@ -75,6 +75,4 @@ def _schedule(
     step = chunked.CHUNK if phase == "prefill" else 1
     kind = functools.partial(HostSchedule, x) if on_host else Schedule
     schedule = kind(problem, advance=advance, step=step, window=window)
-    if x.is_draft is None:
-        return schedule
-    return Mixed(schedule, Drafts(problem.as_step("verify"), window=window, on_host=on_host))
+    return schedule if x.is_draft is None else Mixed(schedule, window, on_host)

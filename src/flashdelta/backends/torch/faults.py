@@ -11,7 +11,7 @@ from ...spec.faults import Fault
 from ...spec.operands import Operands
 from ...spec.problem import Problem
 from .checkpoints import positions_of
-from .mixed import drafts_of, prompts_of
+from .mixed import prompts_of, steps_of
 from .rows import Rows
 
 
@@ -49,7 +49,7 @@ def find_faults(x: Operands, problem: Problem) -> Tensor:
     if x.is_draft is None:
         parts = [_Uses.of(x, problem)]
     else:
-        parts = [_Uses.of(prompts_of(x), problem), _Uses.of(drafts_of(x, problem), problem.as_step("verify"))]
+        parts = [_Uses.of(prompts_of(x), problem), *(_Uses.of(*step) for step in steps_of(x, problem))]
     faults = _shares_a_slot(
         parts, len(x.target) + problem.records.rings + (0 if x.snapshots is None else len(x.snapshots))
     )

@@ -55,7 +55,7 @@ class Rows(NamedTuple):
         if x.cu_seqlens is not None and (x.has_cursors() or x.has_state is not None):
             is_padding = is_padding | stays & _gives_way(number, torch.stack((read, write)), stays, is_padding, size)
         if x.is_draft is not None:
-            is_padding = is_padding | draft_rows(x)
+            is_padding = is_padding | step_rows(x, problem)
         if x.marks is not None:
             drafts = x.marks[read.clamp(0, size - 1), 0, DRAFTS] * resumes
             if x.accepted is not None:
@@ -91,6 +91,18 @@ def draft_rows(x: Operands) -> Tensor:
     """The rows of a prefill that run as a verify. An empty one never does."""
     assert x.is_draft is not None
     return x.is_draft & (x.q.numel() > 0 if x.cu_seqlens is None else x.cu_seqlens.diff() != 0)
+
+
+def deferred_rows(x: Operands, problem: Problem) -> Tensor:
+    """The rows of a prefill that run as a decode over its journal. `gpu/routes.py` hands over the same ones."""
+    assert x.is_draft is not None and problem.defers_decodes
+    is_deferred = ~x.is_draft & (problem.row_tokens == 1 if x.cu_seqlens is None else x.cu_seqlens.diff() == 1)
+    return is_deferred if x.snapshot_positions is None else is_deferred & (x.snapshot_positions != 1).all(1)
+
+
+def step_rows(x: Operands, problem: Problem) -> Tensor:
+    """The rows of a mixed batch that do not run as prompts."""
+    return draft_rows(x) | deferred_rows(x, problem) if problem.defers_decodes else draft_rows(x)
 
 
 def _accepted(x: Operands, number: Tensor, default: int) -> Tensor:

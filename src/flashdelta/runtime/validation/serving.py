@@ -113,8 +113,10 @@ def _check_drafts(x: Operands, problem: Problem) -> None:
         if x.write_slots is not None:
             raise ValueError("write_slots cannot be combined with is_draft")
         expect_shape("is_draft", x.is_draft, [problem.rows], "one per sequence")
-    elif x.parents is not None and problem.options.phase == "prefill":
-        raise ValueError("parents needs is_draft in a prefill")
+    elif problem.options.phase == "prefill":
+        for name in ("parents", "flush"):
+            if getattr(x, name) is not None:
+                raise ValueError(f"{name} needs is_draft in a prefill")
     if x.accepted is not None and problem.drafts is DraftMode.NONE:
         table = "" if problem.options.phase == "prefill" else "a slot table (slots of shape [N, M]) or "
         raise ValueError(f"accepted needs {table}a Journal as state")

@@ -134,8 +134,8 @@ class Expectation:
         if self.pool is not None and "cu_seqlens" in case:
             spans = [None if self._gives_way(row) else span for row, span in enumerate(spans)]
         for row, is_draft in enumerate(self._listed("is_draft", ())):
-            if is_draft and (span := spans[row]):
-                self._verify(row, span)
+            if (span := spans[row]) and (is_draft or self._is_deferred(row, span)):
+                (self._verify if is_draft else self._run)(row, span)
                 spans[row] = None
         if self.journal is not None and phase == "prefill":
             spans = self._settle(spans)
@@ -151,6 +151,14 @@ class Expectation:
             self.pool.tensor[slot] = state
         for slot, window in self.writes["pool.history"].items():
             self.pool.history[slot, :, : window.size(1)] = window
+
+    def _is_deferred(self, row: int, span: range) -> bool:
+        """Whether a row of a mixed batch runs as a decode over the journal."""
+        if self.journal is None or len(span) != 1 or self.case.get("batch_invariant"):
+            return False
+        if (saved := self.case.get("checkpoints")) is None:
+            return True
+        return 1 not in ([saved.every] if saved.positions is None else saved.positions[row].tolist())
 
     def _gives_way(self, row: int) -> bool:
         """Whether an empty row leaves its slot to a real row, or an earlier empty one, that names it too."""

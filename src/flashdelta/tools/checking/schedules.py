@@ -28,6 +28,7 @@ from .cases import (
 from .compare import DECODE_TOLERANCE, HALF_TOLERANCE, REPEATED_KEY_TOLERANCE, assert_close
 from .kernel import Backend, Kernel, replay_slack
 from .oracle import Expectation
+from .records import with_records
 
 # Where a verify keeps its drafts, and whether they are trees. Their number shares no factor with that of the rules.
 FORMS = (
@@ -44,6 +45,7 @@ FORMS = (
 CARD_MODELS = 2 * len(FORMS)
 _CACHE_SLOTS = 6
 _RUN = 32  # tokens
+_STEPS: tuple[Phase, ...] = ("decode", "verify")
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,8 @@ class _Schedule:
         ]
         if self.model.packed and (self.journal or self.has_table):
             actions.append(self.mixed)
+        if self.model.form == "side_buffer":
+            actions.append(self.own_records)
         if not self.backend.interpreted:
             actions += self.draw.choices([*actions, self.decode, self.verify, self.verify], k=6)
         self.draw.shuffle(actions)
@@ -195,7 +199,7 @@ class _Schedule:
         draw, model, batch = self.draw, self.model, self.batch(self.requests)
         lengths = self.with_a_run(batch, [draw.choice([0, 1, 1, model.drafts, 18]) for _ in batch])
         is_draft = [length <= model.drafts and draw.random() < 0.6 for length in lengths]
-        routing = self.routing(batch) | {"is_draft": is_draft}
+        routing = self.routing(batch) | self.flushes(batch) | {"is_draft": is_draft}
         if model.tree:
             routing["parents"] = self.parents(batch)
         self.check("prefill", self.case("prefill", lengths, **routing))
@@ -232,6 +236,22 @@ class _Schedule:
                 self.pool.tensor[request.slots[0]] = snapshots.states[index]
                 if snapshots.history is not None:
                     self.pool.history[request.slots[0]] = snapshots.history[index]
+
+    def own_records(self) -> None:
+        """A step over the caller's rings, from anywhere in them. A tree, or drafts' inputs, cannot stay pending."""
+        draw, model, batch = self.draw, self.model, self.batch([request for request in self.requests if request.states])
+        capacity, routing = model.drafts + 3, self.routing(batch)
+        places, phase = capacity + model.drafts, draw.choice(_STEPS)
+        rings: dict[str, Any] = {"rows": draw.sample(range(len(batch)), len(batch)), "shares_keys": not model.tree}
+        if phase == "decode" or not (model.tree or model.options["conv"]):
+            routing["flush"] = [draw.random() < 0.3 for _ in batch]
+            rings["counts"] = [draw.randint(0, capacity) for _ in batch]
+            rings |= {"starts": [draw.randrange(places) for _ in batch], "capacity": capacity}
+        elif model.tree:
+            routing["parents"] = self.parents(batch)
+        case = self.case(phase, self.lengths(model.drafts), **routing)
+        self.log.append(f"  records {rings}")
+        self.check(phase, with_records(case, places, **rings))
 
     def commit(self) -> None:
         if self.draw.random() < 0.7:  # or else there would seldom be drafts to commit
