@@ -133,6 +133,7 @@ def test_by_default_a_journal_s_flush_keeps_a_decay_of_a_few_units(decode, dtype
 
 
 @pytest.mark.emulated
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", ["gdn", "kda"])
 @pytest.mark.parametrize("route", ["decode", "prefill", "long_prefill", "checkpoint", "table", "tree"])
 @HALVES
@@ -151,6 +152,7 @@ def test_by_default_every_other_store_keeps_a_decay_of_a_few_units(backend, dtyp
     assert losses.tolist() == pytest.approx([loss * (1 + (rule == "kda" and i == 5)) for i in range(8)], rel=0.05)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("log_decay", [-2.5e-3, -3e-3, -8e-3])
 def test_by_default_an_unwritten_head_decays_at_its_own_rate(kernel, log_decay):
     case = only_decaying(kernel.case(shape=(1, 1), heads=(1, 1), state_dtype=torch.bfloat16), log_decay)

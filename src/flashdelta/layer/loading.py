@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..spec.fusions import ACTIVATIONS
 from ..spec.pool import FLOAT_DTYPES
 from ..spec.problem import Rule
 
 # The oldest and newest whose layers were read. Another may have an option that nothing here asks about.
 _RELEASES = {"transformers": ("5.17", "5.27"), "fla": ("0.6", "0.6")}
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
 
 class Loaded(NamedTuple):
@@ -138,7 +138,7 @@ class _Draft:
             self.weights[name] = self.source.tensor(prefix + name).flatten().float()
 
     def convolution(self, channels: dict[str, int], width: int, activations: list[Any]) -> None:
-        if others := [name for name in activations if _ACTIVATIONS.get(name) != "silu"]:
+        if others := [name for name in activations if ACTIVATIONS.get(name) != "silu"]:
             raise self.source.refusal(f"its convolution's activation is {others[0]!r}, and not SiLU")
         taps = [self.source.tensor(f"{path}.weight", size, 1, width)[:, 0] for path, size in channels.items()]
         biases = [self.source.bias(path, size) for path, size in channels.items()]
@@ -149,9 +149,9 @@ class _Draft:
 
     def output(self, norm: str, eps: str, projection: str) -> None:
         source = self.source
-        if (activation := source.get(f"{norm}.activation")) not in _ACTIVATIONS:
+        if (activation := source.get(f"{norm}.activation")) not in ACTIVATIONS:
             raise source.refusal(f"its output gate's activation is {activation!r}, and not SiLU or a sigmoid")
-        self.settings |= {"gate_activation": _ACTIVATIONS[activation], "norm_eps": source.get(f"{norm}.{eps}")}
+        self.settings |= {"gate_activation": ACTIVATIONS[activation], "norm_eps": source.get(f"{norm}.{eps}")}
         self.weights["norm_weight"] = source.tensor(f"{norm}.weight", self.shape.value_dim)
         self.weights["out_proj.weight"] = source.linear(projection, source.get("hidden_size"), self.shape.values)
 

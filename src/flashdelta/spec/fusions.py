@@ -9,6 +9,8 @@ from torch import Tensor
 from ..support.environment import read_switch
 
 MAX_CONV_WIDTH = 4
+# By the names that models give them.
+ACTIVATIONS: dict[str, Literal["silu", "sigmoid"]] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 FUSE_VARIABLES = {part: f"FLASHDELTA_FUSE_{part.upper()}" for part in ("conv", "norm", "snapshots")}
 
 

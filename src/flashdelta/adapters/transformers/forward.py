@@ -4,7 +4,7 @@ import functools
 import importlib
 import logging
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from ...api import Result, decode, prefill
 from ...binding import BoundCall, bind, kept
 from ...spec.faults import Fault
-from ...spec.fusions import MAX_CONV_WIDTH, GatedNorm, ShortConv
+from ...spec.fusions import ACTIVATIONS, MAX_CONV_WIDTH, GatedNorm, ShortConv
 from ...spec.gates import Gates
 from .cache import cache_refusal, pool_of, record_tokens, tensors_of
 from .families import Family
@@ -24,7 +24,6 @@ from .tracing import is_ordinary
 from .unfused import run_stock, unserved
 
 _Forward = Callable[..., Tensor]
-_ACTIVATIONS: dict[str, Literal["silu", "sigmoid"]] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 _log = logging.getLogger("flashdelta")
 
 
@@ -92,7 +91,7 @@ def _fused(
     resumes = entry is not None and entry.has_previous_state[0]
     cache = None if entry is None else tensors_of(entry, x, batch if offsets is None else offsets.size(0) - 1, layer)
     norm = getattr(layer, family.norm)
-    fuses_norm = is_plain(norm, forwards) and norm.activation in _ACTIVATIONS
+    fuses_norm = is_plain(norm, forwards) and norm.activation in ACTIVATIONS
 
     def rule(*terms: Tensor, conv: Any = conv, **indices: Any) -> Tensor:
         """`terms` run from `q` to the norm's gate."""
@@ -126,7 +125,7 @@ def _bound(
             state=pool_of(*cache) if cache else None,
             gates=gates,
             conv=None if taps is None else ShortConv(taps, bias),
-            norm=None if gain is None else GatedNorm(gain, eps=eps, activation=_ACTIVATIONS[activation]),
+            norm=None if gain is None else GatedNorm(gain, eps=eps, activation=ACTIVATIONS[activation]),
             tolerate=Fault.POSITIVE_DECAY,  # a hooked gate may give any decay, and the stock code applies it
         )
 
@@ -152,7 +151,7 @@ def _layer_refusal(layer: Any, conv: Any, forwards: Forwards) -> str | None:
     weight = conv.weight
     if not is_ordinary(weight) and not (weight.is_meta and hasattr(conv, "_hf_hook")):
         return "its convolution's weight is not an ordinary tensor"
-    if _ACTIVATIONS.get(layer.activation) != "silu":
+    if ACTIVATIONS.get(layer.activation) != "silu":
         return "its convolution has an activation that is not fused"
     width = weight.shape[-1]
     is_fused = width == layer.conv_kernel_size and 2 <= width <= MAX_CONV_WIDTH

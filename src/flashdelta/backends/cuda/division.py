@@ -20,14 +20,13 @@ class Division(NamedTuple):
 
 def divide(views: Views, device: Device, target: Target) -> Division:
     problem, warps = views.problem, _warps_by_ctas(views)
-    has_conv = any(views.pointers("conv_weight history"))
-    heads = problem.value_heads // problem.key_heads if has_conv else 1  # that share something
+    heads = problem.value_heads // problem.key_heads if views.has_conv else 1  # that share something
     clustered = [ctas for ctas in warps if target.has_clusters and heads * ctas <= LARGEST_CLUSTER]
     choices, wanted = clustered or list(warps), _wanted_ctas(views, device, may_cluster=bool(clustered))
     ctas = min(
         (ctas for ctas in choices if ctas <= wanted), key=lambda ctas: (warps[ctas], -ctas), default=min(choices)
     )
-    sharing = heads * ctas if has_conv or any(views.pointers("norm_weight marks")) else 1
+    sharing = heads * ctas if views.has_conv or any(views.pointers("norm_weight marks")) else 1
     return Division(ctas, warps[ctas], sharing if clustered else 1, sharing > 1 and not clustered)
 
 

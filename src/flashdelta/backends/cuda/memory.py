@@ -47,8 +47,7 @@ def _vectors(views: Views, tokens: float, records: int, *, has_tree: bool) -> fl
     """A bound on `Shared`, of `csrc/step/shared.cuh`, with inputs of 16 bits."""
     problem, has_norm, has_records = views.problem, *(p is not None for p in views.pointers("norm_weight record_keys"))
     by_channel, has_write_gate = problem.rule != "gdn", problem.rule == "gdn2"
-    has_conv = any(views.pointers("conv_weight history"))
-    token = 4 + 3 * by_channel + 2 * has_write_gate + 2 * has_norm + 1.5 * has_conv
-    token += 1.5 * (problem.conv_width - 1) * (has_tree and has_conv and not has_records)  # its ancestors' inputs
-    beside = 8 + 9 * has_conv + 8 * has_norm + 4 * has_tree + records * (2 + by_channel) * has_records
+    token = 4 + 3 * by_channel + 2 * has_write_gate + 2 * has_norm + 1.5 * views.has_conv
+    token += 1.5 * (problem.conv_width - 1) * (has_tree and views.has_conv and not has_records)  # its ancestors' inputs
+    beside = 8 + 9 * views.has_conv + 8 * has_norm + 4 * has_tree + records * (2 + by_channel) * has_records
     return tokens * token + beside

@@ -54,7 +54,8 @@ def add_step(program: Program, views: Views, device: Device, *, target: Target) 
     grid = spans * problem.value_heads * ctas + cdiv(spare_workers(views), cluster * warps) * cluster
     half_wave = cdiv(_RESIDENT_WARPS // 2 * device.multiprocessors, problem.value_heads * ctas * warps)  # in rows
     meetings = program.scratch(torch.int64, problem.rows, problem.value_heads, _MEETINGS) if meets else None
-    unnormed = _unnormed(program, views) if meets and ctas > 1 and views.pointer["norm_weight"] else None
+    gathers_outputs = meets and ctas > 1 and views.pointer["norm_weight"]
+    unnormed = program.scratch(torch.float32, *views.unnormed_shape) if gathers_outputs else None
     params = _params(views, form, spans, half_wave, (meetings, unnormed))
     kernels = [Kernel("fused_step", grid, 32 * warps, memory.launch_bytes, cluster)]
     if has_claims and not views.route:
@@ -113,13 +114,6 @@ def _params(views: Views, form: Form, spans: int, half_wave: int, scratch: tuple
     variant.add_scalars(params)
     params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans, route=n.route)
     return params
-
-
-def _unnormed(program: Program, views: Views) -> Pointer:
-    """Where CTAs that are no cluster leave their outputs for the norm. See `place_unnormed`."""
-    problem = views.problem
-    tokens = problem.rows * problem.longest_row if views.route else problem.tokens
-    return program.scratch(torch.float32, tokens, problem.value_heads, problem.value_dim)
 
 
 def _early_rows(views: Views) -> int:

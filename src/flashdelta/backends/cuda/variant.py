@@ -30,7 +30,7 @@ def macros(params: Struct, mapped: Iterable[str] = (), /, **own: int | str) -> M
         "TABLE": problem.table_width > 0,
         "ROLLING": problem.drafts is DraftMode.ROLLING,
         "NORM": views.pointer["norm_weight"] is not None,
-        "CONV_WIDTH": problem.conv_width * any(views.pointers("conv_weight history")),
+        "CONV_WIDTH": problem.conv_width * views.has_conv,
         **own,
     }
     return tuple((name, value if isinstance(value, str) else str(int(value))) for name, value in values.items())

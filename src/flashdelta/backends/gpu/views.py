@@ -40,6 +40,18 @@ class Views:
     route: int = 0  # of the rows that are this call's: see `routes.py`
     hands_over_decodes: bool = False
 
+    @property
+    def has_conv(self) -> bool:
+        """A commit has only its history."""
+        return any(self.pointers("conv_weight history"))
+
+    @property
+    def unnormed_shape(self) -> tuple[int, int, int]:
+        """Of the output before its norm. Rows that a prefill hands over are few of its tokens, so it goes by row."""
+        problem = self.problem
+        tokens = problem.rows * problem.longest_row if self.route else problem.tokens
+        return tokens, problem.value_heads, problem.value_dim
+
     def of(self, problem: Problem) -> Self:
         """At other counts of rows and tokens."""
         return replace(self, problem=problem, slot_count=self.slot_count if problem.options.pooled else problem.rows)

@@ -112,7 +112,7 @@ def locate(x: tl.tuple, s: tl.tuple, n: tl.tuple, index: tl.tensor, head: tl.ten
     slides = stores
     cursor: tl.tuple = ()
     if x.marks is not None:
-        cursor, fault = marked_cursor(x, s, n, home, head, accepted, resumes)
+        cursor, fault = marked_cursor(x, s, home, head, accepted, resumes)
         if x.accepted is not None or not FORM.commits:  # which leaves drafts pending
             faults = tl.where(faults != 0, faults, fault)
         if x.accepted is None and not FORM.commits:

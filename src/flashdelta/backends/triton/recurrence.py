@@ -171,7 +171,7 @@ def _write_back(
 
 @triton.jit
 def _unnormed_shift(n: tl.tuple, row: Row, FORM: tl.constexpr) -> tl.tensor:
-    """See `with_unnormed`."""
+    """See `Views.unnormed_shape`."""
     return row.index * n.longest_row - row.start if FORM.is_routed else 0
 
 

@@ -36,7 +36,7 @@ def bit_length(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def marked_cursor(
-    x: tl.tuple, s: tl.tuple, n: tl.tuple, slot: tl.tensor, head: tl.tensor, count: tl.tensor, resumes: tl.tensor
+    x: tl.tuple, s: tl.tuple, slot: tl.tensor, head: tl.tensor, count: tl.tensor, resumes: tl.tensor
 ) -> tl.tuple:
     """A journal's, after `count` of its drafts are accepted, and the fault if they cannot be."""
     marks = at(x.marks, s.marks, slot, head)

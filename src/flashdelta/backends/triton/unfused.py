@@ -46,15 +46,11 @@ def surround(program: Program, add_core: AddCore, unfused: frozenset[Part], view
 
 
 def with_unnormed(program: Program, views: Views) -> Views:
-    """Find room for the output before its norm. Only a bf16 prefill may round it; in fp16 it could overflow.
-
-    Rows that a prefill hands over are few of its tokens, so theirs goes by row.
-    """
+    """Find room for the output before its norm. Only a bf16 prefill may round it; in fp16 it could overflow."""
     problem, dtype = views.problem, views.dtype("out")
     if not views.route and (dtype == torch.float32 or (dtype == torch.bfloat16 and problem.options.phase == "prefill")):
         return views.replaced(unnormed=views.tensor("out"))
-    tokens = problem.rows * problem.longest_row if views.route else problem.tokens
-    pointer = program.scratch(torch.float32, tokens, problem.value_heads, problem.value_dim)
+    pointer = program.scratch(torch.float32, *views.unnormed_shape)
     strides = Strides.dense((problem.value_heads * problem.value_dim, problem.value_dim), problem.value_dim)
     return views.replaced(unnormed=(pointer, strides))
 

@@ -59,18 +59,18 @@ DEVICE void load_state(State& state, const Params& params, const Job& job, int f
   }
 }
 
-// Finds the entries that no write has moved since a sequence resumed, in the state after one of its chunks.
+// Finds the entries that no write has moved since a sequence resumed, in a state that is stored.
 //
-// After the first chunk, that chunk's decay is all there has been. Later no job need know the total, so any entry that
-// has stayed close counts.
+// A sequence of one chunk has had only that chunk's decay. Otherwise no job need know the total, and a checkpoint has
+// no registers for it, so any entry that has stayed close counts.
 template <class T> class Unmoved {
  public:
   Unmoved() = default;
 
   DEVICE explicit Unmoved(const ChunkInfo& info) {
     if constexpr (kMayStall<T>) {
-      if (info.chunk.token != info.job.start || info.chunk.count == 0 || info.job.origin < 0) return;
-      slack_ = 0.f;
+      if (info.chunk.token != info.job.start || info.chunk.count == 0) return;
+      knows_decay_ = true;
 #pragma unroll
       for (int b = 0; b < kFactors; ++b) changes_[b] = pack<T>(info.decay.of_block(b) - float2{1.f, 1.f});
     }
@@ -78,15 +78,17 @@ template <class T> class Unmoved {
 
   // Bits 0 and 16, for a pair in a block of keys.
   DEVICE u32 operator()(float2 pair, u32 resumed, int block) const {
-    const float2 unwritten = unpack<T>(decayed_pair<T>(resumed, changes_[block % kFactors]));
-    const float2 moved = unpack<T>(pack<T>(pair)) - unwritten;
-    return (fabsf(moved.x) <= slack_ * fabsf(unwritten.x)) | (fabsf(moved.y) <= slack_ * fabsf(unwritten.y)) << 16;
+    if (knows_decay_)
+      return set_eq_x2<T>(pack<T>(pair), decayed_pair<T>(resumed, changes_[block % kFactors])) & 0x10001;
+    const auto is_close = [](float now, float before) { return fabsf(now - before) < kClose * fabsf(before); };
+    return is_close(pair.x, unpack<T>(resumed).x) | is_close(pair.y, unpack<T>(resumed).y) << 16;
   }
 
  private:
   static constexpr int kFactors = kChannelDecay ? kKeyDim / 8 : 1;
+  static constexpr float kClose = kSame<T, bf16> ? 0x1p-4f : 0x1p-7f;  // 8 to 16 units in the last place
   u32 changes_[kFactors] = {};
-  float slack_ = kSame<T, bf16> ? 0x1p-4f : 0x1p-7f;
+  bool knows_decay_ = false;
 };
 
 // Stores to a pool the state before token `end`.
@@ -109,7 +111,8 @@ DEVICE void store_to_pool(State& state, T* matrix, const Unmoved<T>& find_unmove
                        : !kKeyMajor && kAlignedStates ? *reinterpret_cast<const u32*>(at)
                                                       : at[0].bits | u32(at[kKeyMajor ? kValueDim : 1].bits) << 16;
       const bool is_gone = kSnapshots && job.origin == kOverwritten;
-      unmoved[half] |= find_unmoved(pair, is_gone ? pack<T>(pair) : word, b) << b, sums[half] += word;
+      const u32 numbers = (pair.x == pair.x) | (pair.y == pair.y) << 16;
+      unmoved[half] |= (is_gone ? numbers : find_unmoved(pair, word, b)) << b, sums[half] += word;
     });
     const StallGuard<T> top(salt + __reduce_add_sync(kFullMask, sums[0]));
     const StallGuard<T> bottom(salt + __reduce_add_sync(kFullMask, sums[1]));
@@ -146,5 +149,5 @@ DEVICE void store_state(State& state, const Unmoved<Target>& unmoved, const Para
 DEVICE void store_snapshot(State& state, const Params& params, const ChunkInfo& info, int first_row) {
   const Chunk& chunk = info.chunk;
   Snapshot* matrix = params.snapshots + params.snapshots_strides(chunk.snapshot, info.job.band.head());
-  store_to_pool(state, matrix, Unmoved<Snapshot>(info), params, info.job, chunk.token + chunk.count, first_row);
+  store_to_pool(state, matrix, Unmoved<Snapshot>(), params, info.job, chunk.token + chunk.count, first_row);
 }

@@ -56,12 +56,12 @@ DEVICE void write_state(State& state, const KeyCells<>& key, const float (&updat
 // The states that a tree has set aside. A thread reads only what it wrote, so they need no barrier.
 struct Forks {
   State states[kTree ? kMostForks : 1];  // in local memory
-  TotalDecay decays[kTree ? kMostForks : 1];
+  Channels decays[kTree && kRoundsSnapshots ? kMostForks : 1];
 
   DEVICE void pass(State& state, TotalDecay& decayed, int fork) {
-    if constexpr (kSnapshots && kMayStall<Snapshot> && !kStochastic) {
-      if (fork > 0) decays[fork - 1] = decayed;
-      if (fork < 0) decayed = decays[-fork - 1];
+    if constexpr (kRoundsSnapshots) {
+      if (fork > 0) decays[fork - 1] = decayed.factors;
+      if (fork < 0) decayed.factors = decays[-fork - 1];
     }
     if (kSharesFork && (fork == 1 || fork == -1)) {
 #pragma unroll
@@ -80,7 +80,7 @@ struct Forks {
 
 DEVICE void run_tokens(State& state, TotalDecay& decayed, const Held& resumed, Forks& forks, const Params& params,
                        const Place& place, const Sequence& seq, Shared& shared, const TokenTile& tile) {
-  const int value = place.first_value() + lane_across() / kLanesPerRow;
+  const int value = pinned<kRoundsSnapshots>(place.first_value() + lane_across() / kLanesPerRow);
   const bool is_row_leader = lane() / kAcrossStep % kLanesPerRow == 0;
 #pragma unroll 1  // a small batch would wait longer for more instructions than they save
   for (int t = 0; t < tile.count; ++t) {

@@ -46,24 +46,22 @@ struct TotalDecay {
   }
 };
 
-// `resumed.pair(row, quad, half, nearest)` gives two entries as they were loaded.
-template <class T, class Resumed> class Unstalled {
+// `unwritten.pair(row, quad, half, nearest)` gives two entries as decay alone would have left them.
+template <class T, class Unwritten> class Unstalled {
  public:
-  DEVICE Unstalled(const Resumed& resumed, const TotalDecay& decayed, const Channels& key)
-      : resumed_(resumed), decayed_(decayed), guard_(salt_of(key.at) + resumed.sum()) {}
+  DEVICE Unstalled(const Unwritten& unwritten, const Channels& key)
+      : unwritten_(unwritten), guard_(salt_of(key.at) + unwritten.resumed_sum) {}
 
   DEVICE PackedQuad<T> operator()(const Quad& x, int row, int quad, u32 first_entry) const {
     const auto pair = [&](int half) {
       const float2 entries = {x.at[2 * half], x.at[2 * half + 1]};
-      const u32 nearest = pack<T>(entries);
-      const u32 unwritten = decayed_pair<T>(resumed_.pair(row, quad, half, nearest), decayed_.changes<T>(quad, half));
-      return guard_.pack(entries, set_eq_x2<T>(nearest, unwritten), first_entry / 2 + half);
+      const u32 nearest = pack<T>(entries), unmoved = set_eq_x2<T>(nearest, unwritten_.pair(row, quad, half, nearest));
+      return guard_.pack(entries, unmoved, first_entry / 2 + half);
     };
     return {pair(0), pair(1)};
   }
 
  private:
-  const Resumed& resumed_;
-  const TotalDecay& decayed_;
+  const Unwritten& unwritten_;
   const StallGuard<T> guard_;
 };

@@ -10,7 +10,13 @@ struct State { Quad rows[kRows][kQuads]; };
 template <class T> struct alignas(kRunQuads * 4 * sizeof(T) < 16 ? 8 : 16) Run { PackedQuad<T> quads[kRunQuads]; };
 
 // A state as it was loaded. Widening waits for the loads, so it is left until the state is needed.
-struct StoredState { Run<Source> rows[kRows][kQuads / kRunQuads]; };
+struct StoredState {
+  Run<Source> rows[kRows][kQuads / kRunQuads];
+
+  DEVICE const PackedQuad<Source>& quad(int row, int index) const {
+    return rows[row][index / kRunQuads].quads[index % kRunQuads];
+  }
+};
 
 // Swaps the axes of kOuter runs of kInner entries, and gives one run of the result.
 template <class T, int kInner, int kOuter>
@@ -98,58 +104,74 @@ DEVICE State widen(const StoredState& stored) {
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad)
-      state.rows[r][quad] = stored.rows[r][quad / kRunQuads].quads[quad % kRunQuads].widen();
+    for (int quad = 0; quad < kQuads; ++quad) state.rows[r][quad] = stored.quad(r, quad).widen();
   }
   return state;
 }
 
-// The state that was resumed, for rounding. Loading it again costs less than holding it.
-struct Reloaded {
-  StoredState stored;
+// Of the bits of 8 value rows of a 16-bit state.
+DEVICE u32 sum_of_bits(const StoredState& stored) {
+  u32 sum = 0;
+#pragma unroll
+  for (int index = 0; index < 2 * kQuads * kRows; ++index)
+    sum += stored.quad(index / (2 * kQuads), index / 2 % kQuads).words[index % 2];
+  if constexpr (8 / kRows * kLanesAcross >= 32) return __reduce_add_sync(kFullMask, sum);
+  constexpr int kEightRowsOn = kAcrossStep == 1 ? 16 : 2;
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    if (distance != kEightRowsOn) sum += __shfl_xor_sync(kFullMask, sum, distance);
+  return sum;
+}
 
-  DEVICE u32 pair(int row, int quad, int half, u32 = 0) const {
-    return stored.rows[row][quad / kRunQuads].quads[quad % kRunQuads].words[half];
+// The state that was resumed, decayed, for rounding. Loading it again costs less than holding it.
+template <class T> struct Reloaded {
+  u32 resumed_sum, pairs[kRows][kQuads][2];
+
+  DEVICE Reloaded(const StoredState& stored, const TotalDecay& decayed) : resumed_sum(sum_of_bits(stored)) {
+#pragma unroll
+    for (int index = 0; index < 2 * kQuads; ++index) {
+      const int quad = index / 2, half = index % 2;
+      const u32 changes = decayed.changes<T>(quad, half);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) pairs[r][quad][half] = decayed_pair<T>(stored.quad(r, quad).words[half], changes);
+    }
   }
 
-  // Of the bits of 8 value rows.
-  DEVICE u32 sum() const {
-    u32 sum = 0;
-#pragma unroll
-    for (int index = 0; index < 2 * kQuads * kRows; ++index)
-      sum += pair(index / (2 * kQuads), index / 2 % kQuads, index % 2);
-    if constexpr (8 / kRows * kLanesAcross >= 32) return __reduce_add_sync(kFullMask, sum);
-    constexpr int kEightRowsOn = kAcrossStep == 1 ? 16 : 2;
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2)
-      if (distance != kEightRowsOn) sum += __shfl_xor_sync(kFullMask, sum, distance);
-    return sum;
-  }
+  DEVICE u32 pair(int row, int quad, int half, u32) const { return pairs[row][quad][half]; }
 };
 
-// A snapshot may overwrite the state that was resumed, so then its low bytes are held: a pair's in bytes `half` and
-// 2 + `half` of a word. With the high bytes of `nearest`, one in 256 of the entries that moved is dithered too.
+constexpr bool kRoundsSnapshots = kSnapshots && kMayStall<Snapshot> && !kStochastic;
+
+// A snapshot may overwrite the state that was resumed, so then its low bytes are held.
 struct Held {
-  u32 tails[kRows][kQuads] = {};
+  u32 tails[kRows][kQuads] = {};  // a pair's are bytes `half` and 2 + `half`
 
   DEVICE explicit Held(const StoredState& stored) {
-    if constexpr (kSnapshots && kMayStall<Snapshot> && !kStochastic) {
-      const Reloaded whole = {stored};
+    if constexpr (kRoundsSnapshots) {
 #pragma unroll
       for (int index = 0; index < kQuads * kRows; ++index) {
         const int row = index / kQuads, quad = index % kQuads;
-        tails[row][quad] = __byte_perm(whole.pair(row, quad, 0), whole.pair(row, quad, 1), 0x6240);
+        tails[row][quad] = __byte_perm(stored.quad(row, quad).words[0], stored.quad(row, quad).words[1], 0x6240);
       }
-      const u32 total = whole.sum();
+      const u32 total = sum_of_bits(stored);
       if (lane_across() == 0 && row_set() * kRows % 8 == 0) sum() = total;  // there is no register for it
       __syncwarp();
     }
   }
 
-  DEVICE u32 pair(int row, int quad, int half, u32 nearest) const {
-    return __byte_perm(nearest, tails[row][quad], half ? 0x3715 : 0x3614);
-  }
   static DEVICE u32& sum() { return step_memory().resumed_sums[row_set() * kRows / 8]; }
+};
+
+// With the high bytes of `nearest`, one in 256 of the entries that moved is dithered too.
+template <class T> struct Rebuilt {
+  const Held& held;
+  const TotalDecay& decayed;
+  u32 resumed_sum = Held::sum();
+
+  DEVICE u32 pair(int row, int quad, int half, u32 nearest) const {
+    const u32 resumed = __byte_perm(nearest, held.tails[row][quad], half ? 0x3715 : 0x3614);
+    return decayed_pair<T>(resumed, decayed.changes<T>(quad, half));
+  }
 };
 
 template <class T, class Round> DEVICE void store_columns(const State& state, T* matrix, const Place& place,
@@ -190,13 +212,13 @@ template <class T, class Round> DEVICE void store_matrix(const State& state, T* 
 // rounding to nearest keeps the decay.
 template <class T, class Resume>
 DEVICE void store_rounded(const State& state, T* matrix, const Params& params, const Place& place, u32 store,
-                          const Latest& latest, const TotalDecay& decayed, Resume resume) {
+                          const Latest& latest, Resume resume) {
   if constexpr (kStochastic && !kSame<T, f32>) {
     return store_matrix(state, matrix, place, Seeded<T>(*params.rounding_seed, place.head, store));
   } else if constexpr (kMayStall<T>) {
     if (kChannelDecay || !forgets_fast(latest.decay.cells[0].at[0])) {
       const auto& resumed = resume();
-      return store_matrix(state, matrix, place, Unstalled<T, decltype(resume())>(resumed, decayed, latest.key.own()));
+      return store_matrix(state, matrix, place, Unstalled<T, decltype(resume())>(resumed, latest.key.own()));
     }
   }
   store_matrix(state, matrix, place, ToNearest<T>());
@@ -206,8 +228,8 @@ DEVICE void store_state(const State& state, const Latest& latest, const TotalDec
                         const Place& place, const Sequence& seq) {
   if (seq.target < 0) return;
   Target* matrix = params.target + params.target_strides(seq.target, place.head);
-  const auto reload = [&] { return Reloaded{fetch_state(params, place, seq)}; };
-  store_rounded(state, matrix, params, place, kOwnState, latest, decayed, reload);
+  const auto reload = [&] { return Reloaded<Target>(fetch_state(params, place, seq), decayed); };
+  store_rounded(state, matrix, params, place, kOwnState, latest, reload);
 }
 
 DEVICE void store_snapshot(const State& state, const Held& resumed, const TotalDecay& decayed, Token& token,
@@ -216,5 +238,6 @@ DEVICE void store_snapshot(const State& state, const Held& resumed, const TotalD
   if (!kSnapshots || saved.slot < 0) return;
   const u64 head = params.snapshots_strides(params.staged ? place.sequence : saved.slot, place.head);
   Snapshot* matrix = params.snapshots + head + u64(u32(saved.column)) * params.snapshots_strides.column;
-  store_rounded(state, matrix, params, place, t, {token.key(), token.decay}, decayed, [&] { return resumed; });
+  const auto rebuild = [&] { return Rebuilt<Snapshot>{resumed, decayed}; };
+  store_rounded(state, matrix, params, place, t, {token.key(), token.decay}, rebuild);
 }
