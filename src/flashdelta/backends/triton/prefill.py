@@ -127,4 +127,5 @@ def _scan_launch(
         warps=tiles.scan.warps,
         stages=tiles.scan.stages,
         overlap=False,
+        avoid_spills=tiles.scan.avoid_spills,
     )

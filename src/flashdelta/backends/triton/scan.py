@@ -81,18 +81,21 @@ def _advance(
     solve = tl.load(mixer + C * C).T
 
     held = operand(state, VARIANT)
-    erased = state_dot(held, eraser.T, VARIANT)
-    if VARIANT.loads_in_turn:  # no load can be moved above a barrier
-        tl.debug_barrier()
-        query = _load(query_at, is_key, VARIANT)
-    output = state_dot(held, query.T, VARIANT)
+    if not VARIANT.loads_in_turn:
+        erased, output = state_dot(held, eraser.T, VARIANT), state_dot(held, query.T, VARIANT)
     written = _transposed(value, True, VARIANT)
     if VARIANT.channel_gates:
         written *= write_gate(_transposed(write, not VARIANT.raw_beta, VARIANT), VARIANT)  # a logit may be inf
+    if VARIANT.loads_in_turn:  # no load can be moved above a barrier, but a product can sink to where it is used
+        tl.debug_barrier()
+        erased = state_dot(held, _load(tile if VARIANT.channel_decay else key_at, is_key, VARIANT).T, VARIANT)
     residual = written - erased * tl.load(weight + steps)[None, :]
     high = operand(residual, VARIANT)
     update = dot(high, solve, VARIANT)
-    output = dot(high, tl.load(mixer).T, VARIANT, output * tl.load(weight + C + steps)[None, :])
+    if VARIANT.loads_in_turn:
+        output = dot(high, tl.load(mixer).T, VARIANT)
+    else:
+        output = dot(high, tl.load(mixer).T, VARIANT, output * tl.load(weight + C + steps)[None, :])
     if STORED and not VARIANT.wide:
         update = dot(high, tl.load(mixer + 2 * C * C).T, VARIANT, dot(remainder(residual), solve, VARIANT, update))
     if not VARIANT.channel_decay:
@@ -105,6 +108,9 @@ def _advance(
     state = state_dot(operand(update, VARIANT), key, VARIANT, state * decay)
     if STORED and not VARIANT.wide:
         state = dot(remainder(update), key, VARIANT, state)
+    if VARIANT.loads_in_turn:
+        tl.debug_barrier()
+        output += state_dot(held, _load(query_at, is_key, VARIANT).T, VARIANT) * tl.load(weight + C + steps)[None, :]
     has_output = start + chunk * C >= first_output
     store(at(out, out_strides, tokens, head) + values[None, :], output.T, is_value & has_output)
     return state
@@ -170,14 +176,18 @@ def _run_chunks(
 ) -> tl.tensor:
     C: tl.constexpr = TILES.chunk
     if ANY_STATE_IS_STORED:
-        for chunk in tl.range(first, end, num_stages=TILES.stages):
+        for chunk in tl.range(first, end, num_stages=TILES.stages, disable_licm=TILES.avoid_spills):
             state = _advance(state, chunk, job, place, tensors, strides, prepared, w, True, C, VARIANT)
             if saved[0] is not None:
                 _save(state, tl.minimum((chunk + 1) * C, job[2]), job, place, given, saved, VARIANT)
     elif end > first:
-        for chunk in tl.range(first, end - 1, num_stages=TILES.stages):
+        for chunk in tl.range(first, end - 1, num_stages=TILES.stages, disable_licm=TILES.avoid_spills):
             state = _advance(state, chunk, job, place, tensors, strides, prepared, w, False, C, VARIANT)
-        state = _advance(state, end - 1, job, place, tensors, strides, prepared, w, True, C, VARIANT)
+        if VARIANT.loads_in_turn:  # one turn, but outside a loop the compiler would overlap more than registers hold
+            for chunk in tl.range(end - 1, (job[2] - 1) // C + 1, num_stages=1, disable_licm=True):
+                state = _advance(state, chunk, job, place, tensors, strides, prepared, w, True, C, VARIANT)
+        else:
+            state = _advance(state, end - 1, job, place, tensors, strides, prepared, w, True, C, VARIANT)
     return state
 
 
@@ -260,7 +270,8 @@ def scan_kernel(
         exact = (q, exact_k, v, out), (q_strides, exact_k_strides, v_strides, w_strides, out_strides)
         while first < chunks:
             state = _run_chunks(state, first, end, *run, VARIANT, TILES, True)
-            for step in tl.range(end * C, tl.minimum((end + 1) * C, length), num_stages=1):
+            begin, stop = end * C, tl.minimum((end + 1) * C, length)
+            for step in tl.range(begin, stop, num_stages=1, disable_licm=TILES.avoid_spills):
                 state = run_token(state, step, job, place, *exact, w, gates, VARIANT)
                 if snapshots is not None:
                     _save(state, step + 1, job, place, given, saved, VARIANT)

@@ -11,6 +11,7 @@ from .tiling.rule import (
     Extras,
     checkpointing_scan,
     chunk_length,
+    is_tight_scan,
     needs_spill_guard,
     resident_scans,
     ruled_setting,
@@ -30,6 +31,7 @@ class ChunkTiles:
     size: int  # key channels that prepare handles at a time, or state rows in one scan program
     warps: int
     stages: int
+    avoid_spills: bool = False  # a scan recomputes what its loops would otherwise hold in registers
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +58,12 @@ def prefill_tiles(views: Views, device: Device) -> PrefillTiles:
     if views.dtype("w") == torch.float32:
         scan = scan_with_fp32_writes(uses[1], scan)
     if problem.snapshots:
-        scan = checkpointing_scan(uses[1], scan, device)
+        scan = checkpointing_scan(uses[1], scan, device, dithers=views.dtype("snapshots") != torch.float32)
     chunk, every = chunk_length(uses[1], device), problem.options.snapshot_every
     if is_on_grid := every > 0 and every % _SHORTEST_CHUNK == 0:
         chunk = math.gcd(chunk, every)
-    tiles = ChunkTiles(chunk, *prepare), ChunkTiles(chunk, *scan)
+    is_tight = is_tight_scan(uses[1], device, checkpoints=problem.snapshots > 0)
+    tiles = ChunkTiles(chunk, *prepare), ChunkTiles(chunk, *scan, is_tight)
     return PrefillTiles(chunk, *tiles, resident_scans(scan, device), problem.snapshots > 0 and not is_on_grid)
 
 

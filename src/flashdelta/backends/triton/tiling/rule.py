@@ -98,11 +98,18 @@ def ruled_setting(use: Use, work: int, device: Device, extras: Extras = _USUAL) 
     return Setting(min(tile, use.tiles[-1]), warps, stages)
 
 
-def checkpointing_scan(use: Use, scan: Setting, device: Device) -> Setting:
+def checkpointing_scan(use: Use, scan: Setting, device: Device, *, dithers: bool) -> Setting:
     """A checkpoint leaves through shared memory, where the largest tile has no room beside per-channel buffers."""
     if family(device) == "cdna":  # where it is the registers that its addresses would overflow
         return scan._replace(tile=min(scan.tile, 32))
+    if family(device) == "ampere" and dithers and use.layout == "kv":  # the same, for the state that it resumed
+        return scan._replace(tile=16)
     return scan._replace(stages=1 if use.rule != "gdn" else min(scan.stages, 2)) if _is_largest(use, scan) else scan
+
+
+def is_tight_scan(use: Use, device: Device, *, checkpoints: bool) -> bool:
+    """Whether it would spill if its loops' invariants stayed in registers."""
+    return family(device) == "rdna" or (needs_spill_guard(device) and checkpoints and use.key_dim > 64)
 
 
 def scan_with_fp32_writes(use: Use, scan: Setting) -> Setting:
