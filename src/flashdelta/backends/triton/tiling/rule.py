@@ -1,7 +1,7 @@
 """The settings that a card gets without a table.
 
 Hopper's were measured on an H100. The others come from the compiler's reports alone: they fit in shared memory, and
-at head size 128 they seldom spill on Ampere or CDNA.
+at head size 128 with bf16 they do not spill on an A100 or an AMD card.
 """
 
 import itertools
@@ -69,8 +69,8 @@ _PREFILL: dict[Family, dict[str, _Prefill]] = {
     },
     # WMMA holds each operand twice, so chunks of 32 would spill by the hundred.
     "rdna": {
-        "64 scalar": _Prefill(16, (32, 1, 1), (32, 2, 1)),
-        "64 channel": _Prefill(16, (16, 1, 1), (32, 2, 1)),
+        "64 scalar": _Prefill(16, (32, 1, 1), (32, 4, 1)),
+        "64 channel": _Prefill(16, (16, 1, 1), (32, 4, 1)),
         "128 scalar": _Prefill(16, (32, 1, 1), (32, 8, 1)),
         "128 channel": _Prefill(16, (16, 1, 1), (32, 8, 1)),
         "256": _Prefill(16, (16, 1, 1), (16, 4, 1)),
