@@ -49,12 +49,15 @@ REPRESENTATIVE = {
     "gfx1100": [
         (prefill, {"rule": "gdn2", "dims": (256, 256)}),
         (prefill, {"rule": "gdn", "gates": "softplus", "layout": "kv"}),
+        (prefill, {"rule": "kda", "checkpoint_every": 7, "layout": "kv", "state_dtype": BF16}),
         (step, {"rule": "gdn2", "dims": (256, 256), "dtype": FP32, "state": None}),
         (step, {"rule": "gdn2", "gates": "bounded", "form": "side", "conv": 4, "layout": "kv", "state_dtype": BF16}),
     ],
     "gfx1201": [(prefill, {"rule": "gdn2", "gates": "softplus"})],
     "sm_80": [
         (prefill, {"rule": "gdn2", "gates": "bounded", "tokens": SPLIT, "checkpoint_every": 64, "layout": "kv"}),
+        (prefill, {"rule": "gdn2", "checkpoint_every": 64}),
+        (prefill, {"rule": "kda", "checkpoint_every": 7, "layout": "kv", "state_dtype": BF16}),
         (step, {"rule": "kda", "form": "side", "tree": True, "conv": 4, "norm": "sigmoid"}),
         (step, {"rule": "gdn", "form": "table", "layout": "kv", "norm": "silu"}),
         (step, {"rule": "gdn2", "form": "deferred", "norm": "silu"}),
@@ -119,10 +122,7 @@ def test_triton_kernels_compile_and_fit(compiler, arch, make, options, pytestcon
 
     dtype = options.get("dtype", BF16)
     if arch in SPILL_FREE and options.get("dims", (128, 128)) == (128, 128) and dtype == BF16:
-        # A scan that can also run a token at a time has no room on RDNA.
-        is_stepwise = options.get("gates", "activated") == "activated" or options.get("checkpoint_every", 0) % 16
-        excused = "scan" if arch.startswith("gfx1") and is_stepwise else ""
-        assert not [usage for usage in usages if usage.code.spills and usage.kernel != excused]
+        assert not [usage for usage in usages if usage.code.spills]
     # Blackwell's own instruction is the one whose loops race. RDNA has none for fp32.
     wanted = "v_mfma" if arch.startswith("gfx9") else "v_wmma" if arch.startswith("gfx") else ("mma.sync", "wgmma")
     for usage in usages:
