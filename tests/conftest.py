@@ -28,7 +28,7 @@ MARKERS = {
     "gpu": "needs a card, and runs on the GPU back ends only",
     "heavy": "too large for Triton's interpreter and the sync-free torch path on a CPU",
     "emulated": "without a card, also runs on the CUDA back ends, in the emulator",
-    "only_on": "runs on these CUDA back ends and no others, with all its parameters in the emulator",
+    "only_on": "runs on these back ends and no others, with all its parameters in the emulator or the interpreter",
     "sweep": "costs compiles that few other tests share; leave it out for a quick run on a card",
     "sampled": "the interpreter runs a sample of its parameters, as the emulator does for every test",
     "slow": "in the slow tier, as every run in the interpreter or the emulator is by default",
