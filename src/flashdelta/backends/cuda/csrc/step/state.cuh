@@ -162,14 +162,18 @@ struct Held {
   static DEVICE u32& sum() { return step_memory().resumed_sums[row_set() * kRows / 8]; }
 };
 
-// With the high bytes of `nearest`, one in 256 of the entries that moved is dithered too.
+// Decay only shrinks an entry, so it resumed from the first value from `nearest` on that has its low byte. One in 256
+// of the entries that moved is then dithered too.
 template <class T> struct Rebuilt {
   const Held& held;
   const TotalDecay& decayed;
   u32 resumed_sum = Held::sum();
 
   DEVICE u32 pair(int row, int quad, int half, u32 nearest) const {
-    const u32 resumed = __byte_perm(nearest, held.tails[row][quad], half ? 0x3715 : 0x3614);
+    const auto with_tails = [&](u32 heads) {
+      return __byte_perm(heads, held.tails[row][quad], half ? 0x3715 : 0x3614);
+    };
+    const u32 resumed = with_tails(nearest + (~with_tails(nearest) & 0x00ff00ff));
     return decayed_pair<T>(resumed, decayed.changes<T>(quad, half));
   }
 };
