@@ -114,10 +114,15 @@ class Problem(NamedTuple):
         return self.options.batch_invariant or self.snapshots > 0
 
     @property
+    def may_hand_over_decodes(self) -> bool:
+        """Not if each one-token row saves a checkpoint, or may be the end of an invariant prompt."""
+        options = self.options
+        return options.phase == "prefill" and not options.batch_invariant and options.snapshot_every != 1
+
+    @property
     def defers_decodes(self) -> bool:
         """Whether this is a mixed batch whose one-token rows go to their journal, unless they save a checkpoint."""
-        is_mixed_over_journal = self.longest_draft > 0 and self.records.capacity > 0
-        return is_mixed_over_journal and not self.options.batch_invariant and self.options.snapshot_every != 1
+        return self.may_hand_over_decodes and self.longest_draft > 0 and self.records.capacity > 0
 
     @property
     def may_reflect(self) -> bool:

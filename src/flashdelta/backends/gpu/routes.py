@@ -44,17 +44,16 @@ def routed(program: Program, views: Views, *, prefers_step: bool) -> Iterator[Vi
         yield views
         return
     plain = views.replaced(parents=None, **_JOURNAL)
-    yield (plain := plain if problem.table_width else plain.replaced(accepted=None))
+    yield plain if problem.table_width else plain.replaced(accepted=None)
     if has_decodes:
-        yield _decode(views if problem.defers_decodes else plain)
+        yield _decode(views)
     if has_drafts:
         yield _verify(views)
 
 
 def _has_decodes(views: Views) -> bool:
-    """A row that saves a checkpoint stays with the prefill. So does one that may be the end of an invariant prompt."""
-    problem, options = views.problem, views.problem.options
-    if options.phase != "prefill" or options.batch_invariant or options.snapshot_every == 1 or not problem.tokens:
+    problem = views.problem
+    if not (problem.may_hand_over_decodes and problem.tokens):
         return False
     is_wanted = problem.longest_draft > 0 or problem.rows >= FEWEST_ROWS_TO_SORT
     return is_wanted and (problem.row_tokens is None or problem.row_tokens == 1)
