@@ -192,6 +192,13 @@ def test_by_default_every_back_end_dithers_the_same_entries(decode, log_decay):
     assert_nearly_all_equal(decode.run(case).state[1:2].mT, expected)
 
 
+@pytest.mark.only_on("triton", "sm90", "sm80")
+def test_by_default_a_gpu_step_rounds_a_fast_head_to_nearest(decode):
+    case = only_decaying(decode.case(shape=(1,), state_dtype=torch.bfloat16, l2norm=False), -0.1)
+    nearest = (case["state"].tensor[1].cpu().double() * math.exp(-0.1)).to(torch.bfloat16)
+    assert_nearly_all_equal(decode.run(case).state[1], nearest)
+
+
 @pytest.mark.slow
 @pytest.mark.heavy
 @HALVES
