@@ -1,11 +1,15 @@
 """Long rows with few heads, which the GPU back ends split across the card and the torch back end cuts into windows."""
 
 import math
+import random
 
 import pytest
 import torch
 from cases import LAYER, RULES, fork, token_inputs, with_checkpoints
 from harness import HALF_TOLERANCE, REPEATED_KEY_TOLERANCE, assert_close, assert_same_bits, same_bits
+
+import flashdelta as fd
+from flashdelta.backends.cuda import prefill as cuda_prefill
 
 pytestmark = pytest.mark.heavy
 
@@ -155,3 +159,20 @@ def test_a_split_layer_keeps_its_histories_and_checkpoints(prefill, rule):
     case = prefill.case(rule, shape=(1500,), cu_seqlens=[3, 5, 1400], heads=(1, 2), pool_slots=9, **LAYER)
     case["g"][:, 1] += 9
     prefill.check(with_checkpoints(case, [[3, 4, 5], [6, 7, 8]], positions=[[16, 0, 0], [1392, 16, 656]]))
+
+
+@pytest.mark.emulated
+@pytest.mark.only_on("sm90")
+@pytest.mark.parametrize("seed", range(8))
+def test_random_mixes_of_lengths_and_speeds_are_split_soundly(prefill, seed, monkeypatch):
+    # On a small card, these memories put exact cuts, warmed ones and pairs side by side.
+    draw, add_prefill = random.Random(seed), cuda_prefill.add_prefill
+    card = fd.Device(arch="sm_90", multiprocessors=draw.randrange(12, 24))
+    monkeypatch.setattr(cuda_prefill, "add_prefill", lambda program, views, _: add_prefill(program, views, card))
+    lengths = [draw.randrange(1500, 2200), *(draw.randrange(1, 200) for _ in range(seed % 3))]
+    case = prefill.case(lengths=lengths, heads=(1, 4), pool_slots=9, **({"conv": 4} if seed % 2 else {}))
+    case["beta"].mul_(0.1)
+    for head, memory in enumerate([3000, 15, *(draw.uniform(8, 25) for _ in range(2))]):
+        case["g"][:, head] = -1 / memory
+    slots, positions = [[6 + row] for row in range(len(lengths))], [[draw.randint(1, n)] for n in lengths]
+    prefill.check(with_checkpoints(case, slots, positions=positions))

@@ -19,7 +19,7 @@ _INDICES = "cu_seqlens slots write_slots has_state accepted is_draft snapshot_sl
 _UNMAPPED_BY_RULE = {"gdn": ("g", "beta"), "kda": ("beta",), "gdn2": ()}
 _HALO, _WINDOW = 8, 3  # tokens before a tile of values, and those of them that a convolution reads
 _SHORTEST_SPLIT = 24  # chunks; below this, two more launches cost more than a split can gain
-_CHAIN_SLICES, _CHAIN_SHARED_BYTES = BAND_ROWS // 16, 83 * 1024
+_CHAIN_SLICES, _CHAIN_SHARED_BYTES = BAND_ROWS // 16, 147 * 1024
 
 # The kernels assert that these are theirs.
 _THREADS, _SHARED_BYTES, _SCHEDULE_WARPS, _CONVOLVE_WARPS, _MOST_WORKERS = 512, 227 * 1024, 32, 8, 256
@@ -42,10 +42,10 @@ def add_prefill(program: Program, views: Views, device: Device) -> None:
     kernels = [Kernel("prefill_schedule", 1 + cdiv(spare_workers(views), _SCHEDULE_WARPS), 32 * _SCHEDULE_WARPS)]
     if has_conv:
         ctas = cdiv(pieces * cdiv(2 * problem.key_heads * problem.key_dim, BAND_ROWS), _CONVOLVE_WARPS)
-        kernels.append(Kernel("prefill_convolve", ctas, 32 * _CONVOLVE_WARPS))
+        kernels.append(Kernel("prefill_convolve", 1 + ctas, 32 * _CONVOLVE_WARPS))
     kernels.append(recurrence)
     if may_split:
-        bands = least(problem.rows * _bands(problem), max(1, 2 * workers // _CHAIN_SLICES))
+        bands = least(problem.rows * _bands(problem), max(1, workers // _CHAIN_SLICES))
         kernels += Kernel("prefill_chain", bands * _CHAIN_SLICES, 2 * problem.key_dim, _CHAIN_SHARED_BYTES), recurrence
 
     params = _params(views, tables, workers, may_split)
@@ -112,6 +112,7 @@ def _tables(program: Program, views: Views, pieces: int, split_workers: int) -> 
     convolved = problem.tokens, 2 * problem.key_heads, problem.key_dim
     return {
         "queue": ("Queue", table(1, _JOB_BYTES)),
+        "totals": ("Totals", table(1, _JOB_BYTES) if has_conv else None),
         "claims": ("Claim", views.pointer["claims"]),
         "located": ("Sequence", table(problem.rows, _SEQUENCE_BYTES)),
         "sorted": ("Sequence", table(problem.rows, _SEQUENCE_BYTES)),

@@ -1,7 +1,7 @@
 // The Hopper prefill. Its kernels share their parameters, and run in this order:
 //
-//   prefill_schedule   checks the sequences, sorts them and splits long ones
-//   prefill_convolve   with a convolution: that of q and k, and the histories
+//   prefill_schedule   checks the sequences, and without a convolution sorts them and splits long ones
+//   prefill_convolve   with a convolution: that of q and k and the histories, beside the sort and the split
 //   fused_prefill      the recurrence, with the convolution of v and the gated norm
 //   prefill_chain      where a sequence may have been split: the state at each cut, and then `fused_prefill` again
 //

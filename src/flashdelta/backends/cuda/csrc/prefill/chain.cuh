@@ -1,7 +1,8 @@
 // Between the two passes of a split: composes summaries into the state at each cut, copies states, and turns the queue
 // over.
 //
-// A CTA takes 16 value rows of a state, and each of its warps 16 keys of the result.
+// A CTA takes 16 value rows of a state, and each of its warps 16 keys of the result. Each CTA has an SM to itself.
+// They start as SMs fall free, so smaller ones would share the first few, and a link would take twice as long.
 #pragma once
 
 #include "../vector.cuh"
@@ -10,10 +11,10 @@
 constexpr int kChainWarps = kKeyDim / 16, kChainSlices = kBandRows / 16;
 
 struct ChainShared {
-  Quad transition[kKeyDim / 16][kKeyDim / 8][32];  // the next one. A lane has four neighbouring rows of a column
+  Quad transitions[2][kKeyDim / 16][kKeyDim / 8][32];  // the next two. A lane has four neighbouring rows of a column
   // One link's rows are read while the next one's are written. The padding keeps rows in different banks.
   float rows[2][16][kKeyDim + 16];
-  MBarrier landed;
+  MBarrier landed[2];
 };
 static_assert(sizeof(ChainShared) <= CHAIN_SHARED_BYTES);
 
@@ -49,31 +50,33 @@ struct Patch {
   }
 };
 
-// Turns each N of one head into the state after its part.
-DEVICE void compose(const Params& params, const Link& link, ChainShared& shared, int& parity) {
+// Turns each N of one head into the state after its part. `done` counts this CTA's links.
+DEVICE void compose(const Params& params, const Link link, ChainShared& shared, u32& done) {
   const int first_key = threadIdx.x / 32 * 16, column = first_key + lane_column(), depth = lane() % 4 * 4;
   const int own = (blockIdx.x % kChainSlices * 16 + lane_row()) * kKeyDim + column;
+  const auto summary = [&](int index) { return link.first + 1 + 2 * index; };
   Patch state, local;
-  const auto fetch_summary = [&](int partial) {
-    if (threadIdx.x == 0) {
-      mbarrier_arrive_expect_tx(shared.landed, sizeof shared.transition);
-      cp_async_bulk(shared.transition, partial_state(params, partial + 1), sizeof shared.transition, shared.landed);
-    }
-    local.load(partial_state(params, partial) + own);
+  const auto fetch_transition = [&](int index, int stage) {
+    if (threadIdx.x > 0 || index >= link.summaries) return;
+    constexpr int kBytes = sizeof shared.transitions[0];
+    mbarrier_arrive_expect_tx(shared.landed[stage], kBytes);
+    cp_async_bulk(shared.transitions[stage], partial_state(params, summary(index) + 1), kBytes, shared.landed[stage]);
   };
-  fetch_summary(link.first + 1);
-  state.load(partial_state(params, link.first) + own);
+  fetch_transition(0, done % 2), fetch_transition(1, 1 - done % 2);
+  state.load(partial_state(params, link.first) + own), local.load(partial_state(params, summary(0)) + own);
 #pragma unroll 1
-  for (int partial = link.first + 1, left = link.summaries - 1; left >= 0; partial += 2, --left, parity ^= 1) {
-    auto& rows = shared.rows[parity];
+  for (int index = 0; index < link.summaries; ++index, ++done) {
+    const int stage = done % 2;
+    auto& rows = shared.rows[stage];
     state.store(&rows[lane_row()][column], kKeyDim + 16);
     SplitSum sums[2] = {{local.block[0]}, {local.block[1]}};
+    if (index + 1 < link.summaries) local.load(partial_state(params, summary(index + 1)) + own);
     Quad columns[kKeyDim / 8];
-    mbarrier_wait(shared.landed, parity);
+    mbarrier_wait(shared.landed[stage], done / 2 % 2);
 #pragma unroll
-    for (int i = 0; i < kKeyDim / 8; ++i) columns[i] = shared.transition[i / 2][first_key / 8 + i % 2][lane()];
+    for (int i = 0; i < kKeyDim / 8; ++i) columns[i] = shared.transitions[stage][i / 2][first_key / 8 + i % 2][lane()];
     __syncthreads();
-    if (left > 0) fetch_summary(partial + 2);
+    fetch_transition(index + 2, stage);
 #pragma unroll
     for (int k = 0; k < kKeyDim / 16; ++k) {
       const Quad top = reinterpret_cast<Quad&>(rows[lane_row()][16 * k + depth]);
@@ -85,13 +88,13 @@ DEVICE void compose(const Params& params, const Link& link, ChainShared& shared,
       }
     }
     state = {sums[0].high + sums[0].low, sums[1].high + sums[1].low};
-    state.store(partial_state(params, partial) + own, kKeyDim);
+    state.store(partial_state(params, summary(index)) + own, kKeyDim);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 1) prefill_chain(const __grid_constant__ Params params) {
   ChainShared& shared = shared_memory<ChainShared>();
-  if (threadIdx.x == 0) mbarrier_init(shared.landed, 1);
+  if (threadIdx.x < 2) mbarrier_init(shared.landed[threadIdx.x], 1);
   fence_proxy_async();
   __syncthreads();
   griddepcontrol_wait();
@@ -102,9 +105,9 @@ extern "C" __global__ void __launch_bounds__(32 * kChainWarps, 2) prefill_chain(
     queue.sequences = queue.paddings = queue.claimed = 0;
   }
 
-  int parity = 0;
+  u32 done = 0;
   for (int index = blockIdx.x / kChainSlices; index < queue.links; index += gridDim.x / kChainSlices)
-    if (const Link link = params.links[index]; link.summaries > 0) compose(params, link, shared, parity);
+    compose(params, params.links[index], shared, done);
 
   for (int index = gridDim.x - 1 - blockIdx.x; index < queue.copies; index += gridDim.x) {
     const Job copy = params.jobs[first_job_of(params, kCopies) + index];

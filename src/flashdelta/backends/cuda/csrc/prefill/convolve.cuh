@@ -1,11 +1,13 @@
 // The convolution of queries and keys, which a group of value heads shares, and every head's histories.
 //
 // A warp takes one piece of one strip of channels. The warp with a sequence's first piece is the only one to read or
-// write its history, so it also sets aside the window that the scan needs to convolve the values.
+// write its history, so it also sets aside the window that the scan needs to convolve the values. The first CTA
+// fills the queue instead, which nothing needs until the convolution has ended.
 #pragma once
 
 #include "../vector.cuh"
 #include "locate.cuh"
+#include "queue.cuh"
 #include "taps.cuh"
 
 constexpr int kConvolveWarps = 8;
@@ -123,11 +125,18 @@ DEVICE void save_windows(const Params& params, const Sequence& seq, int strip, i
 
 extern "C" __global__ void __launch_bounds__(32 * kConvolveWarps, kExactKeys ? 2 : 3)
     prefill_convolve(const __grid_constant__ Params params) {
-  griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
   if constexpr (kConv) {
-    const int unit = blockIdx.x * kConvolveWarps + shfl(threadIdx.x / 32, 0), strips = shared_strips(params);
-    if (unit / strips >= params.queue->convolutions) return;
+    QueueShared& shared = static_shared_memory<QueueShared>();
+    const int warp = shfl(threadIdx.x / 32, 0);
+    if (blockIdx.x == 0) zero_shared<kConvolveWarps>(shared);
+    griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
+    if (blockIdx.x == 0) {
+      const Sequence own = threadIdx.x < params.sequences ? params.located[threadIdx.x] : Sequence{};
+      return fill_queue<kConvolveWarps>(params, shared, Totals(*params.totals), own, warp);
+    }
+    const int unit = (blockIdx.x - 1) * kConvolveWarps + warp, strips = shared_strips(params);
+    if (unit / strips >= params.totals->convolutions) return;
     const Piece piece = params.convolutions[unit / strips];
     const Sequence seq = params.located[piece.last];
     const int strip = unit % strips;

@@ -34,7 +34,10 @@ class HeadDecay {
   Quad biases_ = {};
 };
 
-// The time in chunks that a warm-up is likely to take, from a sample of a sequence's gates. A warp calls this.
+constexpr int kSamplingLanes = kChannelDecay ? 32 : 8;
+
+// The time in chunks that a warm-up is likely to take, from a sample of a sequence's gates. A warp calls this, with a
+// head for each `kSamplingLanes` of its lanes.
 DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head) {
   constexpr int kSamples = kChannelDecay ? 32 : 64;
   constexpr int kScreened = kKeyDim < 128 ? 8 : 12;  // as many as there are registers for
@@ -63,10 +66,11 @@ DEVICE int expected_warm_up(const Params& params, const Sequence& seq, int head)
     }
     rate = -slowest_of(sums) / kSamples - 0.5f;  // erases make the bound grow by about this much
   } else if (params.scalars.l2norm) {
+    float sum[1] = {};
 #pragma unroll
-    for (int index = 0; index < kSamples; index += 32)
-      rate -= fmaxf(decay.of_token(sample(index + lane(), kSamples)), kSteepest);
-    rate = warp_sum(rate) / kSamples;
+    for (int index = 0; index < kSamples; index += kSamplingLanes)
+      sum[0] += fmaxf(decay.of_token(sample(index + lane() % kSamplingLanes, kSamples)), kSteepest);
+    rate = -sum_across<kSamplingLanes>(sum) / kSamples;
   }
   const float chunks = -kForgottenLog2 / (rate * kChunk);
   const bool forgets = rate > 0.f && chunks < (kChannelDecay ? kLongestChannelSearch / kChunk - 2 : kNeverForgets);

@@ -41,13 +41,16 @@ constexpr int kOverwritten = -2;  // in place of an origin that another job may 
 struct alignas(8) Piece { int first, last; };
 constexpr int kPieceTokens = PIECE_TOKENS;
 
+// Of a whole call. Chunks are those of one band.
+struct alignas(16) Totals { int paddings, convolutions, chunks; };
+
 // A band that is split exactly. Partial state `first` follows its first job, and pairs of N and M follow that one.
 struct alignas(8) Link { int first, summaries; };
 
 // A launch runs some listed jobs, then every band of some sequences, and then zeroes padding.
 struct alignas(16) Queue {
   int first_job, jobs, first_sequence, sequences;
-  int paddings, convolutions, links, second_jobs, copies;
+  int paddings, links, second_jobs, copies;
   int claimed;
 };
 
@@ -56,4 +59,5 @@ enum JobList { kFirstPass, kSecondPass, kCopies, kJobLists };
 constexpr int kPartialStatesEach = 3, kListedJobsEach = 2;  // for each CTA of a pass
 
 static_assert(sizeof(Sequence) == SEQUENCE_BYTES && sizeof(Job) == JOB_BYTES && sizeof(Queue) <= JOB_BYTES);
+static_assert(sizeof(Totals) <= JOB_BYTES);
 static_assert(kPartialStatesEach == PARTIAL_STATES_EACH && kJobLists * kListedJobsEach == JOBS_EACH);
