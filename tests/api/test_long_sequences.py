@@ -161,14 +161,29 @@ def test_a_split_layer_keeps_its_histories_and_checkpoints(prefill, rule):
     prefill.check(with_checkpoints(case, [[3, 4, 5], [6, 7, 8]], positions=[[16, 0, 0], [1392, 16, 656]]))
 
 
+def plan_for(multiprocessors, monkeypatch):
+    card, add_prefill = fd.Device(arch="sm_90", multiprocessors=multiprocessors), cuda_prefill.add_prefill
+    monkeypatch.setattr(cuda_prefill, "add_prefill", lambda program, views, _: add_prefill(program, views, card))
+
+
+@pytest.mark.emulated
+@pytest.mark.only_on("sm90")
+@pytest.mark.parametrize("multiprocessors", [12, 15])
+def test_the_same_ctas_chain_several_heads_in_turn(prefill, multiprocessors, monkeypatch):
+    plan_for(multiprocessors, monkeypatch)  # each head then has an odd number of links, or an even one
+    case = prefill.case(lengths=[1800], heads=(1, 3))
+    case["beta"].mul_(0.05)
+    case["g"].fill_(-1e-4)
+    prefill.check(case)
+
+
 @pytest.mark.emulated
 @pytest.mark.only_on("sm90")
 @pytest.mark.parametrize("seed", range(8))
 def test_random_mixes_of_lengths_and_speeds_are_split_soundly(prefill, seed, monkeypatch):
     # On a small card, these memories put exact cuts, warmed ones and pairs side by side.
-    draw, add_prefill = random.Random(seed), cuda_prefill.add_prefill
-    card = fd.Device(arch="sm_90", multiprocessors=draw.randrange(12, 24))
-    monkeypatch.setattr(cuda_prefill, "add_prefill", lambda program, views, _: add_prefill(program, views, card))
+    draw = random.Random(seed)
+    plan_for(draw.randrange(12, 24), monkeypatch)
     lengths = [draw.randrange(1500, 2200), *(draw.randrange(1, 200) for _ in range(seed % 3))]
     case = prefill.case(lengths=lengths, heads=(1, 4), pool_slots=9, **({"conv": 4} if seed % 2 else {}))
     case["beta"].mul_(0.1)
