@@ -2,7 +2,7 @@
 // over.
 //
 // A CTA takes 16 value rows of a state, and each of its warps 16 keys of the result. Each CTA has an SM to itself.
-// They start as SMs fall free, so smaller ones would share the first few, and a link would take twice as long.
+// They start as SMs fall free, so smaller ones could crowd onto the first few.
 #pragma once
 
 #include "../vector.cuh"
