@@ -5,6 +5,7 @@ import functools
 import itertools
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 import stand_ins
 import torch
@@ -233,6 +234,8 @@ class Engine:
     def _forward(self, layer, batch, x, *, into_buffer=False, projections=False, normed=False):
         """Passes the inputs as Qwen3.5 does for GDN, and as Kimi-K3 does for KDA."""
         qkvz, ba = torch.cat([x.mixed_qkv, x.output_gate.flatten(1)], dim=1), torch.cat([x.b, x.a.flatten(1)], dim=1)
+        if self.model.qwen_gate:
+            return self._forward_qwens(layer, batch, torch.cat([qkvz, ba], dim=1), into_buffer)
         mixed_qkv, a, b = qkvz[:, : self.model.channels], ba[:, self.model.heads :], ba[:, : self.model.heads]
         if self.model.rule == "kda":
             a, b = x.a.flatten(1) if batch.logical_forward_mode.is_decode() else x.a.clone()[None], x.b.clone()[None]
@@ -249,6 +252,19 @@ class Engine:
         assert layer._k3_onorm_consumed == normed
         assert out.shape == (1, *x.output_gate.shape)
         return out
+
+    def _forward_qwens(self, layer, batch, hidden_states, into_buffer):
+        def as_in_a_graph(batch, mixed_qkv, a, b):
+            out = mixed_qkv.new_empty(1, len(mixed_qkv), *values)
+            _linear_attention_with_output_impl(mixed_qkv, a, b, out, layer.attn, batch)
+            return out
+
+        values, attend = (self.model.heads, self.model.head_dim), as_in_a_graph if into_buffer else layer.attn.forward
+        with (
+            forward_context(ForwardContext(attn_backend=self.backend)),
+            mock.patch.object(layer.attn, "forward", attend),
+        ):
+            return layer(hidden_states, batch)[None, :, : layer.attn.v_dim].unflatten(2, values)
 
     def _check_output(self, oracle, out, expected):
         oracle.check_output(out, torch.cat(expected), has_zero_padding=self.backend is self.ours)

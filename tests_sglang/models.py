@@ -9,6 +9,7 @@ import stand_ins
 import torch
 from place import DEVICE, ON_CARD
 from sglang.srt.configs import mamba_utils
+from sglang.srt.configs.qwen3_5 import Qwen3_5TextConfig
 from sglang.srt.layers.attention import attention_registry
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
 from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
@@ -18,7 +19,8 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, MHATokenToKVPool
 from sglang.srt.model_executor.cuda_graph_config import Backend, CudaGraphConfig, PhaseConfig
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.runtime_context import get_context, get_model, get_server_args
+from sglang.srt.models.qwen3_5 import Qwen3_5GatedDeltaNet
+from sglang.srt.runtime_context import get_context, get_model, get_parallel, get_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 LAYER_IDS = [1, 2]  # layer 0 has full attention, so these are not their places in the pool
@@ -39,7 +41,10 @@ each_verify = pytest.mark.parametrize(("rule", "form"), VERIFIES.values(), ids=V
 
 @dataclass
 class Model:
-    """`settings` are SGLang's server arguments, `pool` goes to its pool, and `config` is the model's own."""
+    """`settings` are SGLang's server arguments, `pool` goes to its pool, and `config` is the model's own.
+
+    With a `qwen_gate`, the activation of their norm, the layers lie within Qwen3.5's.
+    """
 
     rule: str
     _: KW_ONLY
@@ -55,6 +60,7 @@ class Model:
     tuples: bool = False
     track_every: int = 64
     offers_norm: bool = False
+    qwen_gate: str | None = None
     settings: dict = field(default_factory=dict)
     pool: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
@@ -78,6 +84,7 @@ class Model:
         with (
             get_context().override_server_args(**settings | self.settings),
             get_model().override(linear_attn_backends=kernels),
+            get_parallel().override(tp_group=SimpleNamespace(world_size=1, rank_in_group=0)),
         ):
             requests, keys = self._pools()
             config = SimpleNamespace(**self.config)
@@ -167,4 +174,24 @@ class Model:
         )
         if self.offers_norm:  # the first five are copies of the weights, laid out for SGLang's own kernel
             layer._k3_fused_decode_args = (*[None] * 5, torch.rand(self.head_dim) + 0.5, 1e-3)
-        return layer
+        return self._in_qwens_layer(layer) if self.qwen_gate else layer
+
+    def _in_qwens_layer(self, layer):
+        """Its projections only copy: from hidden states that are `qkvz` and then `ba`, and to their first channels."""
+        width = self.channels + layer.v_dim
+        config = Qwen3_5TextConfig(
+            hidden_size=width + 2 * self.heads,
+            linear_num_key_heads=self.key_heads,
+            linear_num_value_heads=self.heads,
+            linear_key_head_dim=self.head_dim,
+            linear_value_head_dim=self.head_dim,
+            output_gate_type=self.qwen_gate,
+            rms_norm_eps=1e-3,
+        )
+        qwen, copy = Qwen3_5GatedDeltaNet(config, layer.layer_id).to(self.dtype), torch.eye(config.hidden_size)
+        qwen.attn = layer
+        qwen.in_proj_qkvz.weight.copy_(copy[:width])
+        qwen.in_proj_ba.weight.copy_(copy[width:])
+        qwen.out_proj.weight.copy_(copy[:, : layer.v_dim])
+        qwen.norm.weight.uniform_(0.5, 1.5)
+        return qwen

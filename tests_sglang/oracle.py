@@ -45,7 +45,10 @@ class Oracle:
             state, window = torch.zeros_like(state), torch.zeros_like(window)
         heads = mixed_qkv.unflatten(1, (-1, model.head_dim)).split([model.key_heads, model.key_heads, model.heads], 1)
         norm = None
-        if normed:
+        if model.qwen_gate:
+            activation = "silu" if model.qwen_gate == "swish" else model.qwen_gate
+            norm, layer = fd.GatedNorm(layer.norm.weight, gate[None], eps=1e-3, activation=activation), layer.attn
+        elif normed:
             weight, eps = layer._k3_fused_decode_args[5:]
             norm = fd.GatedNorm(weight, gate[None], eps=eps, activation="sigmoid")
         out, final = fd.reference(

@@ -17,6 +17,7 @@ CARD = fd.Device(arch="sm_90")
 MODELS = {
     "gdn-tuples": VERIFIES["gdn-tuples"],
     "gdn-trees": VERIFIES["gdn-trees"],
+    "qwen": ("gdn", {"tuples": True, "qwen_gate": "swish"}),
     "kimi-k3": ("kda", {"lower_bound": -5.0, "offers_norm": True}),
 }
 

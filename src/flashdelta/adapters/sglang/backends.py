@@ -17,6 +17,7 @@ from .core import CachedCore, core_of
 from .drafts import convolve, drafts_of
 from .plugin import log
 from .prompts import Prompts, eager_prompts, graph_prompts, refresh_positions
+from .qwen import run_stock
 from .tokens import split_projections, tokens_of, with_offered_norm
 
 # All but the last are for full attention, and SGLang's linear back ends do not read them either.
@@ -57,7 +58,7 @@ class _FlashDelta(MambaAttnBackendBase):
     def forward_extend(self, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, **kw: Any) -> Any:
         verifies = forward_batch.forward_mode.is_target_verify()
         if (verifies and not self.serves_steps) or self._declines(forward_batch, kw):
-            return super().forward_extend(layer, forward_batch, mixed_qkv, a, b, **kw)
+            return run_stock(super().forward_extend, layer, forward_batch, mixed_qkv, a, b, **kw)
         x = tokens_of(layer, mixed_qkv, a, b, kw.get("linear_attn_output"), per_channel=self.is_kda)
         if verifies:
             self._verify(self.core(layer), with_offered_norm(layer, x), forward_batch)
@@ -76,7 +77,7 @@ class _FlashDelta(MambaAttnBackendBase):
 
     def forward_decode(self, layer: Any, forward_batch: Any, mixed_qkv: Any, a: Tensor, b: Tensor, **kw: Any) -> Any:
         if not self.serves_steps or self._declines(forward_batch, kw):
-            return super().forward_decode(layer, forward_batch, mixed_qkv, a, b, **kw)
+            return run_stock(super().forward_decode, layer, forward_batch, mixed_qkv, a, b, **kw)
         z = None
         if isinstance(mixed_qkv, tuple):
             mixed_qkv, a, b, z = split_projections(layer, *mixed_qkv)

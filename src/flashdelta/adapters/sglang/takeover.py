@@ -8,6 +8,7 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 
 from .backends import FlashDeltaGDNBackend, FlashDeltaKDABackend
 from .plugin import log
+from .qwen import take_norms
 from .refusals import backend_refusal, step_refusal
 from .warm_up import warm_up
 
@@ -29,6 +30,8 @@ def take_over(backend: Any, runner: Any) -> None:
     backend.extend_on_triton()
     refusal = step_refusal(backend)
     backend.serves_steps = refusal is None
+    if backend.serves_steps:
+        take_norms(runner.model)
     warm_up(backend, layers[0], runner.dtype)
     phases = "extend, decode and verify" if backend.serves_steps else "extend"
     log.info("flashdelta runs the %s of %s, in %d layers", phases, stock.__name__, len(layers))

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..engine import Tokens
+from .qwen import split_gate, taken_norm
 
 
 def tokens_of(layer: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, out: Tensor | None, *, per_channel: bool) -> Tokens:
@@ -12,7 +13,8 @@ def tokens_of(layer: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, out: Tensor |
     heads = len(mixed_qkv), layer.num_v_heads
     values = *heads, layer.head_v_dim
     g = a.reshape(*heads, layer.head_k_dim) if per_channel else a.reshape(heads)
-    return Tokens(mixed_qkv, g, b.reshape(heads), None, mixed_qkv.new_empty(values) if out is None else out[0])
+    mixed_qkv, gate = (mixed_qkv, None) if taken_norm(layer) is None else split_gate(layer, mixed_qkv)
+    return Tokens(mixed_qkv, g, b.reshape(heads), gate, mixed_qkv.new_empty(values) if out is None else out[0])
 
 
 def with_offered_norm(layer: Any, x: Tokens) -> Tokens:
@@ -25,7 +27,6 @@ def with_offered_norm(layer: Any, x: Tokens) -> Tokens:
 
 
 def split_projections(layer: Any, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views of `mixed_qkv`, `a`, `b` and `z` in the two projections that Qwen3.5 hands to a decode."""
-    channels, heads = layer.q_dim + layer.k_dim + layer.v_dim, layer.num_v_heads
-    z = qkvz[:, channels:].unflatten(1, (heads, layer.head_v_dim))
-    return qkvz[:, :channels], ba[:, heads:], ba[:, :heads], z
+    """Views of `mixed_qkv`, `a`, `b` and `z` in the two projections that Qwen3.5's own code hands to a decode."""
+    (mixed_qkv, z), (b, a) = split_gate(layer, qkvz), ba.chunk(2, dim=1)
+    return mixed_qkv, a, b, z

@@ -8,6 +8,7 @@ from ...api import decode
 from ...runtime.warmup import warmup
 from .drafts import Drafts, draft_width
 from .prompts import Prompts, checkpoints_at
+from .qwen import taken_norm
 from .tokens import tokens_of
 
 _ROWS = 2
@@ -20,11 +21,15 @@ def warm_up(backend: Any, layer: Any, dtype: torch.dtype) -> None:
     def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=core.pool.tensor.device)
 
-    heads, channels = layer.num_v_heads, len(layer.conv_weights)
-    sizes = channels, heads * (layer.head_k_dim if backend.is_kda else 1), heads
+    heads, takes_norm = layer.num_v_heads, taken_norm(layer) is not None
+    sizes = (
+        len(layer.conv_weights) + layer.v_dim * takes_norm,
+        heads * (layer.head_k_dim if backend.is_kda else 1),
+        heads,
+    )
     mixed_qkv, a, b = (zeros(_ROWS, size, dtype=dtype) for size in sizes)
     x = tokens_of(layer, mixed_qkv, a, b, None, per_channel=backend.is_kda)
-    steps = [x] if core.norm is None else [x, x._replace(output_gate=torch.zeros_like(x.out))]
+    steps = [x] if takes_norm or core.norm is None else [x, x._replace(output_gate=torch.zeros_like(x.out))]
     # Graphs have int32 tables. Outside them, slots have the dtype that this kind of pool gives.
     eager_slots = backend._translate_mamba_indices(backend.req_to_token_pool.get_mamba_indices(zeros(_ROWS)))
     offsets, has_state = zeros(_ROWS + 1), zeros(_ROWS, dtype=torch.bool)
