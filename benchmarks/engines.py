@@ -128,7 +128,8 @@ def add_errors(results, model_name, device):
     from transformers import AutoModelForCausalLM
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32).to(device).eval()
+    # By default transformers fetches kernels from its hub, and the reference would be no more exact than they are.
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32, use_kernels=False).to(device).eval()
     for result in results.values():
         errors = []
         for prompt, tokens, steps in result["answers"]:
