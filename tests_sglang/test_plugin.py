@@ -100,6 +100,7 @@ def test_the_log_says_what_runs(rule, said):
             "torch.compile",
         ),
         ({"settings": {"enable_nvidia_megakernel": True}}, "--enable-nvidia-megakernel"),
+        ({"settings": {"cpu_offload_gb": 1}}, "--cpu-offload-gb"),
         ({"config": {"gdn_round_beta_to_input_dtype": True}}, "beta"),
         ({"head_dim": 272}, "larger than 256 x 512"),
         ({"conv_width": 5}, "width"),

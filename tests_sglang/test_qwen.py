@@ -11,6 +11,7 @@ from place import ON_CARD
 from sglang.srt.models.qwen3_5 import Qwen3_5GatedDeltaNet
 
 from flashdelta.adapters.sglang import backends
+from flashdelta.adapters.sglang.qwen import run_stock, taken_norm
 
 each_gate = pytest.mark.parametrize("gate", ["swish", "sigmoid"])
 
@@ -35,20 +36,22 @@ def test_every_phase_takes_the_norm(gate, name, graph):
 
 def test_padding_for_data_parallelism():
     with serving(Model("gdn", drafts=5, tuples=True, qwen_gate="swish")) as engine:
-        requests = [engine.arrive(), engine.arrive(length=4)]
+        norms, requests = count_norms(engine), [engine.arrive(), engine.arrive(length=4)]
         engine.extend(requests, [65, 6], padding=2, spare_tokens=5)
         engine.decode(requests, padding=2, relabelled=True)
         engine.verify(requests, [2, 4], spare_tokens=3)
         engine.idle_verify(0)
+    assert not norms
 
 
 def test_a_norm_that_is_updated_or_replaced_while_serving():
     with serving(Model("gdn", qwen_gate="swish")) as engine:
-        requests = [engine.arrive(length=5)]
+        norms, requests = count_norms(engine), [engine.arrive(length=5)]
         engine.decode(requests)
         engine.layers[0].norm.weight.mul_(2)
         engine.layers[1].norm.weight = torch.nn.Parameter(engine.layers[1].norm.weight * 3)
         engine.decode(requests)
+    assert not norms
 
 
 def test_weights_keep_their_names():
@@ -56,6 +59,7 @@ def test_weights_keep_their_names():
         names = list(runner.model.state_dict())
         model.backend(runner)
         assert list(runner.model.state_dict()) == names
+        assert all(taken_norm(layer.attn) for layer in runner.model)
 
 
 @each_gate
@@ -63,11 +67,14 @@ def test_a_call_that_goes_to_sglangs_kernels_gets_its_norm(gate, monkeypatch):
     monkeypatch.setattr(backends._FlashDelta, "_declines", lambda *_: True)
     if not ON_CARD:
         stand_ins.interpret_sglangs_kernels(monkeypatch)
-    with serving(Model("gdn", drafts=5, tuples=True, qwen_gate=gate)) as engine:
+    dtype = torch.bfloat16 if ON_CARD else torch.float16  # SGLang's prefill takes no fp32
+    with serving(Model("gdn", dtype=dtype, drafts=5, tuples=True, qwen_gate=gate)) as engine:
+        assert all(taken_norm(layer.attn) for layer in engine.layers)
         norms, requests = count_norms(engine), [engine.arrive(length=5), engine.arrive(length=2)]
+        engine.extend(requests, [9, 2])
         engine.decode(requests)
         engine.verify(requests, [3, 0])
-    assert len(norms) == 2 * len(engine.layers)
+    assert len(norms) == 3 * len(engine.layers)
 
 
 def test_another_plugins_hook_on_the_layer_is_not_bypassed(monkeypatch):
@@ -79,8 +86,27 @@ def test_another_plugins_hook_on_the_layer_is_not_bypassed(monkeypatch):
     assert len(norms) == 3 * len(engine.layers)
 
 
-def test_the_norm_stays_sglangs_where_its_steps_do():
-    with serving(Model("gdn", qwen_gate="swish", pool={"enable_linear_replayssm": True})) as engine:
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pool": {"enable_linear_replayssm": True}},
+        {"settings": {"forward_hooks": [{"target_modules": ["*.norm"]}]}},
+        {"settings": {"debug_tensor_dump_output_folder": "dumps"}},
+    ],
+    ids=["replay", "hooks", "dumps"],
+)
+def test_settings_that_keep_sglangs_norm(options):
+    with serving(Model("gdn", qwen_gate="swish", **options)) as engine:
         norms = count_norms(engine)
         engine.extend([engine.arrive()], [70])
     assert len(norms) == len(engine.layers)
+
+
+def test_an_output_of_sglangs_without_its_padding_tokens_is_padded():
+    with serving(Model("gdn", qwen_gate="swish")) as engine:
+        layer, norm = engine.layers[0].attn, engine.layers[0].norm
+        like = {"dtype": norm.weight.dtype, "device": norm.weight.device}
+        qkvz, ba = torch.randn(3, engine.model.channels + layer.v_dim, **like), torch.zeros(3, 2, **like)
+        short = torch.randn(1, 2, layer.num_v_heads, layer.head_v_dim, **like)
+        out = run_stock(lambda *_: short, layer, None, qkvz, ba, ba)
+        assert out.size(1) == 3 and out[0, :2].all() and not out[0, 2].any()

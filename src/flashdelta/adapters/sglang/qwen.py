@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_observability
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,6 +17,9 @@ _NORM = "flashdelta_norm"
 
 
 def take_norms(model: torch.nn.Module) -> None:
+    watching = get_observability()
+    if watching.forward_hooks or watching.debug_tensor_dump_output_folder:  # these would miss the norm
+        return
     for module in filter(_is_qwens_layer, model.modules()):
         vars(module.attn)[_NORM] = module.norm  # as a submodule, it would give its weight a second name
         module.forward = functools.partial(_forward, module)

@@ -22,6 +22,8 @@ def backend_refusal(backend: Any, layers: Sequence[Any]) -> str | None:
         return "torch.compile would trace it"
     if settings.kernel.enable_nvidia_megakernel:
         return "--enable-nvidia-megakernel runs whole steps without it"
+    if settings.offload.cpu_offload_gb > 0:
+        return "--cpu-offload-gb keeps weights on the host between their uses"
     if backend.accept_count is not None:
         return "FlashInfer's KDA verify keeps the latest states outside the pool"
     if getattr(backend, "_round_beta_to_input_dtype", False):
