@@ -59,6 +59,25 @@ def test_without_counts_drafts_are_recorded_and_the_pool_is_only_read(verify, ru
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize("parents", [None, [[-1, 0, 0, 1, 1, 4, 2, 6, 6, 0, 9]] * 4], ids=["chain", "tree"])
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "apart"])
+def test_a_history_gets_the_window_after_each_draft(verify, parents, fused):
+    routing = {"slots": [1, 1, -1, 2], "has_state": [True, False, True, True], "fusions": fd.Fusions(conv=fused)}
+    case = verify.case(lengths=[11, 2, 3, 1], heads=(1, 2), parents=parents, **routing, **LAYER)
+    case = with_records(case, 12, rows=[2, 0, 1, 3], shares_keys=False)
+    blank = case["records"].history.clone()
+    assert not verify.changed_slots(case)
+    assert (case["records"].history != blank).any((2, 3)).sum(1).tolist() == [2, 0, 11, 1, 0]
+
+
+@pytest.mark.emulated
+def test_a_history_is_optional_and_its_rings_follow_the_slots_by_default(verify):
+    case = with_records(verify.case(lengths=[3, 2], **LAYER), 3)
+    verify.check(case)
+    verify.check(case | {"records": dataclasses.replace(case["records"], history=None)})
+
+
+@pytest.mark.emulated
 def test_a_record_holds_a_unit_key_and_the_log_decay(verify):
     case = with_records(verify.case(shape=(1, 2), heads=(1, 2)), 2, rows=[0], shares_keys=False)
     verify.check(case)
@@ -115,6 +134,11 @@ def test_hostile_indices_harm_no_other_row(backend, phase):
     case = kernel.case(lengths=[2, 1, 3], accepted=[1, 2, 4], **ROLLING)
     case = with_records(case, 10, capacity=6, counts=[2, 5, 0], starts=[9, 1, 4], rows=[1, 0, 2])
     check_hostile(kernel, with_wide_indices(case))
+
+
+@pytest.mark.slow
+def test_hostile_indices_harm_no_other_rows_history(verify):
+    check_hostile(verify, with_wide_indices(with_records(verify.case(lengths=[2, 1, 3], **LAYER), 3, rows=[1, 0, 2])))
 
 
 @pytest.mark.emulated
@@ -206,6 +230,13 @@ def test_what_records_cannot_serve_is_refused():
         fd.verify(**with_records(make_case(lengths=[1]), 4, counts=[0]))
     with pytest.raises(ValueError, match=r"^conv needs slots and a rolling history"):
         fd.verify(**with_records(make_case(lengths=[1], conv=4), 4, counts=[0], capacity=2))
+    with pytest.raises(ValueError, match=r"^history cannot be combined with counts"):
+        dataclasses.replace(with_records(case := make_case(lengths=[1], conv=4), 4)["records"], counts=case["slots"])
+    records = with_records(case, 4)["records"]
+    with pytest.raises(ValueError, match=r"^records\.history must have shape"):
+        fd.verify(**case, records=dataclasses.replace(records, history=records.history[:, 1:]))
+    with pytest.raises(ValueError, match=r"^records\.history cannot be combined with a rolling history"):
+        fd.verify(**make_case(lengths=[1], conv=4, rolling=True, entries=6), records=records)
     case = with_records(make_case(shape=(1, 1)), 4, counts=[0])
     with pytest.raises(TypeError, match=r"^records is not an argument of prefill"):
         fd.bind(fd.prefill, state=case.pop("state"))(**case)

@@ -110,6 +110,7 @@ def calls():
         yield Call(backend, wide, {"form": "side", "rule": "gdn2", **LAYER})
         yield Call(backend, wide, {"form": "pages", **LAYER})
         yield Call(backend, wide, {"form": "tuples", "tree": True})
+        yield Call(backend, wide, {"form": "tuples", **LAYER})
         yield Call(backend, moved, {"form": "replay", "capacity": 32, **LAYER})
         yield Call(backend, moved, {"form": "deferred", "capacity": 8, "rule": "kda"})
         yield Call(backend, unfused, {"form": "table", **LAYER})

@@ -188,6 +188,7 @@ def _with_records(x: Operands, options: Options, records: Records) -> Call:
         record_keys=records.keys,
         record_updates=records.updates,
         record_decays=records.decays,
+        snapshot_history=None if x.conv_weight is None else records.history,
     )
     return x, replace(options, record_capacity=records.capacity or 0, cumulative=bool(records.cumulative))
 

@@ -46,7 +46,8 @@ class Operands(NamedTuple):
     pool's tensors, indexed by the table `snapshot_slots`, or else a side buffer with an axis for rows and one for
     tokens, and then `snapshot_slots` is each sequence's row, if given.
 
-    The three rings of records are a journal's, whose `marks` are their cursors, or else the caller's.
+    The three rings of records are a journal's, whose `marks` are their cursors, or else the caller's. Those
+    may have a `snapshot_history` too, with an axis for rings and one for places.
     """
 
     q: Annotated[Tensor, _TOKENS]
@@ -76,7 +77,7 @@ class Operands(NamedTuple):
         Tensor | None, Operand("states", "the states of snapshots or checkpoints", is_written=True)
     ] = None
     snapshot_history: Annotated[
-        Tensor | None, Operand("history", "the history of snapshots or checkpoints", is_written=True)
+        Tensor | None, Operand("history", "the history of snapshots, checkpoints or records", is_written=True)
     ] = None
     snapshot_slots: Annotated[Tensor | None, Operand("rows", "snapshots.rows or checkpoints.slots", INDEX_DTYPES)] = (
         None

@@ -27,6 +27,7 @@ class Records:
         starts: `[N]`, from 0 to R - 1; by default 0.
         capacity: With `counts`, from 1 to 64; by default R. A `verify` needs its tokens' places beyond these.
         cumulative: A GDN record holds the sum of the log decays since the stored state, and not its own alone.
+        history: `[S, R, C, W - 1]`. Without `counts`, it gets the convolution's window after each token.
     """
 
     updates: Tensor
@@ -38,6 +39,7 @@ class Records:
     starts: Tensor | None = None
     capacity: int | None = None
     cumulative: bool = False
+    history: Tensor | None = None
 
     def __post_init__(self) -> None:
         for name in ("updates", "keys", "decays"):
@@ -45,5 +47,7 @@ class Records:
                 raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
         if self.counts is None and not (self.starts is None and self.capacity is None):
             raise ValueError("starts and capacity need counts")
+        if self.counts is not None and self.history is not None:
+            raise ValueError("history cannot be combined with counts; give the pool a rolling history")
         if self.capacity is not None and not (isinstance(self.capacity, int) and 1 <= self.capacity <= MAX_DRAFTS):
             raise ValueError(f"capacity must be from 1 to {MAX_DRAFTS}, got {self.capacity!r}")

@@ -71,7 +71,7 @@ class _FlashDelta(MambaAttnBackendBase):
 
     def _verify(self, core: CachedCore, x: Tokens, batch: Any) -> None:
         drafts = drafts_of(self, batch)
-        if not drafts.fuses_conv(core):
+        if drafts.parents is not None:
             x = convolve(core, x, drafts, self.forward_metadata, batch.spec_info.draft_token_num)
         drafts.run(core, x)
 

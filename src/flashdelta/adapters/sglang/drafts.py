@@ -20,20 +20,16 @@ class Drafts(NamedTuple):
     scratch_rows: Tensor
     parents: Tensor | None
 
-    def fuses_conv(self, core: CachedCore) -> bool:
-        """Our convolution saves windows only beside snapshots, and SGLang's is what works out a tree's parents."""
-        return self.parents is None and core.cache.intermediate_ssm is not None
-
     def run(self, core: CachedCore, x: Tokens) -> None:
-        """Unless it `fuses_conv`, the tokens have been through `convolve`."""
-        cache, fused = core.cache, self.fuses_conv(core)
+        """A tree's tokens have been through `convolve`."""
+        cache, fused = core.cache, self.parents is None
+        scratch: dict[str, Any] = {"history": _windows(core) if fused else None, "rows": self.scratch_rows}
         saves: dict[str, Any]
         if cache.intermediate_ssm is None:
             tuples = cache.intermediate_ssm_u, cache.intermediate_ssm_k, cache.intermediate_ssm_g
-            saves = {"records": Records(*(part.transpose(1, 2) for part in tuples), rows=self.scratch_rows)}
+            saves = {"records": Records(*(part.transpose(1, 2) for part in tuples), **scratch)}
         else:
-            windows = _windows(core) if fused else None
-            saves = {"snapshots": Snapshots(cache.intermediate_ssm, history=windows, rows=self.scratch_rows)}
+            saves = {"snapshots": Snapshots(cache.intermediate_ssm, **scratch)}
         core.run(verify, x, convolve=fused, slots=self.slots, cu_seqlens=self.cu_seqlens, parents=self.parents, **saves)
 
 
@@ -60,7 +56,7 @@ def drafts_of(backend: Any, batch: Any) -> Drafts:
 
 
 def convolve(core: CachedCore, x: Tokens, drafts: Drafts, metadata: Any, width: int) -> Tokens:
-    """SGLang's own convolution, over rows of `width` tokens. It saves their windows, and fills `drafts.parents`."""
+    """SGLang's own convolution, over trees of `width` tokens, since it is also what fills `drafts.parents`."""
     rows, channels = len(drafts.slots), x.mixed_qkv.size(1)
     convolved = causal_conv1d_update(
         x.mixed_qkv[: rows * width].view(rows, width, channels).mT,

@@ -101,6 +101,7 @@ class Drafts:
         total.masked_fill_(entries.flushes[:, None, None], 0.0)
         for index, token in enumerate(self._walk(x, group, carry, trail, out)):
             entries.record(index, token.terms, total, group.real[:, index])
+            entries.record_window(index, token.carry.window, group.real[:, index])
         entries.record_drafts(
             group.parents, None if trail is None else trail[:, self.problem.conv_width - 1 :], group.real
         )

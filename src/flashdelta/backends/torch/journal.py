@@ -100,6 +100,12 @@ class Entries:
         for target, term in zip(self._rings(), (key[:, :: self.problem.records.group], update, decay), strict=True):
             store(target[:, : term.size(1)].transpose(1, 2), where, term, mask, on_host=self.on_host)
 
+    def record_window(self, token: int, window: Tensor | None, mask: Tensor) -> None:
+        """Write the convolution's window after one token a row, if the caller's records keep those."""
+        if window is not None and self.x.snapshot_history is not None:
+            history = self.x.snapshot_history[:, token, :, : window.size(1)]
+            store(history, (self.cursors.ring,), window.mT, mask, on_host=self.on_host)
+
     def record_drafts(self, parents: Tensor, inputs: Tensor | None, real: Tensor) -> None:
         """Keep in a journal each draft's ancestors, and what it gave the convolution: `[rows, T, C]`."""
         self._mark(LINEAGES, _ancestry_of(parents), real)

@@ -157,7 +157,10 @@ def save_inputs(x: tl.tuple, s: tl.tuple, n: tl.tuple, row: Row, part: Channels,
             store(pointers, input_at(part, earlier, entry + 1 - FORM.window, True), part.mask)
     elif FORM.verifies and x.snapshot_history is not None:
         for step in range(row.length):
-            place, column = snapshot_place(x, s, n, row, step, FORM)
+            if x.record_keys is None:
+                place, column = snapshot_place(x, s, n, row, step, FORM)
+            else:
+                place, column = row.cursor.ring, tl.cast(step, tl.int64)
             if place >= 0:
                 strides = s.snapshot_history
                 window = at(x.snapshot_history, strides, place, part.indices) + column * strides[3]

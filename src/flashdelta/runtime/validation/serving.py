@@ -159,6 +159,10 @@ def _check_conv(x: Operands, weight: Tensor, problem: Problem) -> None:
     if x.snapshots is not None and (options.phase == "prefill" or not problem.table_width):
         name = "checkpoints.pool.history" if options.phase == "prefill" else "snapshots.history"
         _check_history(name, x.snapshot_history, [*x.snapshots.shape[:-3], channels], window)
+    if x.record_keys is not None and x.snapshots is None and x.snapshot_history is not None:
+        if options.rolling:
+            raise ValueError("records.history cannot be combined with a rolling history")
+        _check_history("records.history", x.snapshot_history, [*problem.records[:2], channels], window)
 
 
 def _check_history(name: str, history: Tensor | None, leading: list[int], entries: int) -> None:

@@ -40,6 +40,7 @@ def buffers(case: Case) -> dict[str, Tensor]:
         found |= {"snapshots": snapshots.states, "snapshots.history": snapshots.history}
     if (records := case.get("records")) is not None:  # by ring and then by place
         found |= {f"records.{name}": getattr(records, name).transpose(1, 2) for name in _RECORDS}
+        found["records.history"] = records.history
     if isinstance(state, Journal):
         found |= dict(zip(_JOURNAL, state.tensors, strict=True))
     if found.get("pool.history") is not None:
@@ -281,6 +282,8 @@ class Expectation:
             self.recorded.append(Recorded(cursor, cursor.pending + token, is_first, before.state, after.state))
             for name in _RECORDS:
                 self.writes[f"records.{name}"][cursor.place(cursor.pending + token)] = None
+            if after.window is not None:
+                self.writes["records.history"][cursor.place(token)] = after.window
 
     def _decode_to_records(self, row: int, span: range, base: Memory) -> bool:
         """Whether a decode's tokens only go to the caller's records."""

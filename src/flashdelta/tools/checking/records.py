@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...spec.pool import Layout
 from ...spec.records import Records
-from .cases import Case, indices, padded_slots, pool_of
+from .cases import Case, blank_like, indices, padded_slots, pool_of
 
 
 def with_records(
@@ -23,7 +23,10 @@ def with_records(
     shares_keys: bool = True,
     cumulative: bool = False,
 ) -> Case:
-    """Rings with NaN between them and in every place but those of each row's random pending records."""
+    """Rings with NaN between them and in every place but those of each row's random pending records.
+
+    They have a history if they can.
+    """
     q, v, generator = case["q"], case["v"], torch.Generator().manual_seed(places)
     size, heads = len(pool_of(case["state"])) if rows is None else max(rows) + 2, v.size(-2)
     channels = case["g"].shape[v.ndim - 1 :]
@@ -44,7 +47,8 @@ def with_records(
 
     rings = paged(updates, dtype), paged(keys / keys.norm(dim=-1, keepdim=True), dtype), paged(decays, torch.float32)
     cursors = {"rows": indices(case, rows), "counts": indices(case, counts), "starts": indices(case, starts)}
-    return case | {"records": Records(*rings, **cursors, capacity=capacity, cumulative=cumulative)}
+    history = None if counts or pool_of(case["state"]).rolling else blank_like(case, size, places)[1]
+    return case | {"records": Records(*rings, **cursors, capacity=capacity, cumulative=cumulative, history=history)}
 
 
 def capacity_of(records: Records) -> int:

@@ -18,6 +18,13 @@ DEVICE void store_window(T* entry, const HistoryStrides& strides, int part, Shar
     store_entry(entry, strides, input_before(part, shared, tile, last, -i));
 }
 
+DEVICE void save_window(const Params& params, Shared& shared, const TokenTile& tile, int part, int t, u32 channel,
+                        SnapshotIndex at) {
+  const HistoryStrides& strides = params.snapshot_history_strides;
+  SavedHistory* window = params.snapshot_history + strides(at.slot, channel, 0) + u64(at.column) * strides.column;
+  store_window(window, strides, part, shared, tile, t);
+}
+
 DEVICE void save_draft(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
                        const TokenTile& tile, int part, int t) {
   const u32 channel = first_channel(params, place, part);
@@ -28,11 +35,10 @@ DEVICE void save_draft(const Params& params, const Place& place, const Sequence&
     const HistoryStrides& strides = params.history_strides;
     History* entry = params.history + strides(seq.home, channel, tile.first + t + kWindow - 1);
     store_entry(entry, strides, input_at(part, shared, t));
+  } else if (kRecords && params.snapshot_history) {
+    save_window(params, shared, tile, part, t, channel, {seq.ring, tile.step(t)});
   } else if (kSnapshots && shared.tokens[t].snapshot.slot >= 0) {
-    const auto [slot, column] = shared.tokens[t].snapshot;
-    const HistoryStrides& strides = params.snapshot_history_strides;
-    SavedHistory* window = params.snapshot_history + strides(slot, channel, 0) + u64(column) * strides.column;
-    store_window(window, strides, part, shared, tile, t);
+    save_window(params, shared, tile, part, t, channel, shared.tokens[t].snapshot);
   }
 }
 
