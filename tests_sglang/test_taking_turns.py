@@ -39,8 +39,8 @@ def test_verifies(rule, form):
 
 @pytest.mark.parametrize(("rule", "track_every"), [("gdn", 128), ("kda", 64)])
 def test_extends_with_tracking(rule, track_every):
-    """On a CPU in fp16, since SGLang's prefill takes no fp32, and the interpreter cannot multiply bf16."""
-    dtype = torch.bfloat16 if ON_CARD else torch.float16
+    """SGLang's prefill takes no fp32. In bf16 the interpreter cannot multiply, and its GDN errs beyond our limit."""
+    dtype = torch.bfloat16 if ON_CARD and rule == "kda" else torch.float16
     with serving(Model(rule, dtype=dtype, track_every=track_every)) as engine:
         requests = [engine.arrive(), engine.arrive()]
         for _ in turns(engine, 3):

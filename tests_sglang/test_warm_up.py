@@ -48,7 +48,7 @@ def test_serving_needs_no_kernel_that_the_start_up_did_not_compile(rule, form, m
     with serving(Model(rule, drafts=5, dtype=torch.bfloat16, head_dim=128, **form)) as engine:
         lifetime(engine)
         lifetime(engine, graph=True)
-        request = engine.arrive()
+        request = engine.arrive(length=5)
         engine.extend([request], [1])
         engine.decode([request], projections=rule == "gdn")
 
