@@ -71,6 +71,19 @@ def test_a_history_gets_the_window_after_each_draft(verify, parents, fused):
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize("parents", [None, [[-1, 0, 0, 2, 1]] * 2], ids=["chain", "tree"])
+@pytest.mark.parametrize("dims", [(128, 128), (96, 192)], ids=short_id)
+def test_a_history_may_have_its_entries_innermost_and_a_chains_windows_may_overlap(verify, parents, dims):
+    case = verify.case(lengths=[5, 2], heads=(1, 2), dims=dims, parents=parents, channels_last=False, **LAYER)
+    case = with_records(case, 5, rows=[1, 0])
+    if parents is None:
+        rings, places, channels, window = (history := case["records"].history).shape
+        inputs = history.new_full((rings, channels, places + window - 1), 7.0)
+        case["records"] = dataclasses.replace(case["records"], history=inputs.unfold(2, window, 1).transpose(1, 2))
+    verify.check(case)
+
+
+@pytest.mark.emulated
 def test_a_history_is_optional_and_its_rings_follow_the_slots_by_default(verify):
     case = with_records(verify.case(lengths=[3, 2], **LAYER), 3)
     verify.check(case)

@@ -185,6 +185,16 @@ CUDA_STEPS += pairwise(
     norm=(None, "silu"),
     heads=((1, 1), (1, 8), (36, 72)),
 )
+CUDA_STEPS += pairwise(  # windows whose entries are innermost, as SGLang's are for GDN
+    form=("table", "side", "tuples"),
+    channels_last=(False,),
+    tree=(False, True),
+    width=(4, 11),
+    conv=(3, 4),
+    dims=((128, 128), (96, 96)),
+    norm=(None, "silu"),
+    heads=((1, 1), (1, 8), (36, 72)),
+)
 CUDA_STEPS += pairwise(  # more records than a tile holds
     form=("deferred", "replay", "commit"), capacity=(32,), rule=RULES, state_dtype=(FP32, FP16), conv=(0, 4)
 )

@@ -38,6 +38,7 @@ def add_step(program: Program, views: Views, device: Device, *, target: Target) 
         "TILE_RECORDS": memory.tile_records,
         "MANY_TILES": problem.records.capacity > memory.tile_records,
         "CUMULATIVE": form.cumulative,
+        "SAVES_BY_CHANNEL": _saves_by_channel(views),
         "STOCHASTIC": views.pointer["rounding_seed"] is not None,
         "CTAS_PER_HEAD": ctas,
         "CLUSTERED": cluster > 1,
@@ -114,6 +115,11 @@ def _params(views: Views, form: Form, spans: int, half_wave: int, scratch: tuple
     variant.add_scalars(params)
     params.add_numbers("i32", tolerated=n.tolerated, uses=n.uses, first_spare_sequence=spans, route=n.route)
     return params
+
+
+def _saves_by_channel(views: Views) -> bool:
+    pointer, (strides, _) = views.tensor("snapshot_history")
+    return pointer is not None and strides[2] == 1
 
 
 def _early_rows(views: Views) -> int:

@@ -314,6 +314,8 @@ def blank_like(case: Case, *leading: int, dtype: torch.dtype | None = None) -> t
     if "conv" not in case:
         return states, None
     channels, width = case["conv"].weight.shape
+    if pool is not None and pool.history is not None and pool.history.stride(1) > 1:
+        return states, padded_slots(q.new_full((*leading, channels, width - 1), 7.0))
     return states, padded_slots(q.new_full((*leading, width - 1, channels), 7.0)).mT
 
 

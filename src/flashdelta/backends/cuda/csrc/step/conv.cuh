@@ -67,6 +67,14 @@ DEVICE Channels input_before(int part, Shared& shared, const TokenTile& tile, in
   return step < 0 ? input_at(part, shared, step) : shared.tokens[t].inputs[3 * back + part][lane()].widen();
 }
 
+// The same for one channel, which any lane may hold.
+DEVICE float channel_before(int part, Shared& shared, const TokenTile& tile, int t, int back, int channel) {
+  const int step = kTree ? tile.node(t).steps[back] : t - back;
+  if (step < 0) return shared.earlier[part][kWindow + step][channel];
+  const auto* inputs = kTree ? shared.tokens[t].inputs[3 * back + part] : shared.tokens[step].inputs[part];
+  return to_float(reinterpret_cast<const Input*>(inputs)[channel]);
+}
+
 // Makes the end of a full tile the next one's window.
 DEVICE void slide_window(const Place& place, Shared& shared) {
 #pragma unroll

@@ -22,7 +22,15 @@ DEVICE void save_window(const Params& params, Shared& shared, const TokenTile& t
                         SnapshotIndex at) {
   const HistoryStrides& strides = params.snapshot_history_strides;
   SavedHistory* window = params.snapshot_history + strides(at.slot, channel, 0) + u64(at.column) * strides.column;
-  store_window(window, strides, part, shared, tile, t);
+  if constexpr (!kSavesByChannel) return store_window(window, strides, part, shared, tile, t);
+  // If each lane stored its own channels, every entry would be a write of its own to L2.
+  window -= strides(0, kLaneChannels * lane(), 0);
+#pragma unroll 4
+  for (int turn = 0; turn < kLaneChannels * kWindow; ++turn) {
+    const u32 index = turn * (dim_of(part) / kLaneChannels) + lane(), c = index / kWindow, entry = index % kWindow;
+    window[strides(0, c, entry)] =
+        from_float<SavedHistory>(channel_before(part, shared, tile, t, kWindow - 1 - entry, c));
+  }
 }
 
 DEVICE void save_draft(const Params& params, const Place& place, const Sequence& seq, Shared& shared,
