@@ -13,7 +13,7 @@ constexpr int kMostTileTokens = TILE_TOKENS;
 constexpr bool kShortRows = SHORT_ROWS;  // a verify has no room for more drafts than that
 constexpr bool kClaims = CLAIMS;
 constexpr bool kStochastic = STOCHASTIC;
-constexpr bool kSavesByChannel = SAVES_BY_CHANNEL;  // in a draft's window, each channel's entries are neighbours
+constexpr bool kSavesByChannel = SAVES_BY_CHANNEL;    // in a draft's window, each channel's entries are neighbours
 constexpr bool kIsBlackwell = __CUDA_ARCH__ >= 1000;  // whose assembler needs a few more registers
 constexpr bool kEarlyLaunch = EARLY_LAUNCH;
 constexpr bool kBulkPrefetch = BULK_PREFETCH;
