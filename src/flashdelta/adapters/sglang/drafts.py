@@ -22,14 +22,14 @@ class Drafts(NamedTuple):
 
     def run(self, core: CachedCore, x: Tokens) -> None:
         """A tree's tokens have been through `convolve`."""
-        cache, fused = core.cache, self.parents is None
-        scratch: dict[str, Any] = {"history": _windows(core) if fused else None, "rows": self.scratch_rows}
+        cache, windows, fused = core.cache, _windows(core), self.parents is None
         saves: dict[str, Any]
         if cache.intermediate_ssm is None:
             tuples = cache.intermediate_ssm_u, cache.intermediate_ssm_k, cache.intermediate_ssm_g
-            saves = {"records": Records(*(part.transpose(1, 2) for part in tuples), **scratch)}
+            rings = (part.transpose(1, 2) for part in tuples)
+            saves = {"records": Records(*rings, history=windows, rows=self.scratch_rows)}
         else:
-            saves = {"snapshots": Snapshots(cache.intermediate_ssm, **scratch)}
+            saves = {"snapshots": Snapshots(cache.intermediate_ssm, history=windows, rows=self.scratch_rows)}
         core.run(verify, x, convolve=fused, slots=self.slots, cu_seqlens=self.cu_seqlens, parents=self.parents, **saves)
 
 
