@@ -77,29 +77,31 @@ def test_a_call_that_goes_to_sglangs_kernels_gets_its_norm(gate, monkeypatch):
     assert len(norms) == 3 * len(engine.layers)
 
 
-def test_another_plugins_hook_on_the_layer_is_not_bypassed(monkeypatch):
+def test_another_plugins_hook_on_the_layer_is_not_bypassed(monkeypatch, caplog):
     stock = Qwen3_5GatedDeltaNet.forward
     monkeypatch.setattr(Qwen3_5GatedDeltaNet, "forward", functools.wraps(stock)(lambda *args: stock(*args)))
     with serving(Model("gdn", drafts=5, qwen_gate="swish")) as engine:
         norms = count_norms(engine)
         lifetime(engine)
     assert len(norms) == 3 * len(engine.layers)
+    assert "leaves the norm of Qwen3.5's layers alone: another plugin" in caplog.text
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "reason"),
     [
-        {"pool": {"enable_linear_replayssm": True}},
-        {"settings": {"forward_hooks": [{"target_modules": ["*.norm"]}]}},
-        {"settings": {"debug_tensor_dump_output_folder": "dumps"}},
+        ({"pool": {"enable_linear_replayssm": True}}, "ReplaySSM"),
+        ({"settings": {"forward_hooks": [{"target_modules": ["*.norm"]}]}}, "--forward-hooks"),
+        ({"settings": {"debug_tensor_dump_output_folder": "dumps"}}, "tensor dumps"),
     ],
     ids=["replay", "hooks", "dumps"],
 )
-def test_settings_that_keep_sglangs_norm(options):
+def test_settings_that_keep_sglangs_norm(options, reason, caplog):
     with serving(Model("gdn", qwen_gate="swish", **options)) as engine:
         norms = count_norms(engine)
         engine.extend([engine.arrive()], [70])
     assert len(norms) == len(engine.layers)
+    assert reason in caplog.text
 
 
 def test_an_output_of_sglangs_without_its_padding_tokens_is_padded():

@@ -13,14 +13,17 @@ from sglang.srt.runtime_context import get_observability
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .plugin import log
+
 _NORM = "flashdelta_norm"
 
 
 def take_norms(model: torch.nn.Module) -> None:
-    watching = get_observability()
-    if watching.forward_hooks or watching.debug_tensor_dump_output_folder:  # these would miss the norm
+    modules = list(filter(_is_qwens_layer, model.modules()))
+    if refusal := next(filter(None, map(_refusal, modules)), None):
+        log.warning("flashdelta leaves the norm of Qwen3.5's layers alone: %s", refusal)
         return
-    for module in filter(_is_qwens_layer, model.modules()):
+    for module in modules:
         vars(module.attn)[_NORM] = module.norm  # as a submodule, it would give its weight a second name
         module.forward = functools.partial(_forward, module)
 
@@ -47,10 +50,19 @@ def run_stock(forward: Callable[..., Any], layer: Any, batch: Any, qkvz: Any, a:
 
 
 def _is_qwens_layer(module: Any) -> bool:
-    """With SGLang's own `forward`. Its class is not imported, since other models need none of its requirements."""
-    forward = module.forward
-    is_stock = getattr(forward, "__qualname__", "") == "Qwen3_5GatedDeltaNet.forward"
-    return is_stock and not hasattr(forward, "__wrapped__") and module.norm.activation in ("swish", "silu", "sigmoid")
+    """One that we have not yet taken. Its class is not imported, since other models need none of its requirements."""
+    return getattr(module.forward, "__qualname__", "") == "Qwen3_5GatedDeltaNet.forward"
+
+
+def _refusal(module: Any) -> str | None:
+    watching = get_observability()
+    if watching.forward_hooks or watching.debug_tensor_dump_output_folder:
+        return "--forward-hooks and tensor dumps would miss it"
+    if hasattr(module.forward, "__wrapped__"):
+        return "another plugin hooks them"
+    if module.norm.activation not in ("swish", "silu", "sigmoid"):
+        return f"its gate's activation is {module.norm.activation}"
+    return None
 
 
 def _forward(module: Any, hidden_states: Tensor, forward_batch: Any) -> Any:
